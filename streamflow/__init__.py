@@ -1,0 +1,1 @@
+"""Streaming pipelines from video files and cameras to tensors."""
