@@ -1,0 +1,1 @@
+"""Sources: they plan what to read, and touch no pixels."""

@@ -1,0 +1,235 @@
+"""From whatever `videos` is (a file, folder, glob, manifest or list) to one ordered list of labelled files."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from streamflow.errors import UsageError, redact
+from streamflow.sources import manifest_files as files
+from streamflow.sources.manifest import add_record, own_manifest_in, read_lines, read_manifest
+from streamflow.sources.manifest_fields import WHOLE_VIDEO, Listing
+
+Classes = Iterable[Any] | str | os.PathLike[str]
+_SPREADSHEETS = frozenset({"numbers", "ods", "parquet", "xls", "xlsx"})
+
+
+class Entry(NamedTuple):
+    """One video, or one segment of it. Ends are exclusive."""
+
+    path: str
+    label: Any = None
+    start_s: float | None = None
+    end_s: float | None = None
+    start_frame: int | None = None
+    end_frame: int | None = None
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """A dataset's entries, in order, and the class name of each class number."""
+
+    entries: Sequence[Entry] = field(repr=False)
+    classes: tuple[str, ...] | None = None
+
+    def fingerprint(self) -> str:
+        """Return a digest of the files, labels and segments that stays the same when the whole dataset moves."""
+        here = files.as_prefix(os.getcwd())
+        paths = [_full_name(entry[0], here) for entry in self.entries]
+        shared = os.path.commonprefix(paths).rfind("/") + 1
+        digest = hashlib.sha256("\0".join([path[shared:] for path in paths]).encode(errors="surrogatepass"))
+        columns = [[entry[column] for entry in self.entries] for column in range(1, len(Entry._fields))]
+        digest.update(json.dumps([self.classes, columns], default=_plain_value, skipkeys=True).encode())
+        return digest.hexdigest()[:32]
+
+
+def find_videos(videos: Any, *, classes: Classes | None = None) -> Catalog:
+    """Return the catalog of a file, URL, folder, glob or manifest, or of a list of those, of tuples or of dicts.
+
+    Class names become their positions in `classes`, which by default are the sorted names. No video is opened.
+    """
+    if isinstance(videos, Catalog):
+        if classes is not None and _class_names(classes) != videos.classes:
+            raise UsageError("this catalog's labels are already numbered: pass classes= to find_videos()")
+        return videos
+    names = None if classes is None else _class_names(classes)
+    if isinstance(videos, str | os.PathLike):
+        listings = list(_expand(os.fspath(videos), names))
+    elif isinstance(videos, Mapping):
+        listings = list(_expand_list([videos], names))
+    elif isinstance(videos, Iterable) and not isinstance(videos, bytes | bytearray) and not hasattr(videos, "read"):
+        listings = list(_expand_list(sorted(videos, key=str) if isinstance(videos, Set) else videos, names))
+    else:
+        raise UsageError(f"videos must be a file, folder, glob, manifest or list, not {type(videos).__name__}")
+    if not any(listing.paths for listing in listings):
+        raise UsageError("the list of videos is empty")
+
+    names = names or _declared_classes(listings) or _found_classes(listings)
+    entries: list[Entry] = []
+    for listing in listings:
+        labels = listing.labels if names is None else _class_numbers(listing, names)
+        rows = zip(listing.paths, labels, listing.segments, strict=True)
+        entries += [tuple.__new__(Entry, (path, label, *segment)) for path, label, segment in rows]
+    return Catalog(entries, names)
+
+
+def _expand_list(items: Iterable[Any], classes: tuple[str, ...] | None) -> Iterator[Listing]:
+    rows = Listing("videos", unit="item")
+    for place, item in enumerate(items):
+        if isinstance(item, Entry):
+            rows.add(place, item.path, item.label, item[2:])
+        else:
+            add_record(rows, place, item)
+        if _is_one_video(name := rows.paths[-1]):
+            continue
+        label, segment = rows.labels.pop(), rows.segments.pop()
+        del rows.paths[-1], rows.places[-1]
+        yield rows
+        for listing in _expand(name, classes):
+            if label is not None:
+                listing.labels = [label] * len(listing.paths)
+            if segment != WHOLE_VIDEO:
+                listing.segments = [segment] * len(listing.paths)
+            yield listing
+        rows = Listing("videos", unit="item")
+    yield rows
+
+
+def _is_one_video(name: str) -> bool:
+    """Return whether an item of a list is plainly one video. It may be missing: decoding reports that."""
+    if not files.is_video_name(name) or name[0] == "~":
+        return False
+    if not files.is_pattern(name) or files.is_http(name):
+        return True
+    if files.is_url(name):
+        return "*" not in name
+    return os.path.lexists(name) or not ("*" in name or "?" in name or files.expand_pattern(name)[1])
+
+
+def _expand(name: str, classes: tuple[str, ...] | None) -> Iterator[Listing]:
+    if not name or "\0" in name:
+        raise UsageError(f"videos must be a file, folder, glob, manifest or list, not {name!r}")
+    remote = files.is_url(name)
+    if remote:
+        is_glob = "*" in name and not files.is_http(name)
+        is_file = files.is_http(name) or files.is_video_name(name)
+        is_folder = not is_glob and not is_file and files.is_remote_folder(name)
+    else:
+        name = name if os.path.lexists(name) else os.path.expanduser(name)
+        is_glob = files.is_pattern(name) and not os.path.lexists(name)
+        is_folder = os.path.isdir(name)
+
+    if is_glob:
+        root, matches = files.expand_pattern(name)
+        if not matches:
+            raise UsageError(redact(f"{name}: no video matches this pattern{_looked_in(name)}"))
+        if files.extension(name) in files.MANIFEST_EXTENSIONS:
+            yield from (read_manifest(root + match, classes) for match in matches)
+        else:
+            yield _labelled_by_folder(root, matches)
+    elif is_folder:
+        if manifest := own_manifest_in(name):
+            yield read_manifest(manifest, classes)
+        elif found := files.videos_in(name):
+            yield _labelled_by_folder(files.as_prefix(name), found)
+        else:
+            raise UsageError(redact(f"{name}: there are no videos (.mp4, .mkv, .avi and so on) in this folder"))
+    elif not remote and not os.path.lexists(name):
+        raise UsageError(f"{name}: there is no such file or folder{_looked_in(name)}")
+    elif files.extension(name) in files.MANIFEST_EXTENSIONS:
+        yield read_manifest(name, classes)
+    elif files.extension(name) in _SPREADSHEETS:
+        raise UsageError(redact(f"{name}: a manifest must be text. Save this one as CSV"))
+    else:
+        yield Listing(name, [name], [None], [WHOLE_VIDEO])
+
+
+def _looked_in(name: str) -> str:
+    return "" if files.is_url(name) or os.path.isabs(name) else f" (the working folder is {os.getcwd()})"
+
+
+def _labelled_by_folder(root: str, names: list[str]) -> Listing:
+    labels = [name[:slash] if (slash := name.find("/")) > 0 else None for name in names]
+    return Listing(root, [root + name for name in names], labels, [WHOLE_VIDEO] * len(names))
+
+
+def _class_names(classes: Classes) -> tuple[str, ...]:
+    if isinstance(classes, str | os.PathLike):
+        classes = [line.strip() for line in read_lines(os.fspath(classes)) if line.strip()]
+    elif isinstance(classes, Mapping):
+        if set(classes.values()) != set(range(len(classes))):
+            raise UsageError("a dict given as classes= must map the names to 0, 1, 2 and so on, with no gap")
+        classes = sorted(classes, key=classes.__getitem__)
+    elif isinstance(classes, Set):
+        classes = _sorted_names({str(name) for name in classes})
+    elif not isinstance(classes, Iterable):
+        raise UsageError(f"classes= must be a list of names, or a file with one on each line, not {classes!r}")
+    names = tuple(map(str, classes))
+    if not names:
+        raise UsageError("classes= is empty")
+    if len(set(names)) < len(names):
+        raise UsageError(f"classes= has {next(name for name in names if names.count(name) > 1)!r} twice")
+    return names
+
+
+def _sorted_names(names: Set[str]) -> tuple[str, ...]:
+    # By value when all are digits, so that folders 0 to 10 get the numbers 0 to 10.
+    numeric = all(name.isdecimal() for name in names)
+    return tuple(sorted(names, key=(lambda name: (int(name), name)) if numeric else None))
+
+
+def _declared_classes(listings: list[Listing]) -> tuple[str, ...] | None:
+    declared = {listing.classes for listing in listings if listing.classes}
+    if len(declared) > 1:
+        raise UsageError("these manifests number their classes differently: choose the numbers with classes=")
+    return next(iter(declared), None)
+
+
+def _found_classes(listings: list[Listing]) -> tuple[str, ...] | None:
+    names = {label for listing in listings for label in listing.labels if isinstance(label, str)}
+    for listing in listings if names else ():
+        for row, label in enumerate(listing.labels):
+            if label is not None and not isinstance(label, str):
+                cause = f"the label {label!r} is not a name, while others, such as {min(names)!r}, are"
+                raise listing.error_in_row(row, f"{cause}. Use one kind, or number the names with classes=")
+    return _sorted_names({str(name) for name in names}) or None
+
+
+def _class_numbers(listing: Listing, classes: tuple[str, ...]) -> list[Any]:
+    numbers = {name: number for number, name in enumerate(classes)}
+    named_by_digits = all(name.isdecimal() for name in classes)
+
+    def number_of(row: int, label: Any) -> Any:
+        if isinstance(label, Integral) and int(label) >= 0:
+            if named_by_digits and str(label) in numbers:
+                return numbers[str(label)]
+            if named_by_digits or int(label) >= len(classes):
+                raise listing.error_in_row(row, f"the label {label} is not one of the {len(classes)} classes")
+        elif isinstance(label, str):
+            shown = ", ".join(map(repr, classes[:8])) + ", …" * (len(classes) > 8)
+            raise listing.error_in_row(row, f"the label {label!r} is not one of the classes ({shown})")
+        return label
+
+    return [
+        numbers[label] if isinstance(label, str) and label in numbers else number_of(row, label)
+        for row, label in enumerate(listing.labels)
+    ]
+
+
+def _full_name(path: str, here: str) -> str:
+    if files.is_url(path):
+        return path.partition("?")[0] if files.is_video_name(path) else redact(path)  # signatures expire
+    path = path if path[0] == "/" else here + path
+    return os.path.normpath(path).replace(os.sep, "/") if "/." in path or "//" in path or "\\" in path else path
+
+
+def _plain_value(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Set):
+        return sorted(map(repr, value))
+    text = repr(value)
+    return type(value).__qualname__ if " at 0x" in text else text  # an address changes with every run

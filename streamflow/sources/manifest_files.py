@@ -1,0 +1,181 @@
+"""Finding files by name: folders and globs, on a disk or through fsspec."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from streamflow.errors import UsageError, redact
+
+VIDEO_EXTENSIONS = frozenset(
+    "264 265 3g2 3gp asf avi divx dv f4v flv gif h264 h265 hevc ivf m2t m2ts m2v m4v mjpeg mjpg mkv mov mp4 "  # noqa: SIM905
+    "mpeg mpg mts mxf nut ogg ogv qt rm rmvb ts vob webm wmv y4m".split()
+)
+MANIFEST_EXTENSIONS = frozenset({"csv", "json", "jsonl", "list", "lst", "ndjson", "tsv", "txt"})
+
+_URL = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]*::)*[A-Za-z][A-Za-z0-9+.-]+://")
+_WILDCARD = re.compile(r"\*+|\?|\[!?\]?[^\]/]*\]")
+_ARCHIVE_LITTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"})
+
+
+def is_url(name: str) -> bool:
+    return "://" in name and _URL.match(name) is not None
+
+
+def is_http(name: str) -> bool:
+    return name[:8].lower().startswith(("http://", "https://"))
+
+
+def is_pattern(name: str) -> bool:
+    return "*" in name or "?" in name or ("[" in name and "]" in name)
+
+
+def extension(name: str) -> str:
+    """Return what follows the last dot, in lower case, leaving out a URL's query."""
+    if "?" in name and is_url(name):
+        name = name.partition("?")[0]
+    _, dot, ending = name.rpartition(".")
+    return ending.lower() if dot else ""
+
+
+def is_video_name(name: str) -> bool:
+    return extension(name) in VIDEO_EXTENSIONS
+
+
+def as_prefix(folder: str) -> str:
+    """Return `folder` so that a name can be appended to it."""
+    return folder if not folder or folder.endswith(("/", os.sep)) else folder + "/"
+
+
+def videos_in(folder: str) -> list[str]:
+    """Return the videos anywhere under `folder`, relative to it and sorted."""
+    return sorted(name for name in _files_in(folder) if name.rpartition(".")[2].lower() in VIDEO_EXTENSIONS)
+
+
+def expand_pattern(pattern: str) -> tuple[str, list[str]]:
+    """Return the folder in which a glob's wildcards start, and its matches, relative to that and sorted.
+
+    A matching folder stands for the videos in it. Files that aren't videos match only by their own extension.
+    """
+    parts = pattern.replace(os.sep, "/").rstrip("/").split("/")
+    fixed = 0
+    while fixed < len(parts) - 1 and (not is_pattern(parts[fixed]) or os.path.isdir("/".join(parts[: fixed + 1]))):
+        fixed += 1
+    root, parts = "".join(f"{part}/" for part in parts[:fixed]), parts[fixed:]
+
+    stem, dot, ending = parts[-1].rpartition(".")
+    names_extension = bool(dot) and not is_pattern(ending)
+    last = f"{_translate(stem)}\\.(?i:{re.escape(ending)})" if names_extension else _translate(parts[-1])
+    folders = ["(?:[^/]+/)*" if part == "**" else f"{_translate(part)}/" for part in parts[:-1]]
+    matches = re.compile("".join(folders) + last + ("" if names_extension else "(?:/.*)?"), re.DOTALL).fullmatch
+
+    leading = parts[: parts.index("**")] if "**" in parts else parts
+    levels = [re.compile(_translate(part), re.DOTALL) for part in leading]
+    names = _files_in(root, levels) if is_url(root) or os.path.isdir(root or ".") else []
+    return root, sorted(name for name in names if matches(name) and (names_extension or is_video_name(name)))
+
+
+def is_remote_folder(url: str) -> bool:
+    """Return whether fsspec, if it is installed and knows the protocol, takes `url` for a folder."""
+    try:
+        import fsspec
+    except ImportError:
+        return False
+    if re.split(":", url, maxsplit=1)[0] not in fsspec.available_protocols():
+        return False
+    filesystem, path = _filesystem(url)
+    try:
+        return bool(filesystem.isdir(path))
+    except Exception as error:  # each fsspec back end has errors of its own
+        raise UsageError(redact(f"{url}: can't be listed: {error}")) from None
+
+
+def read_bytes(name: str) -> bytes:
+    """Return the contents of a local file or a URL."""
+    try:
+        if is_http(name):
+            from urllib.request import urlopen
+
+            with urlopen(name, timeout=30) as response:
+                return bytes(response.read())
+        if is_url(name):
+            filesystem, path = _filesystem(name)
+            return bytes(filesystem.cat_file(path))
+        with open(name, "rb") as file:
+            return file.read()
+    except UsageError:
+        raise
+    except Exception as error:  # each fsspec back end has errors of its own
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        raise UsageError(redact(f"{name}: can't be read: {cause}")) from None
+
+
+def _translate(part: str) -> str:
+    """Return the regular expression for one folder or file name of a glob."""
+    pieces, position = [], 0
+    for wildcard in _WILDCARD.finditer(part):
+        pieces += [re.escape(part[position : wildcard.start()]), _translate_wildcard(wildcard[0])]
+        position = wildcard.end()
+    return "".join(pieces) + re.escape(part[position:])
+
+
+def _translate_wildcard(wildcard: str) -> str:
+    if wildcard[0] != "[":
+        return "[^/]" if wildcard == "?" else "[^/]*"
+    negated = wildcard[1] == "!"
+    members = re.escape(wildcard[1 + negated : -1]).replace("\\-", "-")
+    choice = f"[{'^/' if negated else ''}{members}]"
+    try:
+        re.compile(choice)
+    except re.error:
+        return re.escape(wildcard)
+    # "clip [1080p]*" more often means those very brackets than one of five characters, so both match.
+    return f"(?:{choice}|{re.escape(wildcard)})"
+
+
+def _files_in(folder: str, levels: Sequence[re.Pattern[str]] = ()) -> list[str]:
+    """Return the visible files under `folder`, going at depth *n* only into folders that match `levels[n]`."""
+    if is_url(folder):
+        return _remote_files_in(folder)
+    prefix = as_prefix(folder) or "./"
+    files: list[str] = []
+    pending: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
+    while pending:
+        relative, ancestors = pending.pop()
+        depth = len(ancestors)
+        try:
+            status = os.stat(prefix + relative)
+            if (identity := (status.st_dev, status.st_ino)) in ancestors:  # a link back up the tree
+                continue
+            with os.scandir(prefix + relative) as children:
+                for child in children:
+                    name = child.name
+                    if name[0] == ".":
+                        continue
+                    if not child.is_dir():
+                        files.append(relative + name)
+                    elif name not in _ARCHIVE_LITTER and (depth >= len(levels) or levels[depth].fullmatch(name)):
+                        pending.append((f"{relative}{name}/", (*ancestors, identity)))
+        except OSError as error:
+            raise UsageError(f"{error.filename or prefix + relative}: can't be listed: {error.strerror}") from None
+    return files
+
+
+def _remote_files_in(url: str) -> list[str]:
+    filesystem, root = _filesystem(url)
+    try:
+        found = filesystem.find(root)
+    except Exception as error:  # each fsspec back end has errors of its own
+        raise UsageError(redact(f"{url}: can't be listed: {error}")) from None
+    names = (path.removeprefix(root).lstrip("/") for path in found)
+    return [name for name in names if "/." not in f"/{name}" and _ARCHIVE_LITTER.isdisjoint(name.split("/"))]
+
+
+def _filesystem(url: str) -> tuple[Any, str]:
+    try:
+        import fsspec
+
+        filesystem, path = fsspec.core.url_to_fs(url)
+    except Exception as error:  # each fsspec back end has errors of its own
+        raise UsageError(redact(f"{url}: needs fsspec and its package for this protocol: {error}")) from None
+    return filesystem, path
