@@ -39,7 +39,7 @@ class Catalog:
         """Return a digest of the files, labels and segments that stays the same when the whole dataset moves."""
         here = files.as_prefix(os.getcwd())
         paths = [_full_name(entry[0], here) for entry in self.entries]
-        shared = os.path.commonprefix(paths).rfind("/") + 1
+        shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  (commonpath refuses URLs beside files)
         digest = hashlib.sha256("\0".join([path[shared:] for path in paths]).encode(errors="surrogatepass"))
         columns = [[entry[column] for entry in self.entries] for column in range(1, len(Entry._fields))]
         digest.update(json.dumps([self.classes, columns], default=_plain_value, skipkeys=True).encode())

@@ -116,10 +116,10 @@ def _find_layout(listing: Listing, lines: list[str]) -> _Layout:
     delimiter = _delimiter_of(lines[first_row])
     cells = _split(lines[first_row], delimiter)
     above = _split(lines[top[-1]], delimiter) if top else []
-    if not is_video_name(cells[0]) or (delimiter != _SPACES and sum(map(bool, above)) == sum(map(bool, cells)) > 1):
-        if not above or not _could_be_row(above):
-            cause = "the columns can't be told apart. Name them in a header: path, label, start, end"
-            raise listing.error_at((top[-1] if top else first_row) + 1, cause)
+    under_unknown_header = delimiter != _SPACES and sum(map(bool, above)) == sum(map(bool, cells)) > 1
+    if not is_video_name(cells[0]) or (under_unknown_header and not _could_be_row(above)):
+        cause = "the columns can't be told apart. Name them in a header: path, label, start, end"
+        raise listing.error_at((top[-1] if under_unknown_header else first_row) + 1, cause)
     while top and _could_be_row(_split(lines[top[-1]], delimiter)):
         first_row = top.pop()
     return _Layout(delimiter, _BY_POSITION, first_row)
