@@ -1,0 +1,94 @@
+"""What one scan of a file learns: its frames, and how to reach each of them."""
+
+from dataclasses import dataclass, field, fields
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from streamflow.video.limits import MAX_FRAME_PIXELS
+from streamflow.video.picture import Orientation, Picture
+
+NO_FRAME = -1
+
+
+@dataclass(frozen=True)
+class DecoderSetup:
+    """All that a decoder needs from the container, so that a known file is decoded without opening that."""
+
+    name: str
+    extradata: bytes
+    tag: str
+    width: int
+    height: int
+    pix_fmt: str | None
+    bits_per_coded_sample: int
+    colorspace: int
+    color_range: int
+    reorder_depth: int
+    may_skip: bool = False  # leaving out a non-reference frame changes no other
+    stateless: bool = False  # after a flush it is as good as new
+    needs_first_packet: bool = False  # that packet holds settings which later keyframes don't repeat
+
+    def create(self, threads: int = 1) -> av.VideoCodecContext:
+        decoder = av.CodecContext.create(self.name, "r")
+        assert isinstance(decoder, av.VideoCodecContext)
+        decoder.extradata = self.extradata or None
+        decoder.codec_tag = self.tag
+        decoder.width, decoder.height = self.width, self.height
+        if self.pix_fmt:
+            decoder.pix_fmt = self.pix_fmt
+        decoder.bits_per_coded_sample = self.bits_per_coded_sample
+        decoder.colorspace, decoder.color_range = self.colorspace, self.color_range
+        decoder.reorder_depth = self.reorder_depth
+        decoder.thread_count = threads
+        decoder.thread_type = "AUTO"
+        decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+        return decoder
+
+
+@dataclass(frozen=True, eq=False)
+class PacketTable:
+    """The packets of a video in decoding order."""
+
+    offsets: NDArray[np.int64]  # of the data if `direct`, else what the demuxer reports (-1 for nothing)
+    sizes: NDArray[np.int64]
+    stamps: NDArray[np.int64]  # what to ask the demuxer for; empty if `direct`
+    frames: NDArray[np.int64]  # the first frame that each gives, or NO_FRAME
+    direct: bool  # each packet lies whole at its offset
+
+
+@dataclass(frozen=True, eq=False)
+class VideoIndex:
+    """The true frames of a video. Sizes are those of the upright picture, in stored pixels."""
+
+    times: NDArray[np.float64] = field(repr=False)
+    duration: float
+    keyframes: NDArray[np.int64] = field(repr=False)
+    width: int
+    height: int
+    pixel_aspect: float
+    rate: float
+    codec: str
+
+    orientation: Orientation = field(repr=False)
+    decoder: DecoderSetup = field(repr=False)
+    packets: PacketTable = field(repr=False)
+    frame_packets: NDArray[np.int64] = field(repr=False)  # the packet of each frame
+    key_packets: NDArray[np.int64] = field(repr=False)  # where decoding starts for each of `keyframes`
+    from_timestamps: bool = field(repr=False)  # each packet is one whole frame, and its timestamp is true
+    losses: tuple[str, ...] = field(repr=False)  # damage that the scan met
+
+    def __post_init__(self) -> None:
+        for array in self.arrays():
+            array.flags.writeable = False
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def arrays(self) -> list[NDArray[np.generic]]:
+        values = (getattr(part, each.name) for part in (self, self.packets) for each in fields(part))
+        return [value for value in values if isinstance(value, np.ndarray)]
+
+    def picture(self, frame: av.VideoFrame) -> Picture:
+        return Picture(frame, self.orientation, self.height, self.width, self.pixel_aspect)

@@ -1,0 +1,223 @@
+"""Build an index: from timestamps where they can be believed, else by decoding the file once."""
+
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain, islice
+from typing import NamedTuple
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from streamflow.errors import VideoError
+from streamflow.video.decoding import decode_packet, frame_number, primed_decoder
+from streamflow.video.index import NO_FRAME, DecoderSetup, PacketTable, VideoIndex
+from streamflow.video.limits import MAX_FRAME_PIXELS, check_clip_size
+from streamflow.video.packets import PacketSource
+from streamflow.video.picture import Picture
+from streamflow.video.storage import Storage
+from streamflow.video.survey import Survey, read_heads, survey
+from streamflow.video.timing import MAX_REORDER, display_order, frame_times, mean_rate, reorder_depth
+
+# Codecs in which a packet is one frame, and a keyframe needs nothing from before it.
+_SELF_CONTAINED = {"h264", "hevc", "vp8", "vp9", "av1", "mjpeg", "prores", "dnxhd", "rawvideo", "huffyuv", "png"}
+_ONE_FRAME_A_PACKET = _SELF_CONTAINED | {"mpeg1video", "mpeg2video", "mpeg4"}
+_SKIPPABLE = {"h264", "hevc", "mpeg1video", "mpeg2video"}
+_STAMPED_FORMATS = {"mov", "matroska", "mpegts", "flv", "nut", "mxf"}  # they store each frame's display time
+_RESTARTING_FORMATS = {"mpegts", "mpeg"}
+_RESTART_S = 10.0  # the jump at which the ffmpeg command, too, takes such a clock to have restarted
+_EMPTY_MPEG4_BYTES = 16  # a packet this small may be a placeholder that gives no frame
+_REMOTE_KEY_SAMPLE = 3
+_FRAMES_TO_VERIFY = 4
+
+
+class _Frames(NamedTuple):
+    packets: NDArray[np.int64]  # of each frame, in display order
+    key_packets: list[int]
+    decoder: DecoderSetup
+
+
+def build_index(storage: Storage) -> VideoIndex:
+    found = survey(storage)
+    if found.first_frame is None:
+        raise VideoError(
+            storage.name,
+            f"none of its {found.codec} frames can be decoded: it is damaged or encrypted, "
+            f"or its frames are past the limit of {MAX_FRAME_PIXELS:,} pixels.",
+        )
+    first = Picture.from_frame(found.first_frame, pixel_aspect=found.pixel_aspect)
+    check_clip_size(storage.name, (1, first.height, first.width, 3))
+    stamps = np.array(found.stamps, np.float64)
+    table = PacketTable(
+        offsets=np.array(found.data_offsets or found.offsets, np.int64),
+        sizes=np.array(found.sizes, np.int64),
+        stamps=np.nan_to_num(stamps[: 0 if found.data_offsets else None]).astype(np.int64),
+        frames=np.empty(0, np.int64),
+        direct=bool(found.data_offsets),
+    )
+    from_timestamps = _from_timestamps(found, storage, stamps)
+    frames = from_timestamps or _by_decoding(found, storage, table)
+    numbers = _frames_of_packets(frames.packets, len(stamps))
+    keyframes, key_packets = [0], [0]
+    for packet in frames.key_packets:
+        if numbers[packet] == 0:  # what comes before is never shown
+            key_packets[0] = packet
+        elif numbers[packet] > keyframes[-1]:
+            keyframes.append(int(numbers[packet]))
+            key_packets.append(packet)
+
+    shown = stamps[frames.packets]
+    times = frame_times(
+        (shown - np.nan_to_num(shown[0])) * found.tick_s,
+        step_s=1 / found.stated_rate,
+        max_gap_s=_RESTART_S if found.format in _RESTARTING_FORMATS else math.inf,
+    )
+    rate = mean_rate(times, found.stated_rate)
+    return VideoIndex(
+        times=times,
+        duration=float(times[-1]) + (found.durations[frames.packets[-1]] * found.tick_s or 1 / rate),
+        keyframes=np.array(keyframes, np.int64),
+        width=first.width,
+        height=first.height,
+        pixel_aspect=first.pixel_aspect,
+        rate=rate,
+        codec=found.codec,
+        orientation=first.orientation,
+        decoder=frames.decoder,
+        packets=replace(table, frames=numbers),
+        frame_packets=frames.packets,
+        key_packets=np.array(key_packets, np.int64),
+        from_timestamps=from_timestamps is not None,
+        losses=tuple(found.losses),
+    )
+
+
+def _frames_of_packets(frame_packets: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+    numbers = np.full(count, NO_FRAME, np.int64)
+    packets, firsts = np.unique(frame_packets, return_index=True)
+    numbers[packets] = firsts
+    return numbers
+
+
+def _from_timestamps(found: Survey, storage: Storage, stamps: NDArray[np.float64]) -> _Frames | None:
+    """Return the frames that the packets promise, or None if there is any reason to doubt them."""
+    assert found.first_frame
+    if found.irregular or found.codec not in _ONE_FRAME_A_PACKET or not found.keys:
+        return None
+    if found.nal and found.first_frame.interlaced_frame:  # each field may have its own packet
+        return None
+    if found.codec == "mpeg4" and (found.decoder.reorder_depth or min(found.sizes) <= _EMPTY_MPEG4_BYTES):
+        return None
+    visible = np.delete(np.arange(len(stamps)), found.hidden)
+    order = display_order(stamps[visible])
+    if order is None:
+        return None
+    depth = reorder_depth(order)
+    if found.format not in _STAMPED_FORMATS and (depth or found.decoder.reorder_depth):
+        return None
+    if not depth and _may_reorder(found, storage):  # the stamps may be in decoding order
+        return None
+
+    # A stream that starts in mid-GOP has packets that give no frame, and the opening shows which.
+    packets = visible[order]
+    opening = [packet for packet in found.opening if packet not in found.hidden]
+    if not opening or (np.diff(stamps[opening]) <= 0).any():
+        return None
+    rest = packets[stamps[packets] > stamps[opening[-1]]]
+    packets = np.concatenate([np.array(opening, np.int64), rest])
+    if len(packets) < len(visible):
+        found.losses.append(f"its first {len(visible) - len(packets)} frames can't be decoded, and are not counted.")
+
+    keys, in_band = _clean_keys(found, storage)
+    decoder = replace(
+        found.decoder,
+        reorder_depth=max(depth, found.decoder.reorder_depth),
+        may_skip=depth > 0 and found.codec in _SKIPPABLE and not (found.nal and found.nal.has_temporal_layers()),
+        stateless=found.codec in _SELF_CONTAINED and not in_band and not found.from_old_x264,
+        needs_first_packet=found.codec not in _SELF_CONTAINED or found.from_old_x264,
+    )
+    return _Frames(packets, keys, decoder)
+
+
+def _may_reorder(found: Survey, storage: Storage) -> bool:
+    if found.codec != "h264":
+        return found.codec == "hevc" and found.decoder.reorder_depth > 0
+    # Many encoders allow B-frames in their header and then use none, and a few do the opposite.
+    checked = len(found.sizes) if found.decoder.reorder_depth and not storage.remote else MAX_REORDER
+    return any(head.reordered for head in read_heads(found, storage, list(range(len(found.sizes))[:checked])))
+
+
+def _clean_keys(found: Survey, storage: Storage) -> tuple[list[int], bool]:
+    """Return the keyframes that need no earlier packet, and whether the stream may change its parameter sets."""
+    if not found.nal:
+        return found.keys, False
+    if storage.remote:
+        # A request for each keyframe is too dear. If the first few are plain, the reader's own check will do.
+        sample = read_heads(found, storage, found.keys[:_REMOTE_KEY_SAMPLE])
+        if all(head.starts_clean for head in sample) and any(key not in found.heads for key in found.keys):
+            return found.keys, True
+    clean = {key for key, head in zip(found.keys, read_heads(found, storage, found.keys), strict=True) if head[1]}
+    keys, seen = [], set()
+    for number, head in sorted(found.heads.items()):
+        if head.parameter_sets:
+            seen.add(head.parameter_sets)
+        if number in clean and (head.parameter_sets or len(seen) <= 1):
+            keys.append(number)
+    return keys, bool(seen)
+
+
+def _by_decoding(found: Survey, storage: Storage, table: PacketTable) -> _Frames:
+    """Decode every packet, then keep the keyframes from which decoding gives the same pixels again."""
+    hidden = set(found.hidden)
+    packets: list[int] = []
+    checksums: list[int] = []
+    with closing(PacketSource(storage, table)) as source:
+        decoder = found.decoder.create()
+        for frame in _decode_all(decoder, source.starting_at(0)):
+            packet = frame.pts if frame.pts is not None else packets[-1] if packets else 0
+            if packet not in hidden:
+                packets.append(packet)
+                checksums.append(_checksum(frame))
+        if not packets:
+            raise VideoError(storage.name, f"none of its {found.codec} frames can be decoded.")
+        setup = replace(
+            found.decoder,
+            reorder_depth=decoder.reorder_depth,
+            needs_first_packet=found.codec not in _SELF_CONTAINED or found.from_old_x264,
+        )
+        frame_packets = np.array(packets, np.int64)
+        numbers = _frames_of_packets(frame_packets, len(table.sizes))
+
+        def repeats(key: int, following: int) -> bool:
+            first = expected = int(numbers[key])
+            count = min(_FRAMES_TO_VERIFY, following - key, len(packets) - first)
+            frames = _decode_all(primed_decoder(setup, source, key), source.starting_at(key))
+            for frame in islice(frames, MAX_REORDER):
+                number = frame_number(frame, numbers, frame_packets, expected - 1)
+                if number < first:
+                    continue
+                if number != expected or _checksum(frame) != checksums[number]:
+                    return False
+                expected += 1
+                if expected == first + count:
+                    return True
+            return False
+
+        keys = [key for key in _clean_keys(found, storage)[0] if numbers[key] > 0]
+        ends = [*keys[1:], len(numbers)]
+        return _Frames(frame_packets, [key for key, end in zip(keys, ends, strict=False) if repeats(key, end)], setup)
+
+
+def _decode_all(decoder: av.VideoCodecContext, packets: Iterable[av.Packet]) -> Iterator[av.VideoFrame]:
+    for packet in chain(packets, [None]):
+        yield from decode_packet(decoder, packet) or ()
+
+
+def _checksum(frame: av.VideoFrame) -> int:
+    plane = frame.planes[0]
+    rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)
+    checksum = zlib.crc32(rows[::2, : plane.width].tobytes())
+    return zlib.crc32(bytes(frame.planes[1]), checksum) if frame.format.has_palette else checksum

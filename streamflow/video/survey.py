@@ -1,0 +1,203 @@
+"""The first pass over a file: list its packets, decoding only the first few."""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+
+import av
+import numpy as np
+
+from streamflow.errors import VideoError
+from streamflow.video.bitstream import NAL_CODECS, NalParser, PacketHead, is_from_old_x264, is_hidden
+from streamflow.video.container import Demuxer
+from streamflow.video.index import DecoderSetup
+from streamflow.video.limits import MAX_FRAME_PIXELS
+from streamflow.video.storage import Storage
+
+_DEFAULT_RATE = 25.0
+_HEADER_BYTES = 64  # the most that a container puts between a packet's reported offset and its data
+_MP4_INDEX_CODECS = (*NAL_CODECS, "av1", "mjpeg", "prores")  # their packets need no look inside
+_DECODER_SIDE_DATA = ("palette", "new_extradata", "param_change")
+
+
+@dataclass
+class Survey:
+    """What the container says of a video. Lists have one entry a packet."""
+
+    format: str
+    codec: str
+    decoder: DecoderSetup
+    tick_s: float
+    stated_rate: float
+    pixel_aspect: float
+    nal: NalParser | None
+
+    offsets: list[int] = field(default_factory=list)
+    data_offsets: list[int] | None = field(default_factory=list)  # None once a packet is not found whole in the file
+    sizes: list[int] = field(default_factory=list)
+    stamps: list[float] = field(default_factory=list)  # in ticks; NaN for none
+    durations: list[int] = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)
+    hidden: list[int] = field(default_factory=list)  # decoded but never shown, as before an edit
+    heads: dict[int, PacketHead] = field(default_factory=dict)
+
+    first_frame: av.VideoFrame | None = None
+    opening: list[int] = field(default_factory=list)  # the packets of the first frames out of the decoder
+    from_old_x264: bool = False
+    irregular: bool = False  # a sign that packets and frames are not one to one
+    losses: list[str] = field(default_factory=list)
+
+
+def survey(storage: Storage) -> Survey:
+    with closing(Demuxer(storage)) as demuxer:
+        found = _describe(demuxer)
+        stream = demuxer.stream
+        listed = len(stream.index_entries)
+        indexed = demuxer.format == "mov" and 0 < stream.frames and found.codec in _MP4_INDEX_CODECS
+        indexed = indexed and not _is_fragmented(storage)
+        stream.codec_context.thread_count = 1
+        stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+        opened = blank = partial = False
+        for number, packet in enumerate(demuxer.packets()):
+            partial = packet.is_corrupt
+            if partial and demuxer.format == "mov":
+                break
+            _list_packet(found, packet, number)
+            if not blank:
+                _look_inside(found, packet, number)
+            if found.data_offsets is not None:
+                _locate(found, packet, storage, search=not blank)
+            if not opened:
+                opened = _decode_opening(found, packet, number)
+                if opened and indexed:
+                    blank = True
+                    demuxer.blank_the_data()
+        if blank:  # FFmpeg's parsers judge keyframes by the data
+            keys = {entry.pos for entry in stream.index_entries if entry.is_keyframe}
+            found.keys = [number for number, offset in enumerate(found.offsets) if offset in keys]
+        if not opened:
+            _decode_opening(found, None, len(found.sizes), stream)
+        if not found.sizes:
+            raise VideoError(storage.name, "its video stream holds no frames, so it was probably cut short.")
+        if demuxer.damage:
+            found.losses.append(f"the file can't be read to its end ({demuxer.damage}); the frames before that can.")
+        elif partial or _ends_early(found, demuxer, listed):
+            found.losses.append("the file is cut short; only the frames that are there can be read.")
+        return found
+
+
+def read_heads(found: Survey, storage: Storage, numbers: list[int]) -> Iterator[PacketHead]:
+    """Yield the heads of these H.264 or HEVC packets, reading those that the survey passed over."""
+    assert found.nal
+    for number in numbers:
+        if number not in found.heads:
+            offset, size = found.offsets[number], found.sizes[number]
+            head = found.nal.head(storage.read(offset, min(size, 4096)))
+            found.heads[number] = head if head.has_picture else found.nal.head(storage.read(offset, size))
+        yield found.heads[number]
+
+
+def _describe(demuxer: Demuxer) -> Survey:
+    stream = demuxer.stream
+    context = stream.codec_context
+    codec, extradata = context.codec.canonical_name, context.extradata or b""
+    return Survey(
+        format=demuxer.format,
+        codec=codec,
+        decoder=DecoderSetup(
+            name=context.name,
+            extradata=extradata,
+            tag=context.codec_tag,
+            width=context.width,
+            height=context.height,
+            pix_fmt=context.pix_fmt,
+            bits_per_coded_sample=context.bits_per_coded_sample,
+            colorspace=context.colorspace,
+            color_range=context.color_range,
+            reorder_depth=context.reorder_depth,
+        ),
+        tick_s=float(stream.time_base or 1),
+        stated_rate=float(stream.guessed_rate or stream.average_rate or _DEFAULT_RATE),
+        pixel_aspect=float(stream.sample_aspect_ratio or 1),
+        nal=NalParser(codec, extradata) if codec in NAL_CODECS else None,
+    )
+
+
+def _is_fragmented(storage: Storage) -> bool:
+    """Return whether an MP4 has more index after its first data, which blanking would hide."""
+    offset = 0
+    for _ in range(16):
+        header = storage.read(offset, 16) if offset < storage.size else b""
+        size = int.from_bytes(header[8:16] if header[:4] == b"\0\0\0\1" else header[:4])
+        if header[4:8] == b"moof":
+            break
+        if size < 8:
+            return False
+        offset += size
+    return True
+
+
+def _list_packet(found: Survey, packet: av.Packet, number: int) -> None:
+    offset, stamp = packet.pos, packet.pts
+    found.offsets.append(-1 if offset is None else offset)
+    found.sizes.append(packet.size)
+    found.stamps.append(np.nan if stamp is None else stamp)
+    found.durations.append(packet.duration or 0)
+    if packet.is_keyframe:
+        found.keys.append(number)
+    if packet.is_discard:
+        found.hidden.append(number)
+    if packet.is_corrupt:
+        found.irregular = True
+    for side_data in packet.iter_sidedata():
+        if side_data.data_type in _DECODER_SIDE_DATA and bytes(side_data) != found.decoder.extradata:
+            found.irregular = True
+            found.data_offsets = None
+
+
+def _look_inside(found: Survey, packet: av.Packet, number: int) -> None:
+    if found.nal:
+        head = found.heads[number] = found.nal.head(memoryview(packet))
+        found.irregular |= not head.has_picture
+        if number == 0:
+            found.from_old_x264 = is_from_old_x264(bytes(packet))
+    elif found.codec in ("vp8", "vp9") and is_hidden(found.codec, memoryview(packet)):
+        found.hidden.append(number)
+
+
+def _locate(found: Survey, packet: av.Packet, storage: Storage, *, search: bool) -> None:
+    assert found.data_offsets is not None
+    offset, shift = found.offsets[-1], 0
+    if search and offset >= 0:
+        shift = storage.read(offset, packet.size + _HEADER_BYTES).find(bytes(packet))
+    if offset < 0 or shift < 0 or found.format in ("mpegts", "mpeg", "ogg"):
+        found.data_offsets = None
+    else:
+        found.data_offsets.append(offset + shift)
+
+
+def _decode_opening(found: Survey, packet: av.Packet | None, number: int, stream: av.VideoStream | None = None) -> bool:
+    """Decode one more packet, and return whether a frame at or after the first keyframe has come out."""
+    if packet is not None:
+        packet.pts, packet.dts = number, None
+    with suppress(av.FFmpegError):
+        for frame in (stream or packet.stream).decode(packet):  # type: ignore[union-attr]
+            found.first_frame = found.first_frame or frame
+            if frame.pts is None:
+                found.irregular = True
+                return True
+            found.opening.append(frame.pts)
+    if not found.opening or not found.keys:
+        return False
+    return not found.stamps[found.opening[-1]] < found.stamps[found.keys[0]]
+
+
+def _ends_early(found: Survey, demuxer: Demuxer, listed: int) -> bool:
+    stream = demuxer.stream
+    if found.format == "mov":
+        return any(entry.size for entry in stream.index_entries[len(found.sizes) : listed])
+    if found.format == "matroska" and len(clock := stream.metadata.get("DURATION", "").split(":")) == 3:
+        with suppress(ValueError):
+            stated_s = (int(clock[0]) * 60 + int(clock[1])) * 60 + float(clock[2])
+            return stated_s - (max(found.stamps) + max(found.durations)) * found.tick_s > 0.25
+    return False

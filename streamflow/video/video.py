@@ -1,0 +1,98 @@
+"""One video file, read by frame number."""
+
+import operator
+import threading
+import warnings
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamflow.errors import VideoWarning
+from streamflow.video.convert import Converter
+from streamflow.video.inputs import VideoInput
+from streamflow.video.limits import check_clip_size
+from streamflow.video.reader import Reader
+
+
+class Video:
+    """The exact frames of a video, given as a path, a URL, bytes or a binary file object.
+
+    `threads` is the number of frames that are decoded at once.
+    """
+
+    def __init__(self, source: VideoInput, *, threads: int = 1) -> None:
+        self._reader = Reader(source, threads=threads)
+        self._converter = Converter()
+        self._lock = threading.Lock()
+        self._warned = False
+        try:
+            self._warn()
+        except BaseException:  # warnings may be errors
+            self.close()
+            raise
+
+    def __len__(self) -> int:
+        return len(self._reader.index)
+
+    @property
+    def times(self) -> NDArray[np.float64]:
+        """When each frame is shown, in seconds from 0."""
+        return self._reader.index.times
+
+    @property
+    def width(self) -> int:
+        return self._reader.index.width
+
+    @property
+    def height(self) -> int:
+        return self._reader.index.height
+
+    @property
+    def rate(self) -> float:
+        """Frames a second: the mean, if it varies."""
+        return self._reader.index.rate
+
+    @property
+    def duration(self) -> float:
+        """Seconds to the end of the last frame."""
+        return self._reader.index.duration
+
+    def read(self, indices: Iterable[int]) -> NDArray[np.uint8]:
+        """Return these frames as uint8 RGB [T, H, W, 3], in any order, with repeats. Negative ones count from the end."""
+        rows: dict[int, list[int]] = {}
+        for row, index in enumerate(map(operator.index, indices)):
+            if not -len(self) <= index < len(self):
+                raise IndexError(f"{self._reader.name} has {len(self)} frames, so there is no frame {index}.")
+            rows.setdefault(index % len(self), []).append(row)
+        shape = (sum(map(len, rows.values())), self.height, self.width, 3)
+        check_clip_size(self._reader.name, shape)
+        frames = np.empty(shape, np.uint8)
+        wanted = sorted(rows)
+        with self._lock:
+            for number, picture in zip(wanted, self._reader.pictures(wanted), strict=True):
+                first, *repeats = rows[number]
+                self._converter.convert(picture, out=frames[first])
+                for row in repeats:
+                    frames[row] = frames[first]
+        self._warn()
+        return frames
+
+    def _warn(self) -> None:
+        if not self._warned and (messages := self._reader.take_warnings()):
+            self._warned = True
+            warnings.warn(messages[0], VideoWarning, stacklevel=3)
+
+    def close(self) -> None:
+        with self._lock:
+            self._reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Video {self._reader.name}: {len(self)} frames of {self.width}×{self.height} at {self.rate:.4g}/s>"
