@@ -5,15 +5,14 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any, NamedTuple
 
 from streamflow.errors import UsageError, redact
 from streamflow.sources import manifest_files as files
-from streamflow.sources.manifest import add_record, own_manifest_in, read_lines, read_manifest
+from streamflow.sources.manifest import add_record, own_manifest_in, read_manifest
 from streamflow.sources.manifest_fields import WHOLE_VIDEO, Listing
+from streamflow.sources.manifest_labels import Classes, class_names, class_numbers, classes_of
 
-Classes = Iterable[Any] | str | os.PathLike[str]
 _SPREADSHEETS = frozenset({"numbers", "ods", "parquet", "xls", "xlsx"})
 
 
@@ -52,10 +51,10 @@ def find_videos(videos: Any, *, classes: Classes | None = None) -> Catalog:
     Class names become their positions in `classes`, which by default are the sorted names. No video is opened.
     """
     if isinstance(videos, Catalog):
-        if classes is not None and _class_names(classes) != videos.classes:
+        if classes is not None and class_names(classes) != videos.classes:
             raise UsageError("this catalog's labels are already numbered: pass classes= to find_videos()")
         return videos
-    names = None if classes is None else _class_names(classes)
+    names = None if classes is None else class_names(classes)
     if isinstance(videos, str | os.PathLike):
         listings = list(_expand(os.fspath(videos), names))
     elif isinstance(videos, Mapping):
@@ -67,10 +66,10 @@ def find_videos(videos: Any, *, classes: Classes | None = None) -> Catalog:
     if not any(listing.paths for listing in listings):
         raise UsageError("the list of videos is empty")
 
-    names = names or _declared_classes(listings) or _found_classes(listings)
+    names = names or classes_of(listings)
     entries: list[Entry] = []
     for listing in listings:
-        labels = listing.labels if names is None else _class_numbers(listing, names)
+        labels = listing.labels if names is None else class_numbers(listing, names)
         rows = zip(listing.paths, labels, listing.segments, strict=True)
         entries += [tuple.__new__(Entry, (path, label, *segment)) for path, label, segment in rows]
     return Catalog(entries, names)
@@ -154,69 +153,6 @@ def _looked_in(name: str) -> str:
 def _labelled_by_folder(root: str, names: list[str]) -> Listing:
     labels = [name[:slash] if (slash := name.find("/")) > 0 else None for name in names]
     return Listing(root, [root + name for name in names], labels, [WHOLE_VIDEO] * len(names))
-
-
-def _class_names(classes: Classes) -> tuple[str, ...]:
-    if isinstance(classes, str | os.PathLike):
-        classes = [line.strip() for line in read_lines(os.fspath(classes)) if line.strip()]
-    elif isinstance(classes, Mapping):
-        if set(classes.values()) != set(range(len(classes))):
-            raise UsageError("a dict given as classes= must map the names to 0, 1, 2 and so on, with no gap")
-        classes = sorted(classes, key=classes.__getitem__)
-    elif isinstance(classes, Set):
-        classes = _sorted_names({str(name) for name in classes})
-    elif not isinstance(classes, Iterable):
-        raise UsageError(f"classes= must be a list of names, or a file with one on each line, not {classes!r}")
-    names = tuple(map(str, classes))
-    if not names:
-        raise UsageError("classes= is empty")
-    if len(set(names)) < len(names):
-        raise UsageError(f"classes= has {next(name for name in names if names.count(name) > 1)!r} twice")
-    return names
-
-
-def _sorted_names(names: Set[str]) -> tuple[str, ...]:
-    # By value when all are digits, so that folders 0 to 10 get the numbers 0 to 10.
-    numeric = all(name.isdecimal() for name in names)
-    return tuple(sorted(names, key=(lambda name: (int(name), name)) if numeric else None))
-
-
-def _declared_classes(listings: list[Listing]) -> tuple[str, ...] | None:
-    declared = {listing.classes for listing in listings if listing.classes}
-    if len(declared) > 1:
-        raise UsageError("these manifests number their classes differently: choose the numbers with classes=")
-    return next(iter(declared), None)
-
-
-def _found_classes(listings: list[Listing]) -> tuple[str, ...] | None:
-    names = {label for listing in listings for label in listing.labels if isinstance(label, str)}
-    for listing in listings if names else ():
-        for row, label in enumerate(listing.labels):
-            if label is not None and not isinstance(label, str):
-                cause = f"the label {label!r} is not a name, while others, such as {min(names)!r}, are"
-                raise listing.error_in_row(row, f"{cause}. Use one kind, or number the names with classes=")
-    return _sorted_names({str(name) for name in names}) or None
-
-
-def _class_numbers(listing: Listing, classes: tuple[str, ...]) -> list[Any]:
-    numbers = {name: number for number, name in enumerate(classes)}
-    named_by_digits = all(name.isdecimal() for name in classes)
-
-    def number_of(row: int, label: Any) -> Any:
-        if isinstance(label, Integral) and int(label) >= 0:
-            if named_by_digits and str(label) in numbers:
-                return numbers[str(label)]
-            if named_by_digits or int(label) >= len(classes):
-                raise listing.error_in_row(row, f"the label {label} is not one of the {len(classes)} classes")
-        elif isinstance(label, str):
-            shown = ", ".join(map(repr, classes[:8])) + ", …" * (len(classes) > 8)
-            raise listing.error_in_row(row, f"the label {label!r} is not one of the classes ({shown})")
-        return label
-
-    return [
-        numbers[label] if isinstance(label, str) and label in numbers else number_of(row, label)
-        for row, label in enumerate(listing.labels)
-    ]
 
 
 def _full_name(path: str, here: str) -> str:

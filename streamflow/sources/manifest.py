@@ -1,6 +1,5 @@
 """Reading a manifest file into paths, labels and segments, and writing streamflow's own."""
 
-import codecs
 import json
 import os
 import re
@@ -15,7 +14,6 @@ from streamflow.sources.manifest_fields import (
     Listing,
     find_fields,
     read_segment,
-    type_labels,
 )
 from streamflow.sources.manifest_files import (
     as_prefix,
@@ -24,14 +22,15 @@ from streamflow.sources.manifest_files import (
     is_url,
     is_video_name,
     read_bytes,
+    read_lines,
     videos_in,
 )
+from streamflow.sources.manifest_labels import require_all_labels_or_none, type_labels
 from streamflow.sources.manifest_table import read_table
 
 OWN_MANIFEST = "manifest.jsonl"
 _VERSION_KEY = "streamflow_manifest"
 _VERSION = 1
-_INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
 
 
 def read_manifest(name: str, classes: Sequence[str] | None = None) -> Listing:
@@ -46,33 +45,14 @@ def read_manifest(name: str, classes: Sequence[str] | None = None) -> Listing:
         _read_json_lines(listing, lines)
     else:
         by_id = read_table(listing, lines)
+        require_all_labels_or_none(listing)
         type_labels(listing, classes)
+    if _VERSION_KEY not in first:
+        require_all_labels_or_none(listing)
     if not listing.paths:
         raise UsageError(redact(f"{name}: the manifest lists no videos"))
     _locate(listing, by_id=by_id)
     return listing
-
-
-def read_lines(name: str) -> list[str]:
-    """Return the lines of a text file, in whichever encoding and line ending an editor or a spreadsheet left it."""
-    data = read_bytes(name)
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
-    else:
-        encodings = ["utf-8", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            text = text if text.isascii() and "\x1a" not in text else _INVISIBLE.sub("", text)
-            return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    raise UsageError(redact(f"{name}: this is not text in a known encoding. Save it as UTF-8"))
 
 
 def add_record(listing: Listing, place: int, record: Any) -> None:
@@ -94,6 +74,7 @@ def add_record(listing: Listing, place: int, record: Any) -> None:
             path = os.fspath(path)
         if not isinstance(path, str) or not path or "\0" in path:
             raise ValueError(f"expected a path, (path, label) or a dict with a path, not {path!r:.80}")
+        label = None if isinstance(label, str) and not label else label
         listing.add(place, path, label, read_segment(*bounds) if bounds else WHOLE_VIDEO)
     except ValueError as error:
         raise listing.error_at(place, error) from None

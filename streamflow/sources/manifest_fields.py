@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -30,8 +30,6 @@ _NAMES = {
     "end_frame": "endframe frameend stopframe",
 }
 _BOUND_WORD = re.compile(r"(?<![A-Za-z])(?:start|end|stop)(?![a-z])|^(?:Start|End|Stop)(?![a-z])")
-_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
-_DECIMAL = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+(?:[eE][-+]?[0-9]+)?)?")
 _DECIMAL_COMMA = re.compile(r"-?[0-9]+(?:,[0-9]+)?")
 _CLOCK = re.compile(r"(?:([0-9]+):)?([0-9]+):([0-5]?[0-9](?:[.,][0-9]+)?)")
 
@@ -96,37 +94,6 @@ def read_segment(start: Any = None, end: Any = None, start_frame: Any = None, en
     if (first is not None or last is not None) and (start_s is not None or end_s is not None):
         raise ValueError("the segment is given both in seconds and in frames; keep one of the two")
     return start_s, end_s, first, last
-
-
-def type_labels(listing: Listing, classes: Sequence[str] | None) -> None:
-    """Turn a column of text into numbers, if every label is a plainly written number and none names a class."""
-    texts = set(listing.labels)
-    if "" in texts and len(texts) > 1:
-        raise listing.error_in_row(listing.labels.index(""), "there is no label, though other rows have one")
-    values: dict[str, Any]
-    if texts == {""}:
-        values = {"": None}
-    elif classes and not texts.isdisjoint(classes):
-        return
-    elif _all_match(_INTEGER, texts):
-        values = {text: int(text) for text in texts}
-    elif classes:
-        return
-    elif _all_match(_DECIMAL, texts):
-        values = {text: float(text) for text in texts}
-        if len(set(values.values())) < len(texts):  # "1.1" and "1.10" are two names
-            return
-    elif _all_match(_DECIMAL_COMMA, texts) and any("," in text for text in texts):
-        row = next(row for row, text in enumerate(listing.labels) if "," in text)
-        cause = f"the label {listing.labels[row]!r} may be a number or a name. Write numbers with a point"
-        raise listing.error_in_row(row, f"{cause}, or list the names in classes=")
-    else:
-        return
-    listing.labels = [values[text] for text in listing.labels]
-
-
-def _all_match(pattern: re.Pattern[str], texts: Iterable[str]) -> bool:
-    return all(map(pattern.fullmatch, texts))
 
 
 def _plain(name: str) -> str:

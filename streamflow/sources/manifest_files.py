@@ -1,5 +1,6 @@
-"""Finding files by name: folders and globs, on a disk or through fsspec."""
+"""The files of a dataset, on a disk or through fsspec: folders, globs and the text of manifests."""
 
+import codecs
 import os
 import re
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ MANIFEST_EXTENSIONS = frozenset({"csv", "json", "jsonl", "list", "lst", "ndjson"
 
 _URL = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]*::)*[A-Za-z][A-Za-z0-9+.-]+://")
 _WILDCARD = re.compile(r"\*+|\?|\[!?\]?[^\]/]*\]")
+_INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
 _ARCHIVE_LITTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 
 
@@ -108,6 +110,28 @@ def read_bytes(name: str) -> bytes:
     except Exception as error:  # each fsspec back end has errors of its own
         cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         raise UsageError(redact(f"{name}: can't be read: {cause}")) from None
+
+
+def read_lines(name: str) -> list[str]:
+    """Return the lines of a text file, in whichever encoding and line ending an editor or a spreadsheet left it."""
+    data = read_bytes(name)
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in data[:2]:
+        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
+    else:
+        encodings = ["utf-8", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            text = text if text.isascii() and "\x1a" not in text else _INVISIBLE.sub("", text)
+            return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    raise UsageError(redact(f"{name}: this is not text in a known encoding. Save it as UTF-8"))
 
 
 def _translate(part: str) -> str:

@@ -23,6 +23,7 @@ _VIDEO_ENDING = rf"\.(?i:{'|'.join(sorted(VIDEO_EXTENSIONS))})(?:\?\S*)?"
 _NAMES_A_VIDEO = re.compile(rf"{_VIDEO_ENDING}(?![^\s\"',;|])")
 _PATH_AND_REST = re.compile(rf"""(?:"([^"]*)"|'(.*?)'|(.*{_VIDEO_ENDING})|(\S+))(?:\s+(.*))?""")
 _NUMBER = re.compile(r"[-+]?[0-9.][0-9.:,eE+-]*")
+_NUMBER_THEN_CELL = re.compile(r"([0-9]+)[,;]([^0-9].*)")
 _WORDS = re.compile(r'"([^"]*)"|(\S+)')
 
 
@@ -191,9 +192,20 @@ def _split_path_first(text: str) -> list[str]:
     words = text.split()
     if len(words) == 2 and words[1].isdigit() and text[0] not in "\"'" and '"' not in text:
         return words
-    if not (match := _PATH_AND_REST.fullmatch(text.strip())):
+    # A spreadsheet takes such a line for one cell, and may save it quoted, with empty cells after it.
+    text = text.strip().rstrip(",;")
+    if (
+        text.count('"') == 2
+        and text[0] == text[-1] == '"'
+        and _NAMES_A_VIDEO.search(text)
+        and not is_video_name(text[1:-1])
+    ):
+        text = text[1:-1]
+    if not (match := _PATH_AND_REST.fullmatch(text)):
         return [""]
     path, rest = match[1] or match[2] or match[3] or match[4] or "", match[5] or ""
+    if extra_cell := _NUMBER_THEN_CELL.fullmatch(rest):
+        return [path, *extra_cell.groups()]
     words = _split_words(rest) if '"' in rest else rest.split()
     if len(words) > 1 and not rest.startswith('"') and not _NUMBER.fullmatch(words[0]):
         has_bounds = len(words) > 2 and all(map(_NUMBER.fullmatch, words[-2:]))
