@@ -1,0 +1,182 @@
+"""Re-encoding one video so that it is cheap to read at random, with the same frames at the same times."""
+
+import math
+import os
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
+
+import av
+import numpy as np
+from av.video.frame import PictureType
+from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
+from numpy.typing import NDArray
+
+from streamflow.errors import StreamflowError, UsageError, VideoError
+from streamflow.video.convert import Converter
+from streamflow.video.index import VideoIndex
+from streamflow.video.reader import Reader
+
+_FINEST_CLOCK = 1_000_000
+_QUALITY_FRAMES = 12
+_BT709 = 1
+_TO_YUV = int(Interpolation.AREA) | int(Interpolation.ACCURATE_RND) | int(Interpolation.FULL_CHR_H_INP)
+# Without CABAC and the loop filter, H.264 decodes about twice as fast. No B-frame is a reference, so
+# the reader skips every one that isn't wanted.
+_X264 = {"preset": "veryfast", "tune": "fastdecode"}
+_X264_PARAMS = "scenecut=0:bframes=3:b-adapt=0:b-pyramid=none:ref=1:psy=0"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareSettings:
+    """`size` (height, width) stretches every video to that. Otherwise larger ones shrink to `short_side`."""
+
+    short_side: int = 256
+    size: tuple[int, int] | None = None
+    keyframe_every: int = 8
+    crf: int = 23
+
+    def __post_init__(self) -> None:
+        if self.short_side < 2 or self.short_side % 2:
+            raise UsageError(f"the short side must be an even number of pixels, not {self.short_side}")
+        if self.size and any(not 2 <= side <= 8192 or side % 2 for side in self.size):
+            raise UsageError(f"height and width must be even, and from 2 to 8192, not {self.size}")
+        if self.keyframe_every < 1:
+            raise UsageError(f"keyframes must be 1 or more frames apart, not {self.keyframe_every}")
+        if not 1 <= self.crf <= 51:
+            raise UsageError(f"the CRF must be from 1 (best) to 51 (smallest), not {self.crf}")
+
+    def size_for(self, index: VideoIndex) -> tuple[int, int]:
+        """Return the height and width of the copy, whose pixels are square."""
+        if self.size:
+            return self.size
+        height, width = index.height, index.width * index.pixel_aspect
+        scale = min(1.0, self.short_side / min(height, width))
+        return max(2, 2 * round(height * scale / 2)), max(2, 2 * round(width * scale / 2))
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """`squared_error` is the mean over sampled frames of the copy against the resized original, in RGB."""
+
+    frames: int
+    source_bytes: int
+    output_bytes: int
+    squared_error: float
+    warnings: tuple[str, ...]
+
+
+class Stopped(Exception):
+    """The caller asked for the work to end."""
+
+
+def encode_video(
+    source: str, output: str, settings: PrepareSettings, *, threads: int = 1, stop: threading.Event | None = None
+) -> Encoded:
+    """Write the copy of `source` to `output`, whole or not at all, and check its frame count and times."""
+    folder, name = os.path.split(output)
+    draft = os.path.join(folder, f".{name}.part")
+    with Reader(source, threads=threads) as reader:
+        try:
+            os.makedirs(folder or ".", exist_ok=True)
+            with open(draft, "wb"):  # FFmpeg would report a folder that can't be written only at the first packet
+                pass
+            samples = _encode(reader, os.path.abspath(draft), settings, threads, stop)
+            with open(draft, "rb") as file:
+                os.fsync(file.fileno())
+            os.replace(draft, output)
+        except OSError as error:
+            raise StreamflowError(f"{output}: can't be written: {error.strerror}") from None
+        except av.FFmpegError as error:
+            raise VideoError(source, f"it can't be encoded as H.264 ({error.strerror}).") from None
+        finally:
+            with suppress(OSError):
+                os.unlink(draft)
+        index, warnings = reader.index, tuple(reader.take_warnings())
+
+    try:
+        squared_error = _compare(source, index, output, samples)
+    except VideoError:
+        os.unlink(output)
+        raise
+    source_bytes = os.path.getsize(source) if os.path.isfile(source) else int(index.packets.sizes.sum())
+    return Encoded(len(index), source_bytes, os.path.getsize(output), squared_error, warnings)
+
+
+def clock_for(times: NDArray[np.float64]) -> int:
+    """Return ticks a second that put each of `times` on a tick, or else within half a microsecond of one."""
+    clock = 1
+    for step in np.unique(np.diff(times).round(12)):
+        clock = math.lcm(clock, Fraction(step).limit_denominator(_FINEST_CLOCK).denominator)
+        if clock > _FINEST_CLOCK:
+            return _FINEST_CLOCK
+    if np.abs(np.rint(times * clock) / clock - times).max() > 1e-8:
+        return _FINEST_CLOCK
+    return clock * math.ceil(10_000 / clock)
+
+
+def _encode(
+    reader: Reader, draft: str, settings: PrepareSettings, threads: int, stop: threading.Event | None
+) -> dict[int, NDArray[np.uint8]]:
+    """Encode every frame, and return a few as they went in."""
+    index = reader.index
+    size = settings.size_for(index)
+    edges = np.append(index.times, index.duration)
+    clock = clock_for(edges)
+    order = np.arange(len(edges))
+    ticks = (np.maximum.accumulate(np.rint(edges * clock).astype(np.int64) - order) + order).tolist()  # no two alike
+    lengths = dict(zip(ticks, np.diff(ticks).tolist(), strict=False))
+    sampled = set(np.random.default_rng(0).permutation(len(index))[:_QUALITY_FRAMES].tolist())
+    samples = {}
+    converter, to_yuv = Converter(), VideoReformatter()
+
+    muxing = {"movflags": "+faststart", "video_track_timescale": str(clock), "movie_timescale": str(clock)}
+    with av.open(f"file:{draft}", "w", format="mp4", container_options=muxing) as container:
+        options = {**_X264, "crf": str(settings.crf), "x264-params": f"keyint={settings.keyframe_every}:{_X264_PARAMS}"}
+        stream = container.add_stream("libx264", rate=Fraction(index.rate).limit_denominator(1001), options=options)
+        encoder = stream.codec_context
+        encoder.height, encoder.width = size
+        encoder.pix_fmt, encoder.color_range = "yuv420p", ColorRange.MPEG
+        encoder.colorspace = encoder.color_primaries = encoder.color_trc = _BT709
+        encoder.time_base = stream.time_base = Fraction(1, clock)
+        encoder.thread_count, encoder.thread_type = threads, "FRAME"  # slices would be slower to decode
+
+        def write(frame: av.VideoFrame | None) -> None:
+            for packet in stream.encode(frame):
+                packet.duration = lengths[packet.pts]
+                container.mux(packet)
+
+        for number, picture in enumerate(reader.pictures(range(len(index)), final=True)):
+            if stop and stop.is_set():
+                raise Stopped
+            pixels = converter.convert(picture, size=size)
+            if number in sampled:
+                samples[number] = pixels
+            frame = to_yuv.reformat(
+                av.VideoFrame.from_ndarray(pixels, format="rgb24"),
+                format="yuv420p",
+                dst_colorspace=Colorspace.ITU709,
+                dst_color_range=ColorRange.MPEG,
+                interpolation=_TO_YUV,
+                threads=1,
+            )
+            frame.pts, frame.time_base, frame.pict_type = ticks[number], encoder.time_base, PictureType.NONE
+            write(frame)
+        write(None)
+    return samples
+
+
+def _compare(source: str, index: VideoIndex, output: str, samples: dict[int, NDArray[np.uint8]]) -> float:
+    with Reader(output) as copy:
+        if len(copy.index) != len(index):
+            raise VideoError(source, f"its copy came out with {len(copy.index)} frames in place of {len(index)}.")
+        if (drift := np.abs(copy.index.times - index.times).max()) > 1e-4:
+            raise VideoError(source, f"the frames of its copy came out up to {drift:.4f} s off their times.")
+        converter = Converter()
+        pictures = copy.pictures(list(samples), final=True)
+        errors = [
+            np.square(converter.convert(picture).astype(np.float32) - wanted).mean()
+            for picture, wanted in zip(pictures, samples.values(), strict=True)
+        ]
+    return float(np.mean(errors))
