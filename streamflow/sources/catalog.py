@@ -1,5 +1,6 @@
 """From whatever `videos` is (a file, folder, glob, manifest or list) to one ordered list of labelled files."""
 
+import gc
 import hashlib
 import json
 import os
@@ -54,7 +55,17 @@ def find_videos(videos: Any, *, classes: Classes | None = None) -> Catalog:
         if classes is not None and class_names(classes) != videos.classes:
             raise UsageError("this catalog's labels are already numbered: pass classes= to find_videos()")
         return videos
-    names = None if classes is None else class_names(classes)
+    # The collector would walk the growing lists again and again, which is a third of the time for a large dataset.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _find_videos(videos, None if classes is None else class_names(classes))
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _find_videos(videos: Any, names: tuple[str, ...] | None) -> Catalog:
     if isinstance(videos, str | os.PathLike):
         listings = list(_expand(os.fspath(videos), names))
     elif isinstance(videos, Mapping):

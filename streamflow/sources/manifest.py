@@ -152,6 +152,8 @@ def _locate(listing: Listing, *, by_id: bool) -> None:
     origin = listing.origin.partition("?")[0] if is_http(listing.origin) else listing.origin
     folder = origin[: origin.replace(os.sep, "/").rfind("/") + 1]
     local = not is_url(folder)
+    if by_id:
+        return _locate_by_stem(listing, range(len(listing.paths)), folder, by_id=True)
     paths, unnamed = listing.paths, []
     for row, path in enumerate(paths):
         if "://" in path and is_url(path):
@@ -161,12 +163,12 @@ def _locate(listing: Listing, *, by_id: bool) -> None:
         located = path if path[0] == "/" or (os.name == "nt" and os.path.isabs(path)) else folder + path
         if "\\" in path or not path.isascii():
             located = _respell(located) if local else located.replace("\\", "/")
-        if by_id or not (is_video_name(path) or not local or os.path.isfile(located)):
+        if not (is_video_name(path) or not local or os.path.isfile(located)):
             unnamed.append(row)
         else:
             paths[row] = located
     if unnamed:
-        _locate_by_stem(listing, unnamed, folder, by_id=by_id)
+        _locate_by_stem(listing, unnamed, folder, by_id=False)
 
 
 def _respell(path: str) -> str:
@@ -176,7 +178,7 @@ def _respell(path: str) -> str:
     return next(filter(os.path.lexists, spellings), forward)
 
 
-def _locate_by_stem(listing: Listing, rows: list[int], folder: str, *, by_id: bool) -> None:
+def _locate_by_stem(listing: Listing, rows: Sequence[int], folder: str, *, by_id: bool) -> None:
     """Find the files of rows that give an id, or a name with no extension."""
     if len(rows) < len(listing.paths) / 2:
         for row in rows:

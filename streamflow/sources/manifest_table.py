@@ -4,6 +4,8 @@ import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from operator import itemgetter
 
 from streamflow.sources.manifest_fields import (
     SEGMENT_FIELDS,
@@ -22,6 +24,7 @@ _BY_POSITION = {"path": 0, "label": 1, "start": 2, "end": 3}
 _VIDEO_ENDING = rf"\.(?i:{'|'.join(sorted(VIDEO_EXTENSIONS))})(?:\?\S*)?"
 _NAMES_A_VIDEO = re.compile(rf"{_VIDEO_ENDING}(?![^\s\"',;|])")
 _PATH_AND_REST = re.compile(rf"""(?:"([^"]*)"|'(.*?)'|(.*{_VIDEO_ENDING})|(\S+))(?:\s+(.*))?""")
+_USUAL_ROW = re.compile(r"([^\s'].*\.(?:mp4|avi|mkv|webm|mov))\s+([0-9]+)(?:\s+([0-9.]+)\s+([0-9.]+))?")
 _NUMBER = re.compile(r"[-+]?[0-9.][0-9.:,eE+-]*")
 _NUMBER_THEN_CELL = re.compile(r"([0-9]+)[,;]([^0-9].*)")
 _WORDS = re.compile(r'"([^"]*)"|(\S+)')
@@ -41,10 +44,10 @@ def read_table(listing: Listing, lines: list[str]) -> bool:
     fields, header = layout.fields, layout.header
     width = len(header) if header else 0
     path_at, label_at = fields.get("path", fields.get("youtube_id", 0)), fields.get("label")
-    bounds_at = [fields.get(name) for name in SEGMENT_FIELDS]
-    has_bounds = any(at is not None for at in bounds_at)
+    has_bounds = not fields.keys().isdisjoint(SEGMENT_FIELDS)
+    pick_bounds = itemgetter(*(fields.get(name, -1) for name in SEGMENT_FIELDS))  # -1 is an empty cell, added below
+    read_bounds = lru_cache(maxsize=1024)(read_segment)
     needed = max(fields.values()) + 1
-    segments = {("",) * 4: WHOLE_VIDEO}
 
     for line, cells in _rows(listing, lines, layout):
         count = len(cells)
@@ -60,10 +63,10 @@ def read_table(listing: Listing, lines: list[str]) -> bool:
             expected = f"the header has {width}" if header else "path, label, start and end are 4"
             raise listing.error_at(line, f"there are {count} values, but {expected}. Quote those with a separator")
         segment = WHOLE_VIDEO
-        if has_bounds and (header or count > 2):
-            bounds = tuple(["" if at is None else cells[at].strip() for at in bounds_at])
+        if has_bounds:
+            cells.append("")
             try:
-                segment = segments.get(bounds) or segments.setdefault(bounds, read_segment(*bounds))
+                segment = read_bounds(*pick_bounds(cells))
             except ValueError as error:
                 raise listing.error_at(line, error) from None
         listing.add(line, path, "" if label_at is None else cells[label_at].strip(), segment)
@@ -165,7 +168,7 @@ def _delimiter_of(row: str) -> str:
 def _could_be_row(cells: list[str]) -> bool:
     """Return whether a line above the first known video is a row too, whose file has an unusual name."""
     path = cells[0]
-    numbered = len(cells) == 2 and cells[1].isdigit() and " " not in path and not path.isalpha()
+    numbered = len(cells) > 1 and cells[1].isdigit() and " " not in path and not path.isalpha()
     return numbered or is_url(path) or re.fullmatch(r"\S*(?:/\S+|\.[A-Za-z]\w{1,4})", path) is not None
 
 
@@ -189,9 +192,8 @@ def _split_words(text: str) -> list[str]:
 
 def _split_path_first(text: str) -> list[str]:
     """Split `path label [start [end]]`, where the path and the label may hold spaces."""
-    words = text.split()
-    if len(words) == 2 and words[1].isdigit() and text[0] not in "\"'" and '"' not in text:
-        return words
+    if '"' not in text and (usual := _USUAL_ROW.fullmatch(text)):
+        return list(usual.groups(""))
     # A spreadsheet takes such a line for one cell, and may save it quoted, with empty cells after it.
     text = text.strip().rstrip(",;")
     if (

@@ -21,7 +21,7 @@ from streamflow.video.inputs import identity, local_path
 from streamflow.video.prepare_encode import Encoded, PrepareSettings, encode_video
 from streamflow.video.reader import Reader
 
-__all__ = ["PrepareReport", "PrepareSettings", "measure_speedup", "prepare_videos"]
+__all__ = ["PrepareReport", "PrepareSettings", "measure_speedup", "prepare_videos", "psnr_db"]
 
 JOURNAL = ".prepared.jsonl"
 _JOURNAL_VERSION = 1

@@ -22,10 +22,9 @@ _FINEST_CLOCK = 1_000_000
 _QUALITY_FRAMES = 12
 _BT709 = 1
 _TO_YUV = int(Interpolation.AREA) | int(Interpolation.ACCURATE_RND) | int(Interpolation.FULL_CHR_H_INP)
-# Without CABAC and the loop filter, H.264 decodes about twice as fast. No B-frame is a reference, so
-# the reader skips every one that isn't wanted.
+# Without CABAC, the loop filter or B-frames, a frame costs little and needs none that comes after it.
 _X264 = {"preset": "veryfast", "tune": "fastdecode"}
-_X264_PARAMS = "scenecut=0:bframes=3:b-adapt=0:b-pyramid=none:ref=1:psy=0"
+_X264_PARAMS = "scenecut=0:bframes=0:ref=1:psy=0"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +33,8 @@ class PrepareSettings:
 
     short_side: int = 256
     size: tuple[int, int] | None = None
-    keyframe_every: int = 8
-    crf: int = 23
+    keyframe_every: int = 4
+    crf: int = 22
 
     def __post_init__(self) -> None:
         if self.short_side < 2 or self.short_side % 2:

@@ -1,0 +1,132 @@
+"""`streamflow prepare`: copies of a dataset that read fast, with a manifest of its labels and segments."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from typing import Any
+
+from streamflow.cli import terminal
+from streamflow.cli.terminal import counted, in_bytes, positive, say, say_field, say_list
+from streamflow.errors import StreamflowError, UsageError, redact
+from streamflow.sources.catalog import Catalog
+from streamflow.sources.manifest import OWN_MANIFEST, manifest_text
+from streamflow.sources.manifest_files import is_url
+from streamflow.video.prepare import PrepareReport, PrepareSettings, measure_speedup, prepare_videos, psnr_db
+
+JSON_VERSION = 1
+
+
+def add_command(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Re-encode a dataset at training size, with close keyframes, keeping its frame counts, times, labels and "
+        "segments. The originals are only read. Run it again to go on after an interruption."
+    )
+    terminal.add_dataset_arguments(parser)
+    parser.add_argument("out", metavar="OUT", help="a new folder for the copies and their manifest")
+    default = PrepareSettings()
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--size", type=_size, metavar="HxW", help="stretch every video to this height and width")
+    for group, flag, value, meaning in (
+        (size, "--short-side", default.short_side, "shrink larger videos to this many pixels"),
+        (parser, "--keyframe-every", default.keyframe_every, "frames between keyframes: fewer is faster and larger"),
+        (parser, "--crf", default.crf, "x264's quality: lower is better and larger"),
+    ):
+        group.add_argument(flag, type=positive, default=value, metavar="N", help=f"{meaning} (default: {value})")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = PrepareSettings(
+        short_side=arguments.short_side, size=arguments.size, keyframe_every=arguments.keyframe_every, crf=arguments.crf
+    )
+    out = os.path.expanduser(arguments.out)
+    _check_apart(out, arguments.videos)
+    catalog = terminal.catalog_of(arguments)
+    try:
+        with terminal.progress_bar("Encoding") as bar:
+
+            def show_progress(done: int, total: int) -> None:
+                bar.total = total
+                bar.update(done - bar.n)
+
+            paths = (entry.path for entry in catalog.entries)
+            report = prepare_videos(paths, out, settings, workers=arguments.workers, on_progress=show_progress)
+    except KeyboardInterrupt:
+        say("Stopped. Run the same command again to go on.", file=sys.stderr)
+        raise
+    result = _result(report, _write_manifest(catalog, report, out) if report.outputs else None)
+    if arguments.json:
+        print(json.dumps(result, indent=2))
+    else:
+        _show(result)
+    return 1 if report.failures else 0
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([0-9]+)[xX×]([0-9]+)", text)):
+        raise argparse.ArgumentTypeError(f"must be a height and a width, such as 224x224, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def _check_apart(out: str, videos: list[str]) -> None:
+    """Refuse a place where the copies would later be found as originals."""
+    if not out or is_url(out):
+        raise UsageError(f"OUT must be a local folder, not {redact(out)!r}")
+    for name in videos:
+        root = os.path.expanduser(name.partition("**")[0]) or "."
+        if os.path.isdir(root) and os.path.join(os.path.realpath(out), "").startswith(
+            os.path.join(os.path.realpath(root), "")
+        ):
+            raise UsageError(f"{out}: this folder is inside {root}. Choose one apart from the originals")
+
+
+def _write_manifest(catalog: Catalog, report: PrepareReport, out: str) -> str:
+    skip = len(os.path.join(out, ""))
+    rows = [(report.outputs[path][skip:], *rest) for path, *rest in catalog.entries if path in report.outputs]
+    manifest, draft = os.path.join(out, OWN_MANIFEST), os.path.join(out, f".{OWN_MANIFEST}.part")
+    try:
+        with open(draft, "w", encoding="utf-8") as file:
+            file.write(manifest_text(rows, catalog.classes))
+        os.replace(draft, manifest)
+    except OSError as error:
+        raise StreamflowError(f"{manifest}: can't be written: {error.strerror}") from None
+    return manifest
+
+
+def _result(report: PrepareReport, manifest: str | None) -> dict[str, Any]:
+    result: dict[str, Any] = {
+        "version": JSON_VERSION,
+        "manifest": manifest,
+        "videos": len(report.encoded),
+        "reused": report.reused,
+    }
+    if report.encoded:
+        before, after = measure_speedup(report)
+        result |= {
+            "source_bytes": report.source_bytes,
+            "output_bytes": report.output_bytes,
+            "psnr_db": report.psnr_db,
+            "lowest_psnr_db": min(psnr_db(each.squared_error) for each in report.encoded.values()),
+            "clips_per_s_before": before,
+            "clips_per_s_after": after,
+            "speedup": after / before,
+        }
+    result["warnings"] = sorted(text for each in report.encoded.values() for text in each.warnings)
+    result["broken"] = [{"path": error.path, "error": error.cause} for error in report.failures.values()]
+    return result
+
+
+def _show(result: dict[str, Any]) -> None:
+    reused = f" ({result['reused']:,} of them by an earlier run)" if result["reused"] else ""
+    say(f"Prepared {counted(result['videos'], 'video')}{reused}")
+    if result["videos"]:
+        before, after = result["source_bytes"], result["output_bytes"]
+        rates = f"{result['clips_per_s_after']:.1f} random clips a second on one core"
+        say_field("manifest", result["manifest"])
+        say_field("size", f"{in_bytes(after)}, which is {after / before:.0%} of the originals' {in_bytes(before)}")
+        say_field("quality", f"{result['psnr_db']:.1f} dB PSNR, and {result['lowest_psnr_db']:.1f} dB at the lowest")
+        say_field("speed-up", f"{result['speedup']:.1f}x: {rates}, against {result['clips_per_s_before']:.1f}")
+    say_list("Warnings", result["warnings"])
+    say_list("Broken, and left out of the manifest", [f"{file['path']}: {file['error']}" for file in result["broken"]])

@@ -1,0 +1,68 @@
+"""What the commands share: the dataset arguments, the progress bar, and plain output."""
+
+import argparse
+import sys
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from streamflow.errors import redact
+from streamflow.sources.catalog import Catalog, find_videos
+
+
+def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("videos", nargs="+", metavar="VIDEOS", help="files, folders, globs, manifests or URLs")
+    parser.add_argument(
+        "--classes", metavar="FILE", help="class names, one on each line, in the order of their numbers"
+    )
+    parser.add_argument("--workers", type=positive, metavar="N", help="videos at once (default: one for each core)")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def catalog_of(arguments: argparse.Namespace) -> Catalog:
+    videos = arguments.videos
+    return find_videos(videos[0] if len(videos) == 1 else videos, classes=arguments.classes)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def progress_bar(action: str, total: int | None = None) -> "tqdm[Any]":
+    """Return a bar on standard error. In a log file it appears only for long work, and seldom."""
+    if sys.stderr.isatty():
+        return tqdm(desc=action, total=total, unit=" videos", leave=False)
+    return tqdm(desc=action, total=total, unit=" videos", delay=5, mininterval=5, maxinterval=60)
+
+
+def say(text: str = "", *, file: TextIO | None = None) -> None:
+    """Print one line, in which a file name can neither steer the terminal nor fail to encode."""
+    file = file or sys.stdout
+    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in redact(text))
+    encoding = file.encoding or "utf-8"
+    print(shown.encode(encoding, "backslashreplace").decode(encoding), file=file)
+
+
+def say_field(name: str, value: str) -> None:
+    say(f"  {name:<11}{value}")
+
+
+def say_list(title: str, lines: list[str]) -> None:
+    if lines:
+        say()
+        say(f"{title} ({len(lines):,}):")
+        for line in lines:
+            say(f"  {line}")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def in_bytes(count: float) -> str:
+    for unit in ("kB", "MB", "GB"):
+        if (count := count / 1000) < 1000:
+            return f"{count:.1f} {unit}"
+    return f"{count / 1000:.1f} TB"
