@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import av
 from av.stream import Discard, Disposition
@@ -10,6 +11,8 @@ from av.stream import Discard, Disposition
 from streamflow.errors import VideoError
 from streamflow.video.limits import MAX_FRAME_PIXELS, check_clip_size
 from streamflow.video.storage import Storage
+
+Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
 # FFmpeg gets its bytes from us. With no protocol allowed, a playlist can open neither the network nor another file.
 _OPTIONS = {"protocol_whitelist": "none", "max_pixels": str(MAX_FRAME_PIXELS)}
@@ -87,7 +90,7 @@ class Demuxer:
         """Give zeros from now on, so that a container with a whole index lists its packets without any reading."""
         self._file.blank = True
 
-    def packets(self) -> Iterator[av.Packet]:
+    def packets(self) -> Iterator[Packet]:
         """Yield the video's packets from the current position. An empty one holds no frame, and is left out."""
         try:
             for packet in self.container.demux(self.stream):

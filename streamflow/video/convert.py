@@ -1,18 +1,22 @@
-"""From a decoded picture to uint8 pixels: crop, shrink and convert in one pass over the native planes."""
-
-from functools import cache
-from typing import Any, NamedTuple
+"""From a decoded picture to uint8 pixels: crop and shrink the native planes, and only then convert the colour."""
 
 import av
 import numpy as np
 from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
-from numpy.typing import NDArray
 
 from streamflow.errors import StreamflowError, UsageError
 from streamflow.video.picture import Picture
-
-Pixels = NDArray[np.uint8]
-Region = tuple[int, int, int, int]  # top, left, height, width
+from streamflow.video.planes import (
+    Pixels,
+    PlanarLayout,
+    Region,
+    copy_pixels,
+    crop_planes,
+    frame_of,
+    frame_over,
+    planar_layout,
+    view,
+)
 
 COLORS = {"rgb": "rgb24", "bgr": "bgr24", "gray": "gray"}
 INTERPOLATIONS = {
@@ -21,17 +25,10 @@ INTERPOLATIONS = {
     "bicubic": int(Interpolation.BICUBIC),
     "nearest": int(Interpolation.POINT),
 }
-_UNSCALED = int(Interpolation.BICUBIC)  # what the ffmpeg command brings chroma up with
-_FULL_CHROMA = int(Interpolation.FULL_CHR_H_INT)
-_KEPT_SCALERS = 8
-
-
-class _Layout(NamedTuple):
-    """How a planar YUV or gray format lies in memory."""
-
-    dtype: type[np.uint8 | np.uint16]
-    row_shift: int
-    column_shift: int
+_AS_FFMPEG = int(Interpolation.BICUBIC)  # what the ffmpeg command converts with
+_HALF_CHROMA_WIDTH = 128  # narrower results keep chroma for each pixel: there it shows most and costs least
+_BT601 = (2, 5, 6)  # unspecified, and its two names
+_KEPT_SCALERS = 12
 
 
 class Converter:
@@ -83,101 +80,108 @@ class Converter:
     ) -> Pixels:
         """Do the work of `convert` in the orientation that the frame is stored in."""
         top, left, height, width = region
+        actual = (frame.height, frame.width)
         cropped, resized = (height, width) != nominal, (height, width) != size
-        planar = _layout(frame.format.name) is not None
-        if planar and frame.interlaced_frame:  # swscale would treat each field apart, which no player does
-            frame = _crop(frame, (0, 0, frame.height, frame.width))
-        if resized and planar and (not cropped or (frame.height, frame.width) == nominal):
-            return self._scale(_crop(frame, region) if cropped else frame, size, flags | _FULL_CHROMA)
-        pixels = self._scale(frame, nominal, _UNSCALED)[top : top + height, left : left + width]
+        layout = planar_layout(frame.format.name)
+        native = actual == nominal or not cropped  # the region is known in the frame's own pixels
+        gray = self._format == "gray"
+        if layout and native and (resized or gray):
+            shrink = self._shrink_to_gray if gray else self._shrink_to_color
+            return shrink(frame, layout, region if cropped else (0, 0, *actual), size, flags if resized else _AS_FFMPEG)
+        if layout and gray:
+            pixels = self._shrink_to_gray(frame, layout, (0, 0, *actual), nominal, _AS_FFMPEG)
+        else:
+            if layout and layout.fits(*actual):
+                frame = frame_over(crop_planes(frame, layout, (0, 0, *actual)), frame.format.name, frame)
+            pixels = self._to_format(frame, nominal)
+        pixels = pixels[top : top + height, left : left + width]
         if resized:
-            return self._scale(_wrap(pixels, self._format), size, flags | _FULL_CHROMA)
+            return self._resize(pixels, size, flags)
         # A frame that needed no conversion is still the decoder's reference, which the caller must not write to.
         return pixels.copy() if frame.format.name == self._format else pixels
 
-    def _scale(self, frame: av.VideoFrame, size: tuple[int, int], flags: int) -> Pixels:
+    def _shrink_to_gray(
+        self, frame: av.VideoFrame, layout: PlanarLayout, region: Region, size: tuple[int, int], flags: int
+    ) -> Pixels:
+        name = frame.format.name
+        # From any other matrix swscale would go through RGB to make BT.601 luma, at several times the cost.
+        if frame.interlaced_frame or frame.colorspace not in _BT601 or region[2:] != (frame.height, frame.width):
+            # Labelled as gray, luma would keep its limited range. The two stand-ins for chroma are never read.
+            luma = crop_planes(frame, layout, region)[0]
+            planes, format = ([luma], name) if name.startswith("gray") else ([luma] * 3, f"yuv444p{layout.depth}")
+            frame = frame_over(planes, format, frame)
+            frame.colorspace = _BT601[0]
+        pixels = view(self._scale(frame, size, "gray", flags).planes[0])
+        return pixels.copy() if name == "gray" else pixels  # it may be the decoder's own frame
+
+    def _shrink_to_color(
+        self, frame: av.VideoFrame, layout: PlanarLayout, region: Region, size: tuple[int, int], flags: int
+    ) -> Pixels:
+        # swscale scales fast only into planes, and makes RGB fastest from planes with one chroma sample for two
+        # pixels. Asking for both at once gives the quality of these two steps in twice the time.
+        height, width = size
+        half_chroma = layout.column_shift and not layout.depth and flags != INTERPOLATIONS["nearest"]
+        half_chroma = half_chroma and width >= _HALF_CHROMA_WIDTH and not (height | width) & 1
+        planes = crop_planes(frame, layout, region)
+        if layout.fits(*region[2:]):
+            frame = frame_over(planes, frame.format.name, frame)
+        else:
+            gray, chroma_size = f"gray{layout.depth}", (height, width // 2) if half_chroma else size
+            planes = [
+                self._scale(frame_over([plane], gray), chroma_size if number else size, gray, flags).planes[0]
+                for number, plane in enumerate(planes)
+            ]
+            frame = frame_over(planes, "yuv422p" if half_chroma else f"yuv444p{layout.depth}", frame)
+        scaled = self._scale(frame, size, "yuv422p" if half_chroma else "gbrp", flags)
+        return self._to_format(scaled, size)
+
+    def _resize(self, pixels: Pixels, size: tuple[int, int], flags: int) -> Pixels:
+        """Resize each channel by itself: swscale would take RGB through YUV, and round it on the way."""
+        resized = np.empty((*size, pixels.shape[2]), np.uint8)
+        for channel in range(pixels.shape[2]):
+            plane = frame_of(pixels[..., channel : channel + 1], "gray")
+            resized[..., channel] = view(self._scale(plane, size, "gray", flags).planes[0])[..., 0]
+        return resized
+
+    def _to_format(self, frame: av.VideoFrame, size: tuple[int, int]) -> Pixels:
+        if self._format == "bgr24" and frame.format.name != "bgr24":  # swscale rounds BGR differently from RGB
+            frame = self._scale(frame, size, "rgb24", _AS_FFMPEG)
+        frame = self._scale(frame, size, self._format, _AS_FFMPEG)
+        return view(frame.planes[0], 1 if self._format == "gray" else 3)
+
+    def _scale(self, frame: av.VideoFrame, size: tuple[int, int], format: str, flags: int) -> av.VideoFrame:
         # A scaler that meets other sizes builds its filters anew, which costs more than scaling.
-        key = (frame.height, frame.width, frame.format.name, size, flags)
+        key = (frame.height, frame.width, frame.format.name, size, format, flags)
         scaler = self._scalers.pop(key, None) or VideoReformatter()
         self._scalers[key] = scaler
         if len(self._scalers) > _KEPT_SCALERS:
             del self._scalers[next(iter(self._scalers))]
         height, width = size
+        color_range = ColorRange.JPEG if format == "gray" else None
         try:
-            scaled = scaler.reformat(
-                frame, width, height, self._format, interpolation=flags, dst_color_range=ColorRange.JPEG, threads=1
+            return scaler.reformat(
+                frame, width, height, format, interpolation=flags, dst_color_range=color_range, threads=1
             )
         except av.FFmpegError as error:
             raise StreamflowError(
                 f"A {frame.format.name} frame of {frame.width}×{frame.height} can't be converted to "
-                f"{self._format} at {width}×{height}: {error.strerror}."
+                f"{format} at {width}×{height}: {error.strerror}."
             ) from None
-        return _rows(scaled, 0, np.uint8, 1 if self._format == "gray" else 3)
 
 
 def resize_frames(frames: Pixels, size: tuple[int, int], interpolation: str = "area") -> Pixels:
-    """Return uint8 `frames` [T, H, W, C], with 1 or 3 channels, at `size` (height, width)."""
-    flags = _flags(interpolation) | _FULL_CHROMA
-    if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] not in (1, 3):
-        raise UsageError(f"Only uint8 [T, H, W, 1 or 3] can be resized, not {frames.dtype} {list(frames.shape)}.")
-    converter = Converter("gray" if frames.shape[3] == 1 else "rgb")
+    """Return uint8 `frames` [T, H, W, C] at `size` (height, width)."""
+    flags = _flags(interpolation)
+    if frames.dtype != np.uint8 or frames.ndim != 4:
+        raise UsageError(f"Only uint8 [T, H, W, C] can be resized, not {frames.dtype} {list(frames.shape)}.")
+    converter = Converter()
     resized = np.empty((len(frames), *size, frames.shape[3]), np.uint8)
     for frame, out in zip(frames, resized, strict=True):
-        out[...] = converter._scale(_wrap(frame, converter._format), size, flags)
+        out[...] = converter._resize(frame, size, flags)
     return resized
-
-
-def copy_pixels(pixels: Pixels, out: Pixels) -> None:
-    if out.shape != pixels.shape:
-        raise UsageError(f"out has the shape {list(out.shape)}, not {list(pixels.shape)}.")
-    if pixels.strides[1] == out.strides[1] == out.shape[2]:
-        out[...] = pixels
-    else:  # NumPy would run its inner loop over the three channels
-        for channel in range(out.shape[2]):
-            out[..., channel] = pixels[..., channel]
 
 
 def _flags(interpolation: str) -> int:
     if interpolation not in INTERPOLATIONS:
         raise UsageError(f"interpolation must be one of {', '.join(INTERPOLATIONS)}, not {interpolation!r}.")
     return INTERPOLATIONS[interpolation]
-
-
-@cache
-def _layout(name: str) -> _Layout | None:
-    if not name.startswith(("yuv4", "yuvj4", "gray")) or name.endswith("be") or "f" in name:
-        return None
-    components = av.VideoFormat(name, 16, 16).components
-    dtype = np.uint8 if components[0].bits <= 8 else np.uint16
-    return _Layout(dtype, (16 // components[-1].height).bit_length() - 1, (16 // components[-1].width).bit_length() - 1)
-
-
-def _rows(frame: av.VideoFrame, number: int, dtype: Any, channels: int) -> NDArray[Any]:
-    """Return a view [H, W, C] of one plane."""
-    plane = frame.planes[number]
-    step, item = plane.line_size, np.dtype(dtype).itemsize
-    shape = (plane.height, plane.width, channels)
-    return np.ndarray(shape, dtype, plane, max(0, -step * (plane.height - 1)), (step, channels * item, item))
-
-
-def _crop(frame: av.VideoFrame, region: Region) -> av.VideoFrame:
-    """Return a frame that shares `region` of the planes. At an odd offset, chroma starts one luma pixel early."""
-    top, left, height, width = region
-    layout = _layout(frame.format.name)
-    assert layout
-    planes = []
-    for number in range(len(frame.planes)):
-        down, across = (layout.row_shift, layout.column_shift) if number else (0, 0)
-        rows = _rows(frame, number, layout.dtype, 1)[top >> down :, left >> across :, 0]
-        planes.append(rows[: -(-height >> down), : -(-width >> across)])
-    cropped = av.VideoFrame.from_dlpack(tuple(planes), format=frame.format.name)
-    cropped.colorspace, cropped.color_range = frame.colorspace, frame.color_range
-    return cropped
-
-
-def _wrap(pixels: Pixels, format: str) -> av.VideoFrame:
-    """Return a frame with a copy of `pixels`, padded as swscale's wide reads need."""
-    frame = av.VideoFrame(pixels.shape[1], pixels.shape[0], format)
-    frame.color_range = ColorRange.JPEG
-    copy_pixels(pixels, _rows(frame, 0, np.uint8, pixels.shape[2]))
-    return frame

@@ -1,5 +1,6 @@
 """The PyAV back end: reach wanted frames with as little decoding as exactness allows."""
 
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 
@@ -8,14 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import VideoError
+from streamflow.video.container import Packet
 from streamflow.video.index import NO_FRAME, DecoderSetup, VideoIndex
 from streamflow.video.packets import PacketSource
 from streamflow.video.storage import Storage
 
-_SEEK_PACKETS = 2  # a seek costs about as much as decoding this many
+# A new decoder faults in all its frame buffers, which takes as long as decoding two frames. So each thread keeps
+# the last one that it closed, for the next file from the same encoder.
+_spare = threading.local()
 
 
-def decode_packet(decoder: av.VideoCodecContext, packet: av.Packet | None) -> list[av.VideoFrame] | None:
+def decode_packet(decoder: av.VideoCodecContext, packet: "Packet | None") -> list[av.VideoFrame] | None:
     """Return the frames that come out, or None for damage, which a player would go on past."""
     try:
         return decoder.decode(packet)
@@ -60,8 +64,9 @@ class PyAVFrames:
         self._source = PacketSource(storage, index.packets)
         self._decoder: av.VideoCodecContext | None = None
         self._false_keys: set[int] = set()
+        self._seek_cost = 1 if index.decoder.stateless and index.packets.direct else 4  # in packets decoded
 
-        self._packets: Iterator[av.Packet] | None = None  # None when the run has ended
+        self._packets: Iterator[Packet] | None = None  # None when the run has ended
         self._next_packet = 0
         self._ready: deque[tuple[int, av.VideoFrame]] = deque()
         self._key = 0  # which of the keyframes the run began at
@@ -80,7 +85,7 @@ class PyAVFrames:
 
     def frames(self, wanted: Sequence[int], final: bool) -> Iterator[av.VideoFrame]:
         index = self._index
-        keys = (index.keyframes.searchsorted(wanted, "right") - 1).tolist()
+        keys = self._keys_before(wanted)
         starts = index.key_packets[keys].tolist()
         ends = np.maximum.accumulate(index.frame_packets[wanted]).tolist()
         # The last packet that is needed before the next seek. Draining there saves the packets that would
@@ -89,31 +94,45 @@ class PyAVFrames:
         stops: list[int | None] = []
         for at in reversed(range(len(wanted))):
             stops.append(stop if index.from_timestamps else None)
-            if at and starts[at] > ends[at - 1] + _SEEK_PACKETS:
+            if at and starts[at] > ends[at - 1] + self._seek_cost:
                 stop = ends[at - 1]
         keep = set(wanted)
         if wanted[0] < self.position:
             self._end_run()
         for number, key, start in zip(wanted, keys, starts, strict=True):
             decoded = bool(self._ready) and self._ready[-1][0] >= number
-            if not decoded and (self._packets is None or start >= self._next_packet + _SEEK_PACKETS):
+            if not decoded and (self._packets is None or start >= self._next_packet + self._seek_cost):
                 self._seek(key)
             yield self._reach(number, keep, wanted[-1], stops.pop())
 
     def close(self) -> None:
         self._end_run()
+        if self._decoder is not None and self._index.decoder.stateless and self._threads == 1 and not self.damaged:
+            self._decoder.flush_buffers()
+            _spare.decoders = {self._index.decoder: self._decoder}
         self._decoder = None
         self._source.close()
+
+    def _keys_before(self, numbers: Sequence[int]) -> list[int]:
+        """Return which of the keyframes to start at for each of these frames."""
+        keys: list[int] = (self._index.keyframes.searchsorted(numbers, "right") - 1).tolist()
+        return [self._true_key(key) for key in keys] if self._false_keys else keys
+
+    def _true_key(self, key: int) -> int:
+        while key in self._false_keys:
+            key -= 1
+        return key
 
     def _end_run(self) -> None:
         self._packets = None
         self._ready.clear()
 
     def _seek(self, key: int) -> None:
-        while key in self._false_keys:
-            key -= 1
+        key = self._true_key(key)
         self._end_run()
         setup, start = self._index.decoder, int(self._index.key_packets[key])
+        if self._decoder is None and self._threads == 1:
+            self._decoder = getattr(_spare, "decoders", {}).pop(setup, None)
         if self._decoder is not None and setup.stateless:
             self._decoder.flush_buffers()
         else:
@@ -138,14 +157,14 @@ class PyAVFrames:
                     self._feed(keep, last, stop)
                 except BaseException:
                     self._end_run()
+                    self._source.close()
                     raise
-            elif self._key and (self._unproven or not retried):
-                # The fault may be the seek's, not the file's.
-                retried = not self._unproven
-                if self._unproven:
-                    self._false_keys.add(self._key)
-                own_key = int(self._index.keyframes.searchsorted(target, "right")) - 1
-                self._seek(max(own_key - 1, 0) if retried else self._key - 1)
+            elif self._unproven:
+                self._false_keys.add(self._key)
+                self._seek(self._key)
+            elif self._key and not retried and self._key == self._keys_before([target])[0]:
+                retried = True  # the fault may be the seek's, not the file's
+                self._seek(self._key - 1)
             else:
                 self._passed = target + 1
                 raise VideoError(self._name, f"frame {target} is damaged and can't be decoded.")

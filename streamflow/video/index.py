@@ -53,6 +53,7 @@ class PacketTable:
 
     offsets: NDArray[np.int64]  # of the data if `direct`, else what the demuxer reports (-1 for nothing)
     sizes: NDArray[np.int64]
+    keys: NDArray[np.bool_]
     stamps: NDArray[np.int64]  # what to ask the demuxer for; empty if `direct`
     frames: NDArray[np.int64]  # the first frame that each gives, or NO_FRAME
     direct: bool  # each packet lies whole at its offset

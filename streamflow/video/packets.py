@@ -8,7 +8,7 @@ import av
 import numpy as np
 
 from streamflow.errors import VideoError
-from streamflow.video.container import Demuxer
+from streamflow.video.container import Demuxer, Packet
 from streamflow.video.index import PacketTable
 from streamflow.video.storage import Storage
 
@@ -25,7 +25,7 @@ class PacketSource:
         self._table = table
         self._demuxer: Demuxer | None = None
 
-    def starting_at(self, first: int) -> Iterator[av.Packet]:
+    def starting_at(self, first: int) -> Iterator[Packet]:
         """Return the packets from number `first` on. This ends any earlier iterator's use."""
         return self._read_directly(first) if self._table.direct else self._demux(first)
 
@@ -34,13 +34,14 @@ class PacketSource:
             self._demuxer.close()
             self._demuxer = None
 
-    def _read_directly(self, first: int) -> Iterator[av.Packet]:
+    def _read_directly(self, first: int) -> Iterator[Packet]:
         # Opening the container would parse its whole index and decode a frame, which costs more the longer the file.
         block, block_start = memoryview(b""), 0
         for group in range(first, len(self._table.sizes), _READ_PACKETS):
             offsets = self._table.offsets[group : group + _READ_PACKETS].tolist()
             sizes = self._table.sizes[group : group + _READ_PACKETS].tolist()
-            for number, (offset, size) in enumerate(zip(offsets, sizes, strict=True), group):
+            keys = self._table.keys[group : group + _READ_PACKETS].tolist()
+            for number, (offset, size, key) in enumerate(zip(offsets, sizes, keys, strict=True), group):
                 if offset < block_start or offset + size > block_start + len(block):
                     began = time.perf_counter()
                     count = max(size, min(_READ_BYTES, offsets[-1] + sizes[-1] - offset))
@@ -48,21 +49,23 @@ class PacketSource:
                     self.seconds += time.perf_counter() - began
                     if len(block) < size:
                         raise VideoError(self._storage.name, "the file is shorter than when it was opened.")
-                packet = av.Packet(size)  # unlike a wrapped buffer, it has the padding that decoders read into
-                packet.update(block[offset - block_start : offset - block_start + size])
-                packet.pts = number
+                packet: Packet = av.Packet(size)  # unlike a wrapped buffer, it has the padding that decoders read into
+                packet.update(block[offset - block_start : offset - block_start + size])  # type: ignore[arg-type]
+                packet.pts, packet.is_keyframe = number, key
                 yield packet
 
-    def _demux(self, first: int) -> Iterator[av.Packet]:
+    def _demux(self, first: int) -> Iterator[Packet]:
         began = time.perf_counter()
-        sizes, number = self._table.sizes, first
-        for run_up in (*_RUN_UPS, first):
-            # The last resort is to count packets from the start, which still decodes none.
-            start = max(number - run_up, 0) if run_up != first else 0
+        sizes, offsets, number = self._table.sizes, self._table.offsets, first
+        # The last resort is to count packets from the start, which still decodes none.
+        for run_up in (*_RUN_UPS, len(sizes)):
+            start = max(number - run_up, 0)
             for at, packet in self._after_seek(start) if start else self._from_start():
                 if at < number:
                     continue
                 if at > number or at >= len(sizes) or packet.size != sizes[at]:
+                    break
+                if packet.pos not in (None, offsets[at]) and offsets[at] >= 0:
                     break
                 packet.pts, packet.dts = at, None
                 number += 1
@@ -73,12 +76,12 @@ class PacketSource:
                 return
         raise VideoError(self._storage.name, f"packet {number} is not where it was when the file was indexed.")
 
-    def _from_start(self) -> Iterator[tuple[int, av.Packet]]:
+    def _from_start(self) -> Iterator[tuple[int, Packet]]:
         self.close()
         self._demuxer = Demuxer(self._storage)
         return enumerate(self._demuxer.packets())
 
-    def _after_seek(self, start: int) -> Iterator[tuple[int, av.Packet]]:
+    def _after_seek(self, start: int) -> Iterator[tuple[int, Packet]]:
         """Seek to about packet `start`, and yield numbered packets from the first one that can be recognised."""
         table = self._table
         demuxer = self._demuxer = self._demuxer or Demuxer(self._storage)

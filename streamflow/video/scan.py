@@ -13,11 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import VideoError
+from streamflow.video.container import Packet
 from streamflow.video.decoding import decode_packet, frame_number, primed_decoder
 from streamflow.video.index import NO_FRAME, DecoderSetup, PacketTable, VideoIndex
 from streamflow.video.limits import MAX_FRAME_PIXELS, check_clip_size
 from streamflow.video.packets import PacketSource
 from streamflow.video.picture import Picture
+from streamflow.video.planes import view
 from streamflow.video.storage import Storage
 from streamflow.video.survey import Survey, read_heads, survey
 from streamflow.video.timing import MAX_REORDER, display_order, frame_times, mean_rate, reorder_depth
@@ -25,7 +27,6 @@ from streamflow.video.timing import MAX_REORDER, display_order, frame_times, mea
 # Codecs in which a packet is one frame, and a keyframe needs nothing from before it.
 _SELF_CONTAINED = {"h264", "hevc", "vp8", "vp9", "av1", "mjpeg", "prores", "dnxhd", "rawvideo", "huffyuv", "png"}
 _ONE_FRAME_A_PACKET = _SELF_CONTAINED | {"mpeg1video", "mpeg2video", "mpeg4"}
-_SKIPPABLE = {"h264", "hevc", "mpeg1video", "mpeg2video"}
 _STAMPED_FORMATS = {"mov", "matroska", "mpegts", "flv", "nut", "mxf"}  # they store each frame's display time
 _RESTARTING_FORMATS = {"mpegts", "mpeg"}
 _RESTART_S = 10.0  # the jump at which the ffmpeg command, too, takes such a clock to have restarted
@@ -54,6 +55,7 @@ def build_index(storage: Storage) -> VideoIndex:
     table = PacketTable(
         offsets=np.array(found.data_offsets or found.offsets, np.int64),
         sizes=np.array(found.sizes, np.int64),
+        keys=np.isin(np.arange(len(stamps)), found.keys),
         stamps=np.nan_to_num(stamps[: 0 if found.data_offsets else None]).astype(np.int64),
         frames=np.empty(0, np.int64),
         direct=bool(found.data_offsets),
@@ -131,42 +133,48 @@ def _from_timestamps(found: Survey, storage: Storage, stamps: NDArray[np.float64
     if len(packets) < len(visible):
         found.losses.append(f"its first {len(visible) - len(packets)} frames can't be decoded, and are not counted.")
 
-    keys, in_band = _clean_keys(found, storage)
-    decoder = replace(
-        found.decoder,
-        reorder_depth=max(depth, found.decoder.reorder_depth),
-        may_skip=depth > 0 and found.codec in _SKIPPABLE and not (found.nal and found.nal.has_temporal_layers()),
-        stateless=found.codec in _SELF_CONTAINED and not in_band and not found.from_old_x264,
-        needs_first_packet=found.codec not in _SELF_CONTAINED or found.from_old_x264,
-    )
-    return _Frames(packets, keys, decoder)
+    keys, setup = _seek_points(found, storage)
+    setup = replace(setup, reorder_depth=max(depth, setup.reorder_depth), may_skip=depth > 0 and _may_skip(found))
+    return _Frames(packets, keys, setup)
+
+
+def _may_skip(found: Survey) -> bool:
+    assert found.first_frame
+    if found.nal:
+        return not found.first_frame.interlaced_frame and not found.nal.has_temporal_layers()
+    return found.codec in ("mpeg1video", "mpeg2video")
 
 
 def _may_reorder(found: Survey, storage: Storage) -> bool:
     if found.codec != "h264":
         return found.codec == "hevc" and found.decoder.reorder_depth > 0
     # Many encoders allow B-frames in their header and then use none, and a few do the opposite.
-    checked = len(found.sizes) if found.decoder.reorder_depth and not storage.remote else MAX_REORDER
-    return any(head.reordered for head in read_heads(found, storage, list(range(len(found.sizes))[:checked])))
+    count = len(found.sizes) if found.decoder.reorder_depth and not storage.remote else MAX_REORDER
+    unseen = range(found.inspected, min(count, len(found.sizes)))
+    return found.reordered or any(head.reordered for head in read_heads(found, storage, unseen))
 
 
-def _clean_keys(found: Survey, storage: Storage) -> tuple[list[int], bool]:
-    """Return the keyframes that need no earlier packet, and whether the stream may change its parameter sets."""
+def _seek_points(found: Survey, storage: Storage) -> tuple[list[int], DecoderSetup]:
+    """Return the keyframes at which decoding can start, and what the decoder needs for that."""
+    primed = found.codec not in _SELF_CONTAINED or found.from_old_x264
+    setup = replace(found.decoder, stateless=not primed, needs_first_packet=primed)
     if not found.nal:
-        return found.keys, False
-    if storage.remote:
+        return found.keys, setup
+    if storage.remote and found.inspected < len(found.sizes):
         # A request for each keyframe is too dear. If the first few are plain, the reader's own check will do.
         sample = read_heads(found, storage, found.keys[:_REMOTE_KEY_SAMPLE])
-        if all(head.starts_clean for head in sample) and any(key not in found.heads for key in found.keys):
-            return found.keys, True
-    clean = {key for key, head in zip(found.keys, read_heads(found, storage, found.keys), strict=True) if head[1]}
-    keys, seen = [], set()
-    for number, head in sorted(found.heads.items()):
+        if all(head.starts_clean and not head.parameter_sets for head in sample):
+            return found.keys, replace(setup, stateless=False)
+    key_heads = dict(zip(found.keys, read_heads(found, storage, found.keys), strict=True))
+    keys, opening_sets, changed = [], b"", False
+    for number, head in sorted((found.heads | key_heads).items()):
         if head.parameter_sets:
-            seen.add(head.parameter_sets)
-        if number in clean and (head.parameter_sets or len(seen) <= 1):
+            opening_sets = head.parameter_sets if number == 0 else opening_sets
+            changed = changed or head.parameter_sets != opening_sets
+        if number in key_heads and head.starts_clean and (head.parameter_sets or not changed):
             keys.append(number)
-    return keys, bool(seen)
+            primed = primed or (bool(opening_sets) and not head.parameter_sets)
+    return keys, replace(setup, stateless=not (primed or opening_sets or changed), needs_first_packet=primed)
 
 
 def _by_decoding(found: Survey, storage: Storage, table: PacketTable) -> _Frames:
@@ -176,17 +184,22 @@ def _by_decoding(found: Survey, storage: Storage, table: PacketTable) -> _Frames
     checksums: list[int] = []
     with closing(PacketSource(storage, table)) as source:
         decoder = found.decoder.create()
-        for frame in _decode_all(decoder, source.starting_at(0)):
+        refused: list[int] = []
+        for frame in _decode_all(decoder, source.starting_at(0), refused):
             packet = frame.pts if frame.pts is not None else packets[-1] if packets else 0
             if packet not in hidden:
                 packets.append(packet)
                 checksums.append(_checksum(frame))
         if not packets:
             raise VideoError(storage.name, f"none of its {found.codec} frames can be decoded.")
+        if refused and not found.losses:
+            found.losses.append("some of its packets are damaged; frames that can't be decoded are not counted.")
+        keys, setup = _seek_points(found, storage)
         setup = replace(
-            found.decoder,
+            setup,
+            stateless=False,
             reorder_depth=decoder.reorder_depth,
-            needs_first_packet=found.codec not in _SELF_CONTAINED or found.from_old_x264,
+            may_skip=_may_skip(found) and not found.irregular and len(set(packets)) == len(packets),
         )
         frame_packets = np.array(packets, np.int64)
         numbers = _frames_of_packets(frame_packets, len(table.sizes))
@@ -194,7 +207,7 @@ def _by_decoding(found: Survey, storage: Storage, table: PacketTable) -> _Frames
         def repeats(key: int, following: int) -> bool:
             first = expected = int(numbers[key])
             count = min(_FRAMES_TO_VERIFY, following - key, len(packets) - first)
-            frames = _decode_all(primed_decoder(setup, source, key), source.starting_at(key))
+            frames = _decode_all(primed_decoder(setup, source, key), source.starting_at(key), [])
             for frame in islice(frames, MAX_REORDER):
                 number = frame_number(frame, numbers, frame_packets, expected - 1)
                 if number < first:
@@ -206,18 +219,20 @@ def _by_decoding(found: Survey, storage: Storage, table: PacketTable) -> _Frames
                     return True
             return False
 
-        keys = [key for key in _clean_keys(found, storage)[0] if numbers[key] > 0]
+        keys = [key for key in keys if numbers[key] > 0]
         ends = [*keys[1:], len(numbers)]
         return _Frames(frame_packets, [key for key, end in zip(keys, ends, strict=False) if repeats(key, end)], setup)
 
 
-def _decode_all(decoder: av.VideoCodecContext, packets: Iterable[av.Packet]) -> Iterator[av.VideoFrame]:
-    for packet in chain(packets, [None]):
-        yield from decode_packet(decoder, packet) or ()
+def _decode_all(
+    decoder: av.VideoCodecContext, packets: Iterable[Packet], refused: list[int]
+) -> Iterator[av.VideoFrame]:
+    for number, packet in enumerate(chain(packets, [None])):
+        if (frames := decode_packet(decoder, packet)) is None:
+            refused.append(number)
+        yield from frames or ()
 
 
 def _checksum(frame: av.VideoFrame) -> int:
-    plane = frame.planes[0]
-    rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)
-    checksum = zlib.crc32(rows[::2, : plane.width].tobytes())
+    checksum = zlib.crc32(view(frame.planes[0])[::2].tobytes())
     return zlib.crc32(bytes(frame.planes[1]), checksum) if frame.format.has_palette else checksum

@@ -1,10 +1,10 @@
 """The bytes of one version of a video, read by ranges."""
 
 import hashlib
-import io
 import os
 import stat
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from typing import BinaryIO
 
@@ -44,22 +44,27 @@ class LocalFile(Storage):
         self.name = path
         try:
             # Without O_NONBLOCK, opening a named pipe waits for a writer.
-            self._file = io.FileIO(path, opener=lambda path, flags: os.open(path, flags | getattr(os, "O_NONBLOCK", 0)))
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         except (OSError, ValueError) as error:
             raise unreadable(path, error) from None
-        status = os.fstat(self._file.fileno())
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        self._close.atexit = False  # a daemon thread may still be reading
+        status = os.fstat(self._descriptor)
         if not stat.S_ISREG(status.st_mode):
             self.close()
+            if stat.S_ISDIR(status.st_mode):
+                raise unreadable(path, IsADirectoryError())
             raise VideoError(path, "it is a pipe or a device, not a file.")
         self.identity = file_identity(path, status)
         self.size = status.st_size
         self._modified = status.st_mtime_ns
 
     def read(self, offset: int, count: int) -> bytes:
+        if not self._close.alive:  # the descriptor may by now be another file's
+            raise VideoError(self.name, "it was closed.")
         try:
-            self._file.seek(offset)
-            data = self._file.read(count)
-            status = os.fstat(self._file.fileno())
+            data = os.pread(self._descriptor, count, offset)  # a forked process shares the position
+            status = os.fstat(self._descriptor)
         except OSError as error:
             raise unreadable(self.name, error) from None
         if status.st_mtime_ns != self._modified or status.st_size != self.size:
@@ -67,7 +72,7 @@ class LocalFile(Storage):
         return data
 
     def close(self) -> None:
-        self._file.close()
+        self._close()
 
 
 class FileObject(Storage):

@@ -1,6 +1,6 @@
 """The first pass over a file: list its packets, decoding only the first few."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
@@ -9,13 +9,15 @@ import numpy as np
 
 from streamflow.errors import VideoError
 from streamflow.video.bitstream import NAL_CODECS, NalParser, PacketHead, is_from_old_x264, is_hidden
-from streamflow.video.container import Demuxer
+from streamflow.video.container import Demuxer, Packet
 from streamflow.video.index import DecoderSetup
 from streamflow.video.limits import MAX_FRAME_PIXELS
 from streamflow.video.storage import Storage
+from streamflow.video.timing import display_order
 
 _DEFAULT_RATE = 25.0
 _HEADER_BYTES = 64  # the most that a container puts between a packet's reported offset and its data
+_HEAD_BYTES = 4096
 _MP4_INDEX_CODECS = (*NAL_CODECS, "av1", "mjpeg", "prores")  # their packets need no look inside
 _DECODER_SIDE_DATA = ("palette", "new_extradata", "param_change")
 
@@ -39,11 +41,14 @@ class Survey:
     durations: list[int] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)
     hidden: list[int] = field(default_factory=list)  # decoded but never shown, as before an edit
-    heads: dict[int, PacketHead] = field(default_factory=dict)
+    heads: dict[int, PacketHead] = field(default_factory=dict)  # of keyframes and parameter sets only
+    inspected: int = 0  # how many packets were looked into
+    reordered: bool = False  # one of those is shown before an earlier one
 
     first_frame: av.VideoFrame | None = None
     opening: list[int] = field(default_factory=list)  # the packets of the first frames out of the decoder
     from_old_x264: bool = False
+    torn: bool = False  # the demuxer met a gap within a packet
     irregular: bool = False  # a sign that packets and frames are not one to one
     losses: list[str] = field(default_factory=list)
 
@@ -53,22 +58,21 @@ def survey(storage: Storage) -> Survey:
         found = _describe(demuxer)
         stream = demuxer.stream
         listed = len(stream.index_entries)
-        indexed = demuxer.format == "mov" and 0 < stream.frames and found.codec in _MP4_INDEX_CODECS
-        indexed = indexed and not _is_fragmented(storage)
+        indexed = _has_sound_index(found, stream, storage)
         stream.codec_context.thread_count = 1
         stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
         opened = blank = partial = False
         for number, packet in enumerate(demuxer.packets()):
             partial = packet.is_corrupt
-            if partial and demuxer.format == "mov":
-                break
+            if partial and (demuxer.format == "mov" or (demuxer.format == "flv" and found.nal)):
+                break  # the decoder refuses a packet that is shorter than it says
             _list_packet(found, packet, number)
             if not blank:
                 _look_inside(found, packet, number)
             if found.data_offsets is not None:
                 _locate(found, packet, storage, search=not blank)
             if not opened:
-                opened = _decode_opening(found, packet, number)
+                opened = _decode_opening(found, stream, packet)
                 if opened and indexed:
                     blank = True
                     demuxer.blank_the_data()
@@ -76,25 +80,25 @@ def survey(storage: Storage) -> Survey:
             keys = {entry.pos for entry in stream.index_entries if entry.is_keyframe}
             found.keys = [number for number, offset in enumerate(found.offsets) if offset in keys]
         if not opened:
-            _decode_opening(found, None, len(found.sizes), stream)
+            _decode_opening(found, stream, None)
         if not found.sizes:
             raise VideoError(storage.name, "its video stream holds no frames, so it was probably cut short.")
         if demuxer.damage:
             found.losses.append(f"the file can't be read to its end ({demuxer.damage}); the frames before that can.")
         elif partial or _ends_early(found, demuxer, listed):
             found.losses.append("the file is cut short; only the frames that are there can be read.")
+        elif found.torn and display_order(np.array(found.stamps)) is not None:  # else it is two files joined
+            found.losses.append("pieces of the file are missing, so some frames may be lost or damaged.")
         return found
 
 
-def read_heads(found: Survey, storage: Storage, numbers: list[int]) -> Iterator[PacketHead]:
+def read_heads(found: Survey, storage: Storage, numbers: Iterable[int]) -> Iterator[PacketHead]:
     """Yield the heads of these H.264 or HEVC packets, reading those that the survey passed over."""
     assert found.nal
     for number in numbers:
-        if number not in found.heads:
-            offset, size = found.offsets[number], found.sizes[number]
-            head = found.nal.head(storage.read(offset, min(size, 4096)))
-            found.heads[number] = head if head.has_picture else found.nal.head(storage.read(offset, size))
-        yield found.heads[number]
+        offset, size = found.offsets[number], found.sizes[number]
+        head = found.heads.get(number) or found.nal.head(storage.read(offset, min(size, _HEAD_BYTES)))
+        yield head if head.has_picture or number in found.heads else found.nal.head(storage.read(offset, size))
 
 
 def _describe(demuxer: Demuxer) -> Survey:
@@ -123,6 +127,15 @@ def _describe(demuxer: Demuxer) -> Survey:
     )
 
 
+def _has_sound_index(found: Survey, stream: av.VideoStream, storage: Storage) -> bool:
+    """Return whether the container's own index lists the packets, so that they need not be read."""
+    if found.format != "mov" or not stream.frames or found.codec not in _MP4_INDEX_CODECS:
+        return False
+    if found.codec == "av1" and all(entry.is_keyframe for entry in stream.index_entries[:8]):
+        return False  # the table of keyframes is missing
+    return not _is_fragmented(storage)
+
+
 def _is_fragmented(storage: Storage) -> bool:
     """Return whether an MP4 has more index after its first data, which blanking would hide."""
     offset = 0
@@ -137,7 +150,7 @@ def _is_fragmented(storage: Storage) -> bool:
     return True
 
 
-def _list_packet(found: Survey, packet: av.Packet, number: int) -> None:
+def _list_packet(found: Survey, packet: Packet, number: int) -> None:
     offset, stamp = packet.pos, packet.pts
     found.offsets.append(-1 if offset is None else offset)
     found.sizes.append(packet.size)
@@ -148,16 +161,20 @@ def _list_packet(found: Survey, packet: av.Packet, number: int) -> None:
     if packet.is_discard:
         found.hidden.append(number)
     if packet.is_corrupt:
-        found.irregular = True
+        found.torn = found.irregular = True
     for side_data in packet.iter_sidedata():
         if side_data.data_type in _DECODER_SIDE_DATA and bytes(side_data) != found.decoder.extradata:
             found.irregular = True
             found.data_offsets = None
 
 
-def _look_inside(found: Survey, packet: av.Packet, number: int) -> None:
+def _look_inside(found: Survey, packet: Packet, number: int) -> None:
+    found.inspected += 1
     if found.nal:
-        head = found.heads[number] = found.nal.head(memoryview(packet))
+        head = found.nal.head(memoryview(packet))
+        if packet.is_keyframe or head.parameter_sets:
+            found.heads[number] = head
+        found.reordered |= head.reordered
         found.irregular |= not head.has_picture
         if number == 0:
             found.from_old_x264 = is_from_old_x264(bytes(packet))
@@ -165,7 +182,7 @@ def _look_inside(found: Survey, packet: av.Packet, number: int) -> None:
         found.hidden.append(number)
 
 
-def _locate(found: Survey, packet: av.Packet, storage: Storage, *, search: bool) -> None:
+def _locate(found: Survey, packet: Packet, storage: Storage, *, search: bool) -> None:
     assert found.data_offsets is not None
     offset, shift = found.offsets[-1], 0
     if search and offset >= 0:
@@ -176,12 +193,12 @@ def _locate(found: Survey, packet: av.Packet, storage: Storage, *, search: bool)
         found.data_offsets.append(offset + shift)
 
 
-def _decode_opening(found: Survey, packet: av.Packet | None, number: int, stream: av.VideoStream | None = None) -> bool:
+def _decode_opening(found: Survey, stream: av.VideoStream, packet: "Packet | None") -> bool:
     """Decode one more packet, and return whether a frame at or after the first keyframe has come out."""
     if packet is not None:
-        packet.pts, packet.dts = number, None
+        packet.pts, packet.dts = len(found.sizes) - 1, None
     with suppress(av.FFmpegError):
-        for frame in (stream or packet.stream).decode(packet):  # type: ignore[union-attr]
+        for frame in stream.decode(packet):
             found.first_frame = found.first_frame or frame
             if frame.pts is None:
                 found.irregular = True

@@ -32,7 +32,7 @@ def frame_times(stamps: NDArray[np.float64], *, step_s: float, max_gap_s: float)
     known = np.flatnonzero(~np.isnan(stamps))
     known = known[np.diff(stamps[known], prepend=np.nan) != 0]  # a repeated stamp says nothing
     if not len(known):
-        return np.arange(len(stamps)) * step_s
+        return np.arange(len(stamps), dtype=np.float64) * step_s
     steps = np.diff(stamps[known])
     restarts = (steps < 0) | (steps > max_gap_s)
     mended = stamps[known] - stamps[known[0]]

@@ -4,6 +4,7 @@ import operator
 import threading
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -24,6 +25,7 @@ class Video:
 
     def __init__(self, source: VideoInput, *, threads: int = 1) -> None:
         self._reader = Reader(source, threads=threads)
+        self._reopen = partial(Video, source, threads=threads)
         self._converter = Converter()
         self._lock = threading.Lock()
         self._warned = False
@@ -60,7 +62,7 @@ class Video:
         return self._reader.index.duration
 
     def read(self, indices: Iterable[int]) -> NDArray[np.uint8]:
-        """Return these frames as uint8 RGB [T, H, W, 3], in any order, with repeats. Negative ones count from the end."""
+        """Return uint8 RGB [T, H, W, 3]. `indices` may come in any order, repeat, and count from the end."""
         rows: dict[int, list[int]] = {}
         for row, index in enumerate(map(operator.index, indices)):
             if not -len(self) <= index < len(self):
@@ -93,6 +95,9 @@ class Video:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._reopen, ()
 
     def __repr__(self) -> str:
         return f"<Video {self._reader.name}: {len(self)} frames of {self.width}×{self.height} at {self.rate:.4g}/s>"
