@@ -5,13 +5,13 @@ import json
 import os
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 from streamflow.cli import terminal
 from streamflow.cli.terminal import counted, in_bytes, positive, say, say_field, say_list
 from streamflow.errors import StreamflowError, UsageError, redact
-from streamflow.sources.catalog import Catalog
-from streamflow.sources.manifest import OWN_MANIFEST, manifest_text
+from streamflow.sources.manifest import OWN_MANIFEST, UNFINISHED_MANIFEST, manifest_text
 from streamflow.sources.manifest_files import is_url
 from streamflow.video.prepare import PrepareReport, PrepareSettings, measure_speedup, prepare_videos, psnr_db
 
@@ -42,12 +42,15 @@ def run(arguments: argparse.Namespace) -> int:
         short_side=arguments.short_side, size=arguments.size, keyframe_every=arguments.keyframe_every, crf=arguments.crf
     )
     out = os.path.expanduser(arguments.out)
+    manifest = os.path.join(out, OWN_MANIFEST)
     _check_apart(out, arguments.videos)
     catalog = terminal.catalog_of(arguments)
     try:
         with terminal.progress_bar("Encoding") as bar:
 
             def show_progress(done: int, total: int) -> None:
+                if not done and not os.path.exists(manifest):  # half a dataset must not pass for a whole one
+                    _write(manifest, UNFINISHED_MANIFEST)
                 bar.total = total
                 bar.update(done - bar.n)
 
@@ -56,7 +59,10 @@ def run(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         say("Stopped. Run the same command again to go on.", file=sys.stderr)
         raise
-    result = _result(report, _write_manifest(catalog, report, out) if report.outputs else None)
+    skip = len(os.path.join(out, ""))
+    rows = [(report.outputs[path][skip:], *rest) for path, *rest in catalog.entries if path in report.outputs]
+    _write(manifest, manifest_text(rows, catalog.classes))
+    result = _result(report, manifest)
     if arguments.json:
         print(json.dumps(result, indent=2))
     else:
@@ -74,28 +80,24 @@ def _check_apart(out: str, videos: list[str]) -> None:
     """Refuse a place where the copies would later be found as originals."""
     if not out or is_url(out):
         raise UsageError(f"OUT must be a local folder, not {redact(out)!r}")
+    place = Path(out).resolve()
     for name in videos:
         root = os.path.expanduser(name.partition("**")[0]) or "."
-        if os.path.isdir(root) and os.path.join(os.path.realpath(out), "").startswith(
-            os.path.join(os.path.realpath(root), "")
-        ):
+        if os.path.isdir(root) and place.is_relative_to(Path(root).resolve()):
             raise UsageError(f"{out}: this folder is inside {root}. Choose one apart from the originals")
 
 
-def _write_manifest(catalog: Catalog, report: PrepareReport, out: str) -> str:
-    skip = len(os.path.join(out, ""))
-    rows = [(report.outputs[path][skip:], *rest) for path, *rest in catalog.entries if path in report.outputs]
-    manifest, draft = os.path.join(out, OWN_MANIFEST), os.path.join(out, f".{OWN_MANIFEST}.part")
+def _write(manifest: str, text: str) -> None:
+    draft = os.path.join(os.path.dirname(manifest), f".{OWN_MANIFEST}.part")
     try:
         with open(draft, "w", encoding="utf-8") as file:
-            file.write(manifest_text(rows, catalog.classes))
+            file.write(text)
         os.replace(draft, manifest)
     except OSError as error:
         raise StreamflowError(f"{manifest}: can't be written: {error.strerror}") from None
-    return manifest
 
 
-def _result(report: PrepareReport, manifest: str | None) -> dict[str, Any]:
+def _result(report: PrepareReport, manifest: str) -> dict[str, Any]:
     result: dict[str, Any] = {
         "version": JSON_VERSION,
         "manifest": manifest,

@@ -31,6 +31,7 @@ from streamflow.sources.manifest_table import read_table
 OWN_MANIFEST = "manifest.jsonl"
 _VERSION_KEY = "streamflow_manifest"
 _VERSION = 1
+UNFINISHED_MANIFEST = json.dumps({_VERSION_KEY: _VERSION, "unfinished": True}) + "\n"
 
 
 def read_manifest(name: str, classes: Sequence[str] | None = None) -> Listing:
@@ -127,6 +128,8 @@ def _read_own_header(listing: Listing, line: int, header: dict[str, Any]) -> Non
     if header[_VERSION_KEY] != _VERSION:
         cause = f"the manifest has version {header[_VERSION_KEY]!r}, and this streamflow reads version {_VERSION}"
         raise listing.error_at(line, cause)
+    if header.get("unfinished"):
+        raise listing.error_at(line, "`streamflow prepare` has not finished this folder. Run it again to go on")
     classes = header.get("classes") or []
     if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
         raise listing.error_at(line, '"classes" must be a list of names')

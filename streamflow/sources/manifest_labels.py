@@ -37,7 +37,7 @@ def type_labels(listing: Listing, classes: Sequence[str] | None) -> None:
         if len(set(values.values())) < len(texts):  # "1.1" and "1.10" are two names
             return
     else:
-        return _question_names_among_numbers(listing, texts)
+        return _question_names_among_numbers(listing, texts - {"-1"})
     listing.labels = [values[text] for text in listing.labels]
 
 

@@ -116,8 +116,8 @@ def _find_layout(listing: Listing, lines: list[str]) -> _Layout:
         return _layout_under(listing, index, delimiter, names, None if first_row is None else lines[first_row])
 
     if first_row is None:
-        return _Layout(_delimiter_of(lines[top[0]]), _BY_POSITION, top[0])
-    delimiter = _delimiter_of(lines[first_row])
+        return _Layout(_delimiter_of(lines, top[0]), _BY_POSITION, top[0])
+    delimiter = _delimiter_of(lines, first_row)
     cells = _split(lines[first_row], delimiter)
     above = _split(lines[top[-1]], delimiter) if top else []
     under_unknown_header = delimiter != _SPACES and sum(map(bool, above)) == sum(map(bool, cells)) > 1
@@ -156,13 +156,13 @@ def _header_in(text: str) -> tuple[str, list[str]] | None:
     return (_SPACES, names) if 2 * sum(map(is_field_name, names)) > len(names) else None
 
 
-def _delimiter_of(row: str) -> str:
-    """Return what follows the path in a row with no header."""
-    if endings := list(_NAMES_A_VIDEO.finditer(row)):
-        after = row[endings[-1].end() :].lstrip("\"' ")[:1]
-        if after or is_video_name(_split_path_first(row)[0]):
-            return after if after and after in _DELIMITERS else _SPACES
-    return next((delimiter for delimiter in _DELIMITERS if delimiter in row), _SPACES)
+def _delimiter_of(lines: list[str], first_row: int) -> str:
+    """Return what follows the path in the first row, or else a delimiter that all the first rows have."""
+    row = lines[first_row]
+    if (endings := list(_NAMES_A_VIDEO.finditer(row))) and (after := row[endings[-1].end() :].lstrip("\"' ")):
+        return after[0] if after[0] in _DELIMITERS else _SPACES
+    rows = [text for text in lines[first_row : first_row + 100] if text.strip()]
+    return next((delimiter for delimiter in _DELIMITERS if all(delimiter in text for text in rows)), _SPACES)
 
 
 def _could_be_row(cells: list[str]) -> bool:
