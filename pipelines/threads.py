@@ -1,0 +1,26 @@
+"""streamflow's default: decoding and resizing fused in worker threads, straight into the batch."""
+
+import streamflow as sf
+
+
+def build(workload):
+    # A training script would name a folder here. The benchmark names spans, so that all loaders read the same clips.
+    spans = [
+        {"path": v.path, "label": v.label, "start_frame": v.start_frame, "end_frame": v.end_frame}
+        for v in workload.visits
+    ]
+    if workload.name == "streams":
+        source = sf.streams(spans, slots=workload.batch_size, frames=workload.frames)
+    else:
+        spacing = {"fps": workload.fps} if workload.fps else {"stride": workload.stride}
+        sampling = "sequential" if workload.in_order else "spaced"
+        source = sf.clips(spans, workload.frames, sampling=sampling, group_size=workload.group_size, **spacing)
+    loader = (
+        source
+        | sf.decode(color=workload.color, workers="auto" if workload.auto_workers else workload.workers)
+        | sf.resize(workload.height, workload.width)
+    )
+    if workload.cache:
+        loader |= sf.cache(workload.cache, max_bytes=8 * 2**30)
+    loader = loader | sf.batch(workload.batch_size, layout=workload.layout) | sf.to_device(workload.device)
+    return loader | sf.pathway("slow", stride=workload.slow_stride) if workload.slow_stride else loader

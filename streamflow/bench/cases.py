@@ -1,0 +1,57 @@
+"""The workloads' numbers, and the cases that a sweep over them makes."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+_COMMON = {"workers": None, "prefetch": 2, "initial_fill": 16, "step": 0.0}
+_TRAINING = {"height": 224, "width": 224, "color": "rgb", "clips_per_video": 1, **_COMMON}
+
+# A flag applies only to the workloads that have its number here.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "streams": dict(batch_size=4, frames=10, height=240, width=320, color="gray", layout="TBHWC", **_COMMON),
+    "sequences": dict(batch_size=10, frames=16, height=256, width=256, color="rgb", layout="BTHWC", **_COMMON),
+    "clips": dict(batch_size=4, frames=8, stride=8, layout="BTHWC", **_TRAINING),
+    "slowfast": dict(batch_size=4, frames=32, fps=15.0, slow_stride=4, **_TRAINING),
+    "items": {"batch_size": 32, "item": "memory", "collate": "sum", "workers": None, "step": 0.0},
+}
+
+# A user is free to choose these, so each loader is judged at its best. The other numbers change the work.
+TUNABLE = ("batch_size", "frames", "workers", "prefetch", "initial_fill")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One workload with one value for each of its numbers."""
+
+    workload: str
+    numbers: dict[str, Any]
+    swept: tuple[str, ...] = ()
+
+    @property
+    def contest(self) -> str:
+        """The name shared by the cases whose loaders are compared with each other."""
+        defaults = DEFAULTS[self.workload]
+        changed = [name for name in defaults if name not in TUNABLE and self.numbers[name] != defaults[name]]
+        return f"{self.workload} ({describe(self.numbers, changed)})" if changed else self.workload
+
+    @property
+    def setting(self) -> str:
+        return describe(self.numbers, self.swept)
+
+
+def describe(numbers: Mapping[str, Any], names: Sequence[str]) -> str:
+    shown = (f"{numbers[name]:g}" if isinstance(numbers[name], float) else numbers[name] for name in names)
+    return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in zip(names, shown, strict=True))
+
+
+def sweep(workloads: Sequence[str], chosen: Mapping[str, Sequence[Any] | None]) -> list[Case]:
+    """Return every combination of the `chosen` values, for each workload."""
+    cases = []
+    for workload in workloads:
+        values = {name: chosen.get(name) or [default] for name, default in DEFAULTS[workload].items()}
+        swept = tuple(name for name in TUNABLE if len(values.get(name, ())) > 1)
+        for point in itertools.product(*values.values()):
+            cases.append(Case(workload, dict(zip(values, point, strict=True)), swept))
+    return cases

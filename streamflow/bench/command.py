@@ -1,0 +1,262 @@
+"""The `bench` command, from flags to reports."""
+
+import argparse
+import contextlib
+import datetime
+import hashlib
+import logging
+import os
+import shlex
+import signal
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from streamflow.bench.cases import DEFAULTS, sweep
+from streamflow.bench.check import Reference
+from streamflow.bench.compare import compare
+from streamflow.bench.footage import Recipe, Source, gather
+from streamflow.bench.launcher import Launcher
+from streamflow.bench.loaders import ITEM_LOADERS, LIMIT, MODEL_ALONE, Loader, find_loaders
+from streamflow.bench.machine import describe_machine, installed_versions
+from streamflow.bench.opt_in import opt_in_entries
+from streamflow.bench.options import REPORTS, parse_options
+from streamflow.bench.page import as_html
+from streamflow.bench.plan import Plan
+from streamflow.bench.plots import throughput_figure
+from streamflow.bench.race import Entry, Race, enter, log
+from streamflow.bench.results import Results, load_results, write_whole
+from streamflow.bench.tables import as_csv, as_markdown, as_text, facts
+from streamflow.errors import StreamflowError, UsageError, VideoWarning, redact
+from streamflow.system import cache_folder
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def run(argv: Sequence[str] | None, prog: str | None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        options = parse_options(arguments, prog)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    try:
+        old = load_results(options.compare) if options.compare else None
+        _check_writable([path for name in REPORTS if (path := getattr(options, name))])
+        with _logging_to(options.log):
+            if options.load:
+                _show_facts(results := load_results(options.load))
+            else:
+                results = _benchmark(options, redact(f"{prog or 'python bench.py'} {shlex.join(arguments)}").strip())
+            return _report(results, old, options)
+    except (StreamflowError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _benchmark(options: argparse.Namespace, command: str) -> Results:
+    loaders = find_loaders(options.files, baselines=not options.no_baselines)
+    with_video = options.workload != ["items"]
+    if with_video and not loaders:
+        raise UsageError("--no-baselines leaves nothing to run: name a file")
+    if not with_video and (options.files or options.model or options.videos):
+        raise UsageError(
+            "the items workload has no video and its own loaders, so it takes no FILE, --videos or --model"
+        )
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_terminate_as_interrupt())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("default", VideoWarning)
+        warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench", ignore_cleanup_errors=True)))
+        on_reading = None
+        if options.metrics_port is not None or options.watch or "exporter" in options.opt_in:
+            from streamflow.bench.metrics import LiveView
+
+            on_reading = stack.enter_context(LiveView(options.metrics_port, options.metrics_host, options.watch)).update
+        launcher = stack.enter_context(contextlib.closing(Launcher()))
+        recipe = Recipe(options.trim, options.length, options.scale, options.codec, options.keyframes)
+        sources, about = gather(options.videos or [], recipe, options.copies, scratch) if with_video else ([], {})
+        settings = {name: getattr(options, name) for name in ("seconds", "warmup", "repeats", "seed", "model")}
+        settings["device"] = _device(options.device, launcher.gpus())
+        started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        results = Results(command, started, describe_machine(launcher.gpus()), installed_versions(), settings, about)
+        _show_facts(results)
+        heats = _heats(options, loaders, sources, results, scratch)
+        results.rows = [entry.row for heat in heats for entry in heat]
+        journal = _journal(results, loaders, sources) if len(heats) > 1 else None
+        if journal and journal.exists() and not options.fresh:
+            _resume(results, journal)
+        origins = {source.path: source.origin for heat in heats for entry in heat for source in entry.plan.sources}
+        timing = options.seconds, options.warmup, options.repeats, options.timeout
+
+        def save() -> None:
+            if journal:
+                write_whole(journal, results.to_json())
+
+        race = Race(launcher, scratch, Reference(origins), *timing, options.model, save, on_reading)
+        try:
+            race.run(heats, show_progress=not options.watch)
+        except KeyboardInterrupt:
+            print("\nInterrupted." + " The same command goes on from here." * bool(journal), file=sys.stderr)
+            return results
+        results.complete = True
+        _note_repeated_files(results, heats)
+        if journal:
+            journal.unlink(missing_ok=True)
+        return results
+
+
+def _heats(
+    options: argparse.Namespace, loaders: list[Loader], sources: list[Source], results: Results, scratch: Path
+) -> list[list[Entry]]:
+    chosen = {name: getattr(options, name) for numbers in DEFAULTS.values() for name in numbers}
+    if options.preset == "targets":  # only `clips` has a target with several clips a video
+        cases = [
+            case
+            for name in options.workload
+            for case in sweep([name], chosen if name == "clips" else {**chosen, "clips_per_video": None})
+        ]
+    else:
+        cases = sweep(options.workload, chosen)
+    heats = []
+    for case in cases:
+        plan = Plan(case, sources, results.settings["device"], options.seed)
+        if case.workload == "items":
+            heats.append([enter(loader, plan) for loader in ITEM_LOADERS])
+            continue
+        note = (
+            f"Videos too short for one clip of {case.contest} were left out of it: {len(sources) - len(plan.usable())}."
+        )
+        if len(plan.usable()) < len(sources) and note not in results.notes:
+            results.notes.append(note)
+        # Copies would only make the limit open files, which is no part of bare decoding.
+        bare = Plan(case, [source._replace(path=source.origin) for source in sources], plan.device, plan.seed)
+        heat = [enter(LIMIT, bare), *(enter(loader, plan) for loader in loaders)]
+        heat += [enter(MODEL_ALONE, plan)] * bool(options.model)
+        heats.append(heat + opt_in_entries(options.opt_in, plan, scratch))
+    if options.opt_in and not options.preset and not any(e.row.role == "opt-in" for heat in heats for e in heat):
+        raise UsageError("--opt-in keyframe, prepare and cache need --workload clips, and fixed needs no --workers")
+    return heats
+
+
+def _note_repeated_files(results: Results, heats: list[list[Entry]]) -> None:
+    clips = [
+        sample.delivered_batches * entry.row.numbers["batch_size"] // entry.row.numbers["clips_per_video"]
+        for heat in heats
+        for entry in heat
+        if entry.row.races and "clips_per_video" in entry.row.numbers
+        for sample in entry.row.samples
+    ]
+    if clips and max(clips) > results.input["files"]:
+        results.notes.append(
+            f"A run of random clips came back to files that it had opened: --copies {max(clips)} keeps it in one epoch."
+        )
+
+
+def _journal(results: Results, loaders: list[Loader], sources: list[Source]) -> Path:
+    """Return the file that keeps a sweep's runs. Its name changes with anything that would change them."""
+    files = [*(loader.place for loader in loaders), *(source.origin for source in sources)]
+    stamps = [(file, os.stat(file).st_mtime_ns) for file in files]
+    same = [results.machine, results.versions, results.settings, results.input, [r.key for r in results.rows], stamps]
+    return cache_folder() / "bench" / "sweeps" / f"{hashlib.sha256(ascii(same).encode()).hexdigest()[:16]}.json"
+
+
+def _resume(results: Results, journal: Path) -> None:
+    with contextlib.suppress(UsageError):  # a journal that can't be read costs only its runs
+        earlier = load_results(journal)
+        for row, done in zip(results.rows, earlier.rows, strict=True):
+            if done.counts:  # a loader that failed gets another try
+                row.samples, row.note, row.problem = done.samples, done.note, done.problem
+        runs = sum(len(row.samples) for row in results.rows)
+        results.notes.append(f"{runs} of the runs come from an interrupted sweep that started at {earlier.started}.")
+        print(f"Going on after {runs} runs of an interrupted sweep. --fresh starts it again.", file=sys.stderr)
+
+
+def _report(results: Results, old: Results | None, options: argparse.Namespace) -> int:
+    changes = compare(old, results) if old else None
+    lines = changes.lines if changes else []
+    text = "".join(f"\nNote: {note}\n" for note in results.notes) + as_text(results)
+    text += "".join(f"{line}\n" for line in ["", f"Changes since {options.compare}", *lines]) if changes else ""
+    log.info("%s", text)
+    writers = {
+        "json": results.to_json,
+        "csv": lambda: as_csv(results),
+        "markdown": lambda: as_markdown(results, lines),
+        "html": lambda: as_html(results, lines),
+        "svg": lambda: throughput_figure(results),
+    }
+    try:
+        for name, write in writers.items():
+            if path := getattr(options, name):
+                write_whole(path, write())
+    finally:
+        _print(text)
+    if not results.complete and not options.load:
+        return INTERRUPTED
+    # A folder means the loaders in it that are installed.
+    harmless = {"named": ("ok",), "listed": ("ok", "not installed"), "opt-in": ("ok",), "model": ("ok",)}
+    failed = any(row.status not in harmless.get(row.role, (row.status,)) for row in results.rows)
+    failed |= not any(row.counts and row.races for row in results.rows)
+    return FAILED if failed or (changes and (changes.regressed or not changes.compared)) else 0
+
+
+def _show_facts(results: Results) -> None:
+    text = "".join(f"{name + ':':<10}{line}\n" for name, line in facts(results).items() if name != "Notes")
+    log.info("%s", text)
+    _print(text)
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+
+
+def _device(asked: str, gpus: Sequence[str]) -> str:
+    if asked == "cpu" or (asked == "auto" and not gpus):
+        return "cpu"
+    number = int(asked.partition(":")[2] or 0)
+    if number >= len(gpus):
+        raise UsageError(f"--device {asked}: torch sees {len(gpus) or 'no'} CUDA device{'s' * (len(gpus) > 1)} here")
+    return f"cuda:{number}"
+
+
+def _check_writable(paths: Sequence[Path]) -> None:
+    """Refuse now what would otherwise fail after the whole benchmark."""
+    for path in paths:
+        existing = next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
+        if existing.is_dir() == path.exists() or not os.access(existing, os.W_OK):
+            raise UsageError(f"{path}: a report can't be written there")
+
+
+@contextlib.contextmanager
+def _logging_to(path: Path | None) -> Iterator[None]:
+    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    handlers[0].setLevel(logging.WARNING)
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handlers.append(logging.FileHandler(path, encoding="utf-8", errors="replace"))
+        handlers[1].setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    log.setLevel(logging.INFO)
+    with contextlib.ExitStack() as stack:
+        for handler in handlers:
+            log.addHandler(stack.enter_context(contextlib.closing(handler)))
+            stack.callback(log.removeHandler, handler)
+        yield
+
+
+@contextlib.contextmanager
+def _terminate_as_interrupt() -> Iterator[None]:
+    """Let a scheduler's SIGTERM keep the results and clean up, as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,222 @@
+"""The videos to race on: found, fetched, re-encoded and copied as the flags ask, each once."""
+
+import hashlib
+import http.client
+import math
+import os
+import shutil
+import urllib.parse
+import urllib.request
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from streamflow.bench.sample import SAMPLE_RATES, camera_bit_rate, scene
+from streamflow.errors import UsageError, VideoError, redact
+from streamflow.sources.catalog import find_videos
+from streamflow.sources.manifest_files import is_http, is_url
+from streamflow.system import cache_folder
+from streamflow.video import Video, identity, load_index
+
+_FAST_VPX = {"crf": "31", "cpu-used": "5", "deadline": "good"}
+# The encoder, file extension and options of each codec. H.264 is x264 at its defaults.
+ENCODERS: dict[str, tuple[str, str, dict[str, str]]] = {
+    "h264": ("libx264", "mp4", {}),
+    "hevc": ("libx265", "mp4", {"x265-params": "log-level=none"}),
+    "vp8": ("libvpx", "webm", {**_FAST_VPX, "b": "8M"}),
+    "vp9": ("libvpx-vp9", "webm", {**_FAST_VPX, "b": "0", "row-mt": "1"}),
+    "av1": ("libsvtav1", "mp4", {"preset": "10"}),
+    "mpeg4": ("mpeg4", "mp4", {"qmin": "3", "qmax": "3"}),
+    "mjpeg": ("mjpeg", "avi", {"qmin": "3", "qmax": "3"}),
+}
+
+
+class Source(NamedTuple):
+    path: str
+    origin: str  # the file that it is a copy of, or itself
+    times: NDArray[np.float64]
+    keyframes: list[int]
+    codec: str
+    width: int
+    height: int
+    rate: float
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to re-encode. With nothing set, the files are read as they are."""
+
+    trim: tuple[float, float] | None = None
+    length: float | None = None
+    scale: tuple[int, int] | None = None
+    codec: str | None = None
+    keyframes: int | None = None
+
+    def __str__(self) -> str:
+        parts = [
+            self.trim and f"trimmed to {self.trim[0]:g}–{self.trim[1]:g} s",
+            self.length and f"cut or looped to {self.length:g} s",
+            self.scale and f"scaled to {self.scale[0]}×{self.scale[1]}",
+            f"re-encoded with {ENCODERS[self.codec or 'h264'][0]}",
+            self.keyframes and f"with a keyframe every {self.keyframes} frames",
+        ]
+        return ", ".join(part for part in parts if part)
+
+
+def gather(names: Sequence[str], recipe: Recipe, copies: int, scratch: Path) -> tuple[list[Source], dict[str, Any]]:
+    """Return the videos, and the facts about them that a report states."""
+    if names:
+        paths = [entry.path for name in names for entry in find_videos(name).entries]
+        paths = list(dict.fromkeys(fetch(path) if is_url(path) else os.path.abspath(path) for path in paths))
+        origin = redact(", ".join(names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
+        if recipe != Recipe():
+            paths, origin = [reencode(path, recipe) for path in paths], f"{origin}; {recipe}"
+    else:
+        paths, origin = _samples(recipe), "a generated sample with texture and motion, at a camera's bit rate"
+    sources = [probe(path) for path in tqdm(paths, "indexing", unit="file", leave=False, delay=1, disable=None)]
+    facts = {"origin": origin, **_facts(sources), "files": max(copies, len(sources))}
+    return with_copies(sources, copies, scratch), facts
+
+
+def probe(path: str) -> Source:
+    index = load_index(path)
+    keyframes = [int(number) for number in index.keyframes]
+    return Source(path, path, index.times, keyframes, index.codec, index.width, index.height, index.rate)
+
+
+def with_copies(sources: Sequence[Source], count: int, folder: Path) -> list[Source]:
+    """Return `sources`, then real copies of them in turn up to `count` files: links would share a cached index."""
+    extended = list(sources)
+    for number in range(len(sources), count):
+        source = sources[number % len(sources)]
+        extended.append(source._replace(path=str(folder / f"{number}-{Path(source.path).name}")))
+        shutil.copyfile(source.path, extended[-1].path)
+    return extended
+
+
+def _facts(sources: Sequence[Source]) -> dict[str, Any]:
+    frames = sum(len(source.times) for source in sources)
+    seconds = sum(len(source.times) / source.rate for source in sources)
+    kinds = Counter(f"{source.codec} {source.width}×{source.height} at {source.rate:.4g} fps" for source in sources)
+    return {
+        "videos": len(sources),
+        "frames": frames,
+        "kinds": [kind for kind, _ in kinds.most_common()],
+        "keyframe_spacing": round(frames / max(1, sum(len(source.keyframes) for source in sources)), 1),
+        "megabits_per_second": round(sum(os.path.getsize(source.path) for source in sources) * 8 / seconds / 1e6, 2),
+    }
+
+
+def fetch(url: str) -> str:
+    """Return the local copy of a URL, and download it if there is none."""
+    if not is_http(url):
+        raise UsageError(redact(f"{url}: the benchmark fetches only http and https URLs. Copy the files here first"))
+    parts = urllib.parse.urlsplit(url)
+    address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    passwords = urllib.request.HTTPPasswordMgrWithPriorAuth()
+    if parts.username:
+        user, password = urllib.parse.unquote(parts.username), urllib.parse.unquote(parts.password or "")
+        passwords.add_password(None, address, user, password)
+    opener = urllib.request.build_opener(urllib.request.HTTPBasicAuthHandler(passwords))
+
+    def download(target: Path) -> None:
+        try:
+            with opener.open(address, timeout=30) as reply, target.open("wb") as file:
+                with tqdm.wrapattr(file, "write", reply.length, desc="fetching", leave=False, disable=None) as counted:
+                    shutil.copyfileobj(reply, counted)
+                if reply.length:
+                    raise VideoError(url, f"the download ended {reply.length} bytes short")
+        except (OSError, http.client.HTTPException) as error:
+            raise VideoError(url, f"can't be fetched: {error}") from None
+        try:
+            load_index(str(target))  # so that an error page isn't kept as the video
+        except VideoError as error:
+            raise VideoError(url, error.cause) from None
+
+    return _made_once(Path(parts.path).name[-80:] or "video", url, download)
+
+
+def reencode(path: str, recipe: Recipe) -> str:
+    def write(target: Path) -> None:
+        with Video(path) as video:
+            start_s, end_s = recipe.trim or (0, math.inf)
+            numbers = np.flatnonzero((video.times >= start_s) & (video.times < end_s))
+            if not len(numbers):
+                raise VideoError(path, f"--trim leaves no frame of its {video.duration:.1f} s")
+            if recipe.length:
+                numbers = np.resize(numbers, max(1, round(recipe.length * video.rate)))
+            pictures = (video.read([number])[0] for number in numbers)
+            size = recipe.scale or (video.width, video.height)
+            _encode(target, pictures, len(numbers), size, video.rate, recipe)
+
+    name = f"{Path(path).stem[-80:]}.{ENCODERS[recipe.codec or 'h264'][1]}"
+    return _made_once(name, (identity(path), recipe), write)
+
+
+def _samples(recipe: Recipe) -> list[str]:
+    if recipe.trim:
+        raise UsageError("--trim needs --videos. The sample's length is set with --length")
+    recipe = replace(recipe, keyframes=recipe.keyframes or 60)
+    size = recipe.scale or (1280, 720)
+
+    def sample(seed: int, rate: int) -> str:
+        count = max(1, round(recipe.length * rate)) if recipe.length else 240
+
+        def write(target: Path) -> None:
+            _encode(target, scene(seed, count, size), count, size, rate, recipe, camera_bit_rate(size, rate))
+
+        return _made_once(f"sample-{rate}fps.{ENCODERS[recipe.codec or 'h264'][1]}", (seed, recipe), write)
+
+    rates = SAMPLE_RATES[:1] if (recipe.length or 0) >= 60 else SAMPLE_RATES
+    return [sample(seed, rate) for seed, rate in enumerate(rates)]
+
+
+def _encode(
+    target: Path,
+    pictures: Iterable[NDArray[np.uint8]],
+    count: int,
+    size: tuple[int, int],
+    rate: float,
+    recipe: Recipe,
+    bit_rate: int | None = None,
+) -> None:
+    encoder, _, options = ENCODERS[recipe.codec or "h264"]
+    if bit_rate and encoder == "libx264":
+        options = {"b": str(bit_rate), "preset": "veryfast"}
+    if recipe.keyframes:
+        options = {**options, "g": str(recipe.keyframes), "keyint_min": str(recipe.keyframes), "sc_threshold": "0"}
+    with av.open(f"file:{target}", "w") as file:
+        stream: Any = file.add_stream(encoder, Fraction(rate).limit_denominator(1001), options)
+        stream.width, stream.height = (max(2, side - side % 2) for side in size)
+        stream.pix_fmt = "yuvj420p" if encoder == "mjpeg" else "yuv420p"
+        stream.thread_type = "FRAME"  # PyAV's default would cut every picture into slices, which x264's doesn't
+        progress: Iterator[Any] = iter(tqdm(pictures, "encoding", count, leave=False, unit="frame", disable=None))
+        for number, picture in enumerate(progress):
+            frame = av.VideoFrame.from_ndarray(picture, "rgb24")
+            frame = frame.reformat(stream.width, stream.height, stream.pix_fmt, interpolation="BICUBIC")
+            frame.pts = number
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode(None))
+
+
+def _made_once(name: str, key: object, write: Callable[[Path], None]) -> str:
+    target = cache_folder() / "bench" / "videos-v1" / hashlib.sha256(ascii(key).encode()).hexdigest()[:16] / name
+    if not target.is_file():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{os.getpid()}-{name}")
+        try:
+            write(partial)
+            os.replace(partial, target)
+        except av.FFmpegError as error:
+            raise VideoError(name, f"can't be encoded with these flags: {error.strerror}") from error
+        finally:
+            partial.unlink(missing_ok=True)
+    return str(target)

@@ -1,0 +1,51 @@
+"""The hardware and the versions that a result belongs to."""
+
+import contextlib
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+import av
+import psutil
+
+from streamflow.system import usable_cores
+
+_PACKAGES = {
+    "streamflow": ["streamflow-video"],
+    "torch": ["torch"],
+    "NumPy": ["numpy"],
+    "PyAV": ["av"],
+    "OpenCV": ["opencv-python", "opencv-python-headless", "opencv-contrib-python"],
+    "DALI": ["nvidia-dali-cuda120", "nvidia-dali-cuda130"],
+    "TorchCodec": ["torchcodec"],
+    "decord2": ["decord2"],
+    "SPDL": ["spdl"],
+}
+
+
+def describe_machine(gpus: Sequence[str]) -> dict[str, str]:
+    return {
+        "CPU": _processor(),
+        "cores": str(usable_cores()),
+        "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
+        "GPU": ", ".join(gpus) or "none",
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"Python": platform.python_version()}
+    for name, distributions in _PACKAGES.items():
+        for distribution in distributions:
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions[name] = metadata.version(distribution)
+    return {**versions, "PyAV's FFmpeg": av.ffmpeg_version_info}
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,147 @@
+"""The list of clips that every loader reads. A longer list starts with the shorter one."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamflow.bench.cases import Case
+from streamflow.bench.footage import Source
+from streamflow.bench.workload import Clip, ItemWorkload, Visit, Workload
+from streamflow.errors import UsageError
+from streamflow.system import usable_cores
+
+FILES_IN_A_GROUP = 8
+SHORTEST_RUN = 480  # frames: long enough that the seek at its start costs little
+SEEK_MARGIN = 20  # OpenCV seeks 16 frames early, so a run that starts closer to a keyframe costs it a whole GOP
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that decides a workload but its length."""
+
+    case: Case
+    sources: Sequence[Source]
+    device: str
+    seed: int = 0
+    on_keyframes: bool = False
+    cache: str | None = None
+
+    @property
+    def batch_units(self) -> int:
+        """The frames, or the items, in one batch."""
+        return int(self.case.numbers["batch_size"] * self.case.numbers.get("frames", 1))
+
+    def usable(self) -> list[Source]:
+        """Return the videos that hold at least one whole clip."""
+        sources = [source for source in self.sources if self.starts(source)]
+        if not sources:
+            raise UsageError(f"no video is long enough for one clip of {self.case.workload}: loop them with --length")
+        return sources
+
+    def starts(self, source: Source) -> Sequence[int]:
+        """Return the frames at which a whole clip can start."""
+        numbers = self.case.numbers
+        if "fps" in numbers:
+            count = int(np.searchsorted(source.times, source.times[-1] - (numbers["frames"] - 1) / numbers["fps"]))
+        else:
+            count = len(source.times) - (numbers["frames"] - 1) * numbers.get("stride", 1)
+        return [start for start in source.keyframes if start < count] if self.on_keyframes else range(count)
+
+    def workload(self, batches: int, turn: int = 0) -> Workload | ItemWorkload:
+        """Each turn has other clips, so that the luck of one list shows in the deviation."""
+        numbers = self.case.numbers
+        workers, count = numbers["workers"] or usable_cores(), batches * numbers["batch_size"]
+        if self.case.workload == "items":
+            return ItemWorkload(numbers["item"], numbers["collate"], count, numbers["batch_size"], workers)
+        sources, name = self.usable(), self.case.workload
+        per_video = numbers.get("clips_per_video", 1)
+        files_in_group = 1 if per_video == 1 else min(FILES_IN_A_GROUP, len(sources))
+        if name in ("streams", "sequences"):
+            slots = list(range(numbers["batch_size"])) if name == "streams" else [None]
+            clips = list(itertools.islice(self._in_order(sources, slots, turn), count))
+            visits = _whole_visits(clips)
+        else:
+            clips = list(itertools.islice(self._at_random(sources, files_in_group, per_video, turn), count))
+            visits = [Visit(clip.path, clip.indices[0], clip.indices[-1] + 1, clip.label, None) for clip in clips]
+        return Workload(
+            name=name,
+            videos=[source.path for source in sources],
+            codecs=sorted({source.codec for source in sources}),
+            stride=numbers.get("stride", 1),
+            fps=numbers.get("fps"),
+            slow_stride=numbers.get("slow_stride"),
+            layout=numbers.get("layout", "BTHWC"),
+            device=self.device,
+            workers=workers,
+            auto_workers=numbers["workers"] is None,
+            group_size=files_in_group * per_video,
+            cache=self.cache,
+            clips=clips,
+            runs=_runs(clips, sources) if name == "sequences" else clips,
+            visits=visits,
+            **{key: numbers[key] for key in ("batch_size", "frames", "height", "width", "color")},
+            **{key: numbers[key] for key in ("prefetch", "initial_fill")},
+        )
+
+    def _clip(self, source: Source, start: int, label: int, slot: int | None) -> Clip:
+        numbers = self.case.numbers
+        if "fps" in numbers:
+            ticks = source.times[start] + np.arange(numbers["frames"]) / numbers["fps"]
+            rule = np.searchsorted(source.times, ticks + 1e-6, "right") - 1
+        else:
+            rule = start + numbers.get("stride", 1) * np.arange(numbers["frames"])
+        return Clip(source.path, tuple(rule.tolist()), tuple(source.times[rule].tolist()), label, slot)
+
+    def _in_order(self, sources: list[Source], slots: Sequence[int | None], turn: int) -> Iterator[Clip]:
+        queue = itertools.islice(itertools.cycle(enumerate(sources)), turn, None)
+
+        def lane(slot: int | None) -> Iterator[Clip]:
+            for label, source in queue:
+                for start in self.starts(source)[:: self.case.numbers["frames"]]:
+                    yield self._clip(source, start, label, slot)
+
+        return itertools.chain.from_iterable(zip(*map(lane, slots), strict=True))
+
+    def _at_random(self, sources: list[Source], files_in_group: int, per_video: int, turn: int) -> Iterator[Clip]:
+        chance = random.Random(f"{self.seed} {turn}")
+        starts = [self.starts(source) for source in sources]
+        while True:
+            order = chance.sample(range(len(sources)), len(sources))
+            for first in range(0, len(order) - files_in_group + 1, files_in_group):
+                group = order[first : first + files_in_group] * per_video
+                chance.shuffle(group)
+                yield from (self._clip(sources[label], chance.choice(starts[label]), label, None) for label in group)
+
+
+def _whole_visits(clips: list[Clip]) -> list[Visit]:
+    visits: list[Visit] = []
+    current: dict[int | None, int] = {}
+    for clip in clips:
+        if clip.indices[0] == 0:
+            current[clip.slot] = len(visits)
+            visits.append(Visit(clip.path, 0, 0, clip.label, clip.slot))
+        visits[current[clip.slot]] = visits[current[clip.slot]]._replace(end_frame=clip.indices[-1] + 1)
+    return visits
+
+
+def _runs(clips: list[Clip], sources: list[Source]) -> list[Clip]:
+    """Join clips into whole files, and cut long files where a seek is cheap."""
+    parts: list[list[Clip]] = []
+    for clip in clips:
+        source, start = sources[clip.label], clip.indices[0]
+        if start == 0 or (
+            start - parts[-1][0].indices[0] >= SHORTEST_RUN
+            and any(start - SEEK_MARGIN - len(clip.indices) < key <= start - SEEK_MARGIN for key in source.keyframes)
+        ):
+            parts.append([])
+        parts[-1].append(clip)
+    return [
+        part[0]._replace(
+            indices=tuple(index for clip in part for index in clip.indices),
+            times=tuple(time for clip in part for time in clip.times),
+        )
+        for part in parts
+    ]

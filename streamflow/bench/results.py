@@ -1,0 +1,152 @@
+"""What a benchmark found, and its stored form."""
+
+import json
+import os
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streamflow.errors import UsageError
+
+FORMAT, VERSION = "streamflow-bench", 1
+
+
+@dataclass
+class Sample:
+    """The timed part of one run. Units are frames, or items in the `items` workload."""
+
+    units: int
+    batches: int
+    seconds: float
+    wait_s: float
+    step_s: float
+    cpu_s: float
+    waits_s: list[float]
+    first_batch_s: float = 0.0
+    memory_bytes: int = 0
+    delivered_batches: int = 0  # with those of the warm-up
+    alone_rate: float | None = None  # with a model: the loader with no step, or the model's inference with no loader
+
+    @property
+    def rate(self) -> float:
+        return self.units / self.seconds
+
+
+@dataclass
+class Row:
+    """One loader on one case."""
+
+    loader: str
+    role: str
+    ours: bool
+    workload: str
+    contest: str
+    setting: str
+    numbers: dict[str, Any]
+    status: str = "ok"  # or "wrong frames", "crashed", "hung", "not installed"
+    problem: str = ""
+    note: str = ""
+    samples: list[Sample] = field(default_factory=list)
+
+    @property
+    def key(self) -> str:
+        return json.dumps([self.loader, self.workload, self.numbers], sort_keys=True)
+
+    @property
+    def counts(self) -> bool:
+        """Whether its figures may be compared with others."""
+        return self.status == "ok" and bool(self.samples)
+
+    @property
+    def races(self) -> bool:
+        """Whether it does the very work that the others do."""
+        return self.role in ("named", "listed", "baseline")
+
+    @property
+    def unit(self) -> str:
+        return "items" if self.workload == "items" else "frames"
+
+    @property
+    def rates(self) -> list[float]:
+        return [sample.rate for sample in self.samples]
+
+    @property
+    def rate(self) -> float:
+        return statistics.fmean(self.rates)
+
+    @property
+    def deviation(self) -> float:
+        return statistics.stdev(self.rates) if len(self.samples) > 1 else 0.0
+
+    def mean(self, name: str) -> float:
+        return statistics.fmean(getattr(sample, name) or 0.0 for sample in self.samples)
+
+    def per_batch(self, name: str) -> float:
+        return self.mean(name) / self.mean("batches")
+
+    def wait_quantile(self, share: float) -> float:
+        return float(np.quantile([wait for sample in self.samples for wait in sample.waits_s], share))
+
+
+@dataclass
+class Results:
+    command: str
+    started: str
+    machine: dict[str, str]
+    versions: dict[str, str]
+    settings: dict[str, Any]
+    input: dict[str, Any]
+    rows: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    complete: bool = False
+
+    def contests(self) -> dict[str, list[Row]]:
+        """Return the rows that have run, by contest."""
+        grouped: dict[str, list[Row]] = {}
+        for row in self.rows:
+            if row.samples or row.status != "ok":
+                grouped.setdefault(row.contest, []).append(row)
+        return grouped
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n"
+
+
+def best_rows(rows: list[Row]) -> list[Row]:
+    """Return each loader's row at its fastest setting that worked."""
+    best: dict[str, Row] = {}
+    for row in sorted(rows, key=lambda row: (not row.counts, -row.rate if row.samples else 0)):
+        best.setdefault(row.loader, row)
+    return list(best.values())
+
+
+def load_results(path: Path) -> Results:
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored.pop("format") != FORMAT:
+            raise KeyError("format")
+        if (version := stored.pop("version")) != VERSION:
+            raise UsageError(f"{path}: these results are in format {version}, and this streamflow reads {VERSION}")
+        rows = [Row(**{**row, "samples": [Sample(**one) for one in row["samples"]]}) for row in stored.pop("rows")]
+        return Results(**stored, rows=rows)
+    except UsageError:
+        raise
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"{path}: this is not a file that the benchmark's --json wrote") from error
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write a file so that an interruption leaves the old one or the new one."""
+    if path.exists() and not path.is_file():  # such as /dev/stdout
+        path.write_text(text, encoding="utf-8", errors="replace")
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(text, encoding="utf-8", errors="replace")
+    os.replace(partial, path)

@@ -1,0 +1,197 @@
+"""The results as tables, and those as text, Markdown and CSV."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from streamflow.bench.ratios import times
+from streamflow.bench.results import Results, Row, best_rows
+from streamflow.bench.verdict import best_peer, limit_for, model_alone_for, verdict
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    cells: list[list[str]]
+    notes: list[str]
+
+
+def facts(results: Results) -> dict[str, str]:
+    """Return what a reader needs to judge the figures, or to take them again."""
+    settings, source = results.settings, results.input
+    lines = {
+        "Command": results.command,
+        "Machine": ", ".join(f"{name}: {value}" for name, value in results.machine.items()),
+        "Versions": ", ".join(f"{name} {version}" for name, version in results.versions.items()),
+    }
+    if source:
+        kinds = "; ".join(source["kinds"][:4]) + "; and others" * (len(source["kinds"]) > 4)
+        copies = f", copied to make {source['files']} files" * (source["files"] > source["videos"])
+        lines["Input"] = (
+            f"{source['origin']}. {_count(source['videos'], 'video')} with {source['frames']:,} frames{copies}:"
+            f" {kinds}. {source['megabits_per_second']:g} Mbit/s, a keyframe every {source['keyframe_spacing']:.0f} frames"
+        )
+    lines["Method"] = (
+        f"{_count(settings['repeats'], 'run')} of at least {settings['seconds']:g} s for each row, in turns, each"
+        f" in a new process with empty caches, after a warm-up of {settings['warmup']:g} s;"
+        f" batches end on {settings['device']}"
+        + f"; each batch goes through a training step of the model {settings['model']}"
+        * bool(settings["model"])
+    )
+    if results.notes or not results.complete:
+        lines["Notes"] = " ".join(results.notes + ["The benchmark was interrupted."] * (not results.complete))
+    return lines
+
+
+def contest_tables(contest: str, rows: list[Row]) -> list[Table]:
+    """Return the like-for-like table, then that of the opt-in rows if there are any."""
+    unit, peer = rows[0].unit, best_peer(rows)
+    columns: dict[str, Callable[[Row], str]] = {f"{unit}/s": lambda row: f"{row.rate:,.0f} ± {row.deviation:,.0f}"}
+    if unit == "items":
+        columns["µs an item"] = lambda row: f"{1e6 / row.rate:,.2f}"
+    if any(row.role == "limit" and row.counts for row in rows):
+        columns["of limit"] = lambda row: f"{row.rate / (limit_for(row, rows) or row).rate:.2f}"
+    if peer:
+        columns["to best peer"] = lambda row: times(row.rate / peer.rate)
+    columns["wait p50 ms"] = lambda row: _ms(row.wait_quantile(0.5))
+    columns["wait p99 ms"] = lambda row: _ms(row.wait_quantile(0.99))
+    if any(row.samples and row.mean("step_s") for row in rows):
+        columns["wait + step ms"] = lambda row: f"{_ms(row.per_batch('wait_s'))} + {_ms(row.per_batch('step_s'))}"
+    if any(row.role == "model" and row.counts for row in rows):
+        columns["step to alone"] = lambda row: _slowdown(row, rows)
+    columns["first batch s"] = lambda row: f"{row.mean('first_batch_s'):.2f}"
+    scale, small = (1e6, "µs/item") if unit == "items" else (1e3, "ms/frame")
+    columns[f"CPU {small}"] = lambda row: f"{row.mean('cpu_s') / row.mean('units') * scale:,.2f}"
+    columns["peak MiB"] = lambda row: f"{max(sample.memory_bytes for sample in row.samples) / 2**20:,.0f}"
+
+    def table(title: str, members: list[Row]) -> Table:
+        swept = ["setting"] * any(row.setting for row in members)
+        cells = [
+            [row.loader if row.status == "ok" or not row.samples else f"{row.loader} ({row.status})"]
+            + [row.setting] * bool(swept)
+            + ([value(row) for value in columns.values()] if row.samples else [row.status] + [""] * (len(columns) - 1))
+            for row in members
+        ]
+        notes = [f"{row.loader}: {row.note}" for row in members if row.note]
+        notes += [f"{row.loader}: {row.problem}" for row in members if row.problem]
+        return Table(title, ["loader", *swept, *columns], cells, list(dict.fromkeys(notes)))
+
+    settings = list(dict.fromkeys(row.setting for row in rows))
+    ordered = sorted(
+        rows, key=lambda r: (settings.index(r.setting), not r.races, not r.counts, -r.rate if r.samples else 0)
+    )
+    tables = [table(f"{contest}: {_shape(rows)}", [row for row in ordered if row.role != "opt-in"])]
+    if extras := [row for row in rows if row.role == "opt-in"]:
+        tables.append(table(f"{contest}, opt-in: not like for like", extras))
+    return tables
+
+
+def overview(results: Results) -> Table | None:
+    """Return every loader against every contest, each at its best setting, if there are several to set side by side."""
+    contests = {name: best_rows(rows) for name, rows in results.contests().items() if rows[0].unit == "frames"}
+    if len(contests) < 2 and not any(row.setting for rows in contests.values() for row in rows):
+        return None
+    rows = sorted((row for rows in contests.values() for row in rows), key=lambda row: (not row.races, not row.ours))
+
+    def cell(loader: str, rows: list[Row]) -> str:
+        row, peer = next((row for row in rows if row.loader == loader), None), best_peer(rows)
+        if row is None or not row.counts:
+            return row.status if row else ""
+        ratio = f" ({times(row.rate / peer.rate)})" if peer else ""
+        return f"{row.rate:,.0f} ± {row.deviation:,.0f}{ratio}" + f" at {row.setting}" * bool(row.setting)
+
+    loaders = dict.fromkeys(row.loader for row in rows if row.role != "opt-in")
+    cells = [[loader, *(cell(loader, rows) for rows in contests.values())] for loader in loaders]
+    return Table("Frames/s, and the ratio to the best peer", ["loader", *contests], cells, [])
+
+
+def all_tables(results: Results) -> list[Table]:
+    tables = [table for contest, rows in results.contests().items() for table in contest_tables(contest, rows)]
+    return [*tables, summary] if (summary := overview(results)) else tables
+
+
+def as_text(results: Results) -> str:
+    lines = []
+    for table in all_tables(results):
+        lines += ["", table.title, *("  " + "  ".join(cells).rstrip() for cells in _aligned(table))]
+        lines += [f"  - {note}" for note in table.notes]
+    for contest, sentences in verdict(results).items():
+        lines += ["", f"Verdict on {contest}", *(f"  {sentence}" for sentence in sentences)]
+    return "\n".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line) for line in lines) + "\n"
+
+
+def as_markdown(results: Results, changes: Sequence[str] = ()) -> str:
+    lines = [
+        "# Video loader benchmark",
+        "",
+        *(f"- **{name}:** {_plain(text)}" for name, text in facts(results).items()),
+    ]
+    for table in all_tables(results):
+        rule = [":--" if name in ("loader", "setting") else "--:" for name in table.header]
+        lines += ["", f"## {_plain(table.title)}", ""]
+        lines += [f"| {' | '.join(map(_plain, cells))} |" for cells in (table.header, rule, *table.cells)]
+        lines += [""] * bool(table.notes) + [f"- {_plain(note)}" for note in table.notes]
+    sections = {f"Verdict on {contest}": sentences for contest, sentences in verdict(results).items()}
+    for title, sentences in {**sections, **({"Changes": list(changes)} if changes else {})}.items():
+        lines += ["", f"## {_plain(title)}", "", *(f"- {_plain(sentence)}" for sentence in sentences)]
+    return "\n".join(lines) + "\n"
+
+
+def as_csv(results: Results) -> str:
+    """Return one line for each run, and one for each loader that has none."""
+    names = list(dict.fromkeys(name for row in results.rows for name in row.numbers))
+    measures = ["rate", "seconds", "batches", "wait_s", "step_s", "first_batch_s", "cpu_s", "memory_bytes"]
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(["workload", "loader", "role", "status", *names, "run", *measures, "unit", "note", "problem"])
+    for row in (row for rows in results.contests().values() for row in rows):
+        runs = [[run, *(getattr(sample, name) for name in measures)] for run, sample in enumerate(row.samples, 1)]
+        for run in runs or [[""] * (1 + len(measures))]:
+            cells = [row.workload, row.loader, row.role, row.status, *map(row.numbers.get, names), *run, row.unit]
+            writer.writerow(map(_no_formula, [*cells, row.note, row.problem]))
+    return text.getvalue()
+
+
+def _shape(rows: list[Row]) -> str:
+    numbers = [row.numbers for row in rows if row.role != "opt-in"] or [rows[0].numbers]
+
+    def value(name: str) -> str:
+        return "/".join(dict.fromkeys(str(one[name]) for one in numbers))
+
+    if rows[0].workload == "items":
+        return f"batches of {value('batch_size')}"
+    spacing = f" at stride {value('stride')}" if "stride" in numbers[0] else ""
+    spacing += f" at {numbers[0]['fps']:g} fps" if "fps" in numbers[0] else ""
+    clips = f"{value('batch_size')} {'slots' if rows[0].workload == 'streams' else 'clips'}"
+    picture = f"{value('color')} {value('height')}×{value('width')}"
+    return f"{clips} × {value('frames')} frames{spacing}, {picture}, {numbers[0].get('layout', 'BTHWC')}"
+
+
+def _slowdown(row: Row, rows: list[Row]) -> str:
+    alone = model_alone_for(row, rows)
+    return times(row.per_batch("step_s") / alone.per_batch("step_s")) if alone and row.role != "limit" else ""
+
+
+def _aligned(table: Table) -> list[list[str]]:
+    lines = [table.header, *table.cells]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    pads = [str.ljust if name in ("loader", "setting") else str.rjust for name in table.header]
+    return [[pad(cell, width) for cell, width, pad in zip(cells, widths, pads, strict=True)] for cells in lines]
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1000:,.{3 if seconds < 0.001 else 1}f}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _plain(text: str) -> str:
+    """Return `text` so that Markdown shows it as it is. An underscore inside a word needs nothing."""
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def _no_formula(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
