@@ -157,13 +157,14 @@ def _locate(listing: Listing, *, by_id: bool) -> None:
     local = not is_url(folder)
     if by_id:
         return _locate_by_stem(listing, range(len(listing.paths)), folder, by_id=True)
+    site = "/".join(folder.split("/")[:3]) if is_http(folder) else ""
     paths, unnamed = listing.paths, []
     for row, path in enumerate(paths):
         if "://" in path and is_url(path):
             continue
         if path.startswith("~/"):
             path = os.path.expanduser(path)
-        located = path if path[0] == "/" or (os.name == "nt" and os.path.isabs(path)) else folder + path
+        located = site + path if path[0] == "/" or (os.name == "nt" and os.path.isabs(path)) else folder + path
         if "\\" in path or not path.isascii():
             located = _respell(located) if local else located.replace("\\", "/")
         if not (is_video_name(path) or not local or os.path.isfile(located)):

@@ -191,11 +191,11 @@ def test_our_own_manifest_keeps_class_numbers_that_no_row_uses():
 
 
 def test_paths_in_a_manifest_on_a_web_server_are_relative_to_it(tmp_path):
-    read("a.mp4 3\nhttps://example.test/b.mp4?x=1 4\n")
+    read("a.mp4\nhttps://example.test/b.mp4?x=1\n/c.mp4\n")
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
         thread = threading.Thread(target=server.handle_request)
         thread.start()
-        root = f"http://127.0.0.1:{server.server_port}/set"
-        entries = find_videos(f"{root}/list.csv").entries
+        root = f"http://127.0.0.1:{server.server_port}"
+        entries = find_videos(f"{root}/set/list.csv").entries
         thread.join()
-    assert list(entries) == [Entry(f"{root}/a.mp4", 3), Entry("https://example.test/b.mp4?x=1", 4)]
+    assert [entry.path for entry in entries] == [f"{root}/set/a.mp4", "https://example.test/b.mp4?x=1", f"{root}/c.mp4"]
