@@ -148,6 +148,7 @@ def preview(
 
 def _parts(batch: Any, count: int) -> tuple[NDArray[Any], NDArray[np.bool_], Any, Sequence[str], Any]:
     """Return the frames, as `[B, T, H, W, C]`, validity, times, paths and labels of the first `count` clips."""
+    frames: Any
     valid: Any = None
     times: Any = None
     labels: Any = None
