@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import av
 from av.stream import Discard, Disposition
@@ -12,7 +12,7 @@ from streamflow.errors import VideoError
 from streamflow.video.limits import MAX_FRAME_PIXELS, check_clip_size
 from streamflow.video.storage import Storage
 
-Packet: TypeAlias = "av.Packet[av.VideoStream]"
+Packet: TypeAlias = "av.Packet[Any]"
 
 # FFmpeg gets its bytes from us. With no protocol allowed, a playlist can open neither the network nor another file.
 _OPTIONS = {"protocol_whitelist": "none", "max_pixels": str(MAX_FRAME_PIXELS)}

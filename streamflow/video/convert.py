@@ -85,7 +85,7 @@ class Converter:
         layout = planar_layout(frame.format.name)
         native = actual == nominal or not cropped  # the region is known in the frame's own pixels
         gray = self._format == "gray"
-        if layout and native and (resized or gray):
+        if layout and native and (resized or (gray and not layout.depth)):  # dither depends on the place
             shrink = self._shrink_to_gray if gray else self._shrink_to_color
             return shrink(frame, layout, region if cropped else (0, 0, *actual), size, flags if resized else _AS_FFMPEG)
         if layout and gray:

@@ -57,7 +57,7 @@ class PyAVFrames:
 
     def __init__(self, storage: Storage, index: VideoIndex, threads: int) -> None:
         self.decoded = 0
-        self.damaged = False
+        self.damaged: bool = False
         self._name = storage.name
         self._index = index
         self._threads = threads
@@ -100,7 +100,7 @@ class PyAVFrames:
         if wanted[0] < self.position:
             self._end_run()
         for number, key, start in zip(wanted, keys, starts, strict=True):
-            decoded = bool(self._ready) and self._ready[-1][0] >= number
+            decoded = any(each == number for each, _ in self._ready)
             if not decoded and (self._packets is None or start >= self._next_packet + self._seek_cost):
                 self._seek(key)
             yield self._reach(number, keep, wanted[-1], stops.pop())
@@ -194,6 +194,7 @@ class PyAVFrames:
         for frame in frames:
             number = frame_number(frame, index.packets.frames, index.frame_packets, self._last_out)
             if number <= self._last_out:
+                self.damaged |= number >= index.keyframes[self._key]  # it came out of order
                 continue
             if self._unproven:
                 if number != index.keyframes[self._key] or not frame.key_frame or frame.is_corrupt:

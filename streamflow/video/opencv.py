@@ -36,6 +36,10 @@ class OpenCVFrames:
     def __init__(self, storage: Storage, index: VideoIndex, threads: int) -> None:
         if not isinstance(storage, LocalFile):
             raise VideoError(storage.name, f"the OpenCV back end reads only local files. {_USE_PYAV}")
+        if index.losses and not index.from_timestamps:  # nothing would show a frame that OpenCV counts differently
+            raise VideoError(
+                storage.name, f"the OpenCV back end can't number the frames of this damaged file. {_USE_PYAV}"
+            )
         self.position = 0
         self.decoded = 0
         self.damaged = False  # OpenCV does not tell

@@ -20,7 +20,7 @@ from streamflow.video.storage import CHANGED, Storage, digest, unreadable
 
 T = TypeVar("T")
 
-TIMEOUT_S = 15.0  # to connect, and then for each block
+TIMEOUT_S = 10.0  # to connect, and then for each block
 RETRY_WAITS_S = (0.1, 0.5, 2.0)
 _BLOCK_BYTES = 2**17
 _MAX_READ_AHEAD = 32  # blocks
