@@ -16,6 +16,7 @@ Packet: TypeAlias = "av.Packet[Any]"
 
 # FFmpeg gets its bytes from us. With no protocol allowed, a playlist can open neither the network nor another file.
 _OPTIONS = {"protocol_whitelist": "none", "max_pixels": str(MAX_FRAME_PIXELS)}
+_NO_PROBING = {"probesize": "32", "skip_frame": "all"}
 _PLAYLISTS = (b"#extm3u", b"ffconcat", b"v=0")
 
 
@@ -54,13 +55,17 @@ class _File:
 
 
 class Demuxer:
-    """An open container and its first video stream that is not cover art."""
+    """An open container and its first video stream that is not cover art.
 
-    def __init__(self, storage: Storage) -> None:
+    Without `probe`, FFmpeg decodes nothing, and knows of the stream only what the container's header says.
+    """
+
+    def __init__(self, storage: Storage, *, probe: bool = True) -> None:
         self._file = _File(storage)
         self.damage: str | None = None  # why the packets ended early
+        options = _OPTIONS if probe else _OPTIONS | _NO_PROBING
         try:
-            self.container = av.open(self._file, "r", options=_OPTIONS, metadata_errors="replace")
+            self.container = av.open(self._file, "r", options=options, metadata_errors="replace")
         except (av.FFmpegError, ValueError) as error:
             self._raise_failure()
             raise VideoError(storage.name, _why_unreadable(storage, error)) from None

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice
@@ -21,7 +21,7 @@ from streamflow.video.packets import PacketSource
 from streamflow.video.picture import Picture
 from streamflow.video.planes import view
 from streamflow.video.storage import Storage
-from streamflow.video.survey import Survey, read_heads, survey
+from streamflow.video.survey import Survey, quick_survey, read_heads, survey
 from streamflow.video.timing import MAX_REORDER, display_order, frame_times, mean_rate, reorder_depth
 
 # Codecs in which a packet is one frame, and a keyframe needs nothing from before it.
@@ -32,6 +32,7 @@ _RESTARTING_FORMATS = {"mpegts", "mpeg"}
 _RESTART_S = 10.0  # the jump at which the ffmpeg command, too, takes such a clock to have restarted
 _EMPTY_MPEG4_BYTES = 16  # a packet this small may be a placeholder that gives no frame
 _REMOTE_KEY_SAMPLE = 3
+_SAMPLED_RUNS = 4
 _FRAMES_TO_VERIFY = 4
 
 
@@ -42,7 +43,11 @@ class _Frames(NamedTuple):
 
 
 def build_index(storage: Storage) -> VideoIndex:
-    found = survey(storage)
+    found = quick_survey(storage)
+    from_timestamps = _from_timestamps(found, storage) if found else None
+    if found is None or from_timestamps is None:
+        found = survey(storage)
+        from_timestamps = _from_timestamps(found, storage)
     if found.first_frame is None:
         raise VideoError(
             storage.name,
@@ -60,7 +65,6 @@ def build_index(storage: Storage) -> VideoIndex:
         frames=np.empty(0, np.int64),
         direct=bool(found.data_offsets),
     )
-    from_timestamps = _from_timestamps(found, storage, stamps)
     frames = from_timestamps or _by_decoding(found, storage, table)
     numbers = _frames_of_packets(frames.packets, len(stamps))
     keyframes, key_packets = [0], [0]
@@ -104,18 +108,18 @@ def _frames_of_packets(frame_packets: NDArray[np.int64], count: int) -> NDArray[
     return numbers
 
 
-def _from_timestamps(found: Survey, storage: Storage, stamps: NDArray[np.float64]) -> _Frames | None:
+def _from_timestamps(found: Survey, storage: Storage) -> _Frames | None:
     """Return the frames that the packets promise, or None if there is any reason to doubt them."""
-    assert found.first_frame
-    if found.irregular or found.codec not in _ONE_FRAME_A_PACKET or not found.keys:
+    if found.first_frame is None or found.irregular or found.codec not in _ONE_FRAME_A_PACKET or not found.keys:
         return None
     if found.nal and found.first_frame.interlaced_frame:  # each field may have its own packet
         return None
     if found.codec == "mpeg4" and (found.decoder.reorder_depth or min(found.sizes) <= _EMPTY_MPEG4_BYTES):
         return None
+    stamps = np.array(found.stamps, np.float64)
     visible = np.delete(np.arange(len(stamps)), found.hidden)
     order = display_order(stamps[visible])
-    if order is None:
+    if order is None or not len(order):
         return None
     depth = reorder_depth(order)
     if found.format not in _STAMPED_FORMATS and (depth or found.decoder.reorder_depth):
@@ -125,11 +129,10 @@ def _from_timestamps(found: Survey, storage: Storage, stamps: NDArray[np.float64
 
     # A stream that starts in mid-GOP has packets that give no frame, and the opening shows which.
     packets = visible[order]
-    opening = [packet for packet in found.opening if packet not in found.hidden]
-    if not opening or (np.diff(stamps[opening]) <= 0).any():
+    opening = np.array(found.opening, np.int64)
+    if not len(opening) or (np.diff(stamps[opening]) <= 0).any():
         return None
-    rest = packets[stamps[packets] > stamps[opening[-1]]]
-    packets = np.concatenate([np.array(opening, np.int64), rest])
+    packets = packets[np.isin(packets, opening) | (stamps[packets] > stamps[opening[-1]])]
     if len(packets) < len(visible):
         found.losses.append(f"its first {len(visible) - len(packets)} frames can't be decoded, and are not counted.")
 
@@ -149,8 +152,10 @@ def _may_reorder(found: Survey, storage: Storage) -> bool:
     if found.codec != "h264":
         return found.codec == "hevc" and found.decoder.reorder_depth > 0
     # Many encoders allow B-frames in their header and then use none, and a few do the opposite.
-    count = len(found.sizes) if found.decoder.reorder_depth and not storage.remote else MAX_REORDER
-    unseen = range(found.inspected, min(count, len(found.sizes)))
+    unseen: Sequence[int] = range(found.inspected, len(found.sizes))
+    if storage.remote or not found.decoder.reorder_depth:
+        places = range(0, len(unseen), len(unseen) // (1 if storage.remote else _SAMPLED_RUNS) + 1)
+        unseen = [number for place in places for number in unseen[place : place + MAX_REORDER]]
     return found.reordered or any(head.reordered for head in read_heads(found, storage, unseen))
 
 

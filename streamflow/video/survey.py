@@ -1,8 +1,8 @@
 """The first pass over a file: list its packets, decoding only the first few."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import av
 import numpy as np
@@ -18,6 +18,8 @@ from streamflow.video.timing import display_order
 _DEFAULT_RATE = 25.0
 _HEADER_BYTES = 64  # the most that a container puts between a packet's reported offset and its data
 _HEAD_BYTES = 4096
+_MATROSKA = b"\x1a\x45\xdf\xa3"
+_MODERN_CODECS = (*NAL_CODECS, "vp8", "vp9", "av1")  # their bitstream tells the decoder all that it needs
 _MP4_INDEX_CODECS = (*NAL_CODECS, "av1", "mjpeg", "prores")  # their packets need no look inside
 _DECODER_SIDE_DATA = ("palette", "new_extradata", "param_change")
 
@@ -54,42 +56,62 @@ class Survey:
 
 
 def survey(storage: Storage) -> Survey:
+    """List the packets of any file, and decode until its first keyframe is out."""
     with closing(Demuxer(storage)) as demuxer:
-        found = _describe(demuxer)
-        stream = demuxer.stream
-        listed = len(stream.index_entries)
-        indexed = _has_sound_index(found, stream, storage)
-        stream.codec_context.thread_count = 1
-        stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
-        opened = blank = partial = False
-        for number, packet in enumerate(demuxer.packets()):
-            partial = packet.is_corrupt
-            if partial and (demuxer.format == "mov" or (demuxer.format == "flv" and found.nal)):
-                break  # the decoder refuses a packet that is shorter than it says
-            _list_packet(found, packet, number)
-            if not blank:
-                _look_inside(found, packet, number)
-            if found.data_offsets is not None:
-                _locate(found, packet, storage, search=not blank)
-            if not opened:
-                opened = _decode_opening(found, stream, packet)
-                if opened and indexed:
-                    blank = True
-                    demuxer.blank_the_data()
-        if blank:  # FFmpeg's parsers judge keyframes by the data
-            keys = {entry.pos for entry in stream.index_entries if entry.is_keyframe}
-            found.keys = [number for number, offset in enumerate(found.offsets) if offset in keys]
+        return _survey(storage, demuxer, _decode_opening)
+
+
+def quick_survey(storage: Storage) -> Survey | None:
+    """Survey a plain MP4 or Matroska file at the cost of one decoded frame. Return None for any other."""
+    head = storage.read(0, 8)
+    if head[4:] != b"ftyp" and not head.startswith(_MATROSKA):
+        return None
+    with closing(Demuxer(storage, probe=False)) as demuxer:
+        context = demuxer.stream.codec_context
+        if context.codec.canonical_name not in _MODERN_CODECS:
+            return None
+        found = _survey(storage, demuxer, _decode_first)
+        found.decoder = replace(found.decoder, reorder_depth=context.reorder_depth)
+        found.pixel_aspect = float(demuxer.stream.sample_aspect_ratio or context.sample_aspect_ratio or 1)
+    starts_plainly = found.keys[:1] == [0] and found.stamps[0] == min(found.stamps)
+    return found if starts_plainly and found.first_frame and found.first_frame.key_frame else None
+
+
+def _survey(storage: Storage, demuxer: Demuxer, decode: Callable[[Survey, av.VideoStream, Packet], bool]) -> Survey:
+    found, stream = _describe(demuxer), demuxer.stream
+    listed = len(stream.index_entries)
+    indexed = _has_sound_index(found, stream, storage)
+    stream.codec_context.thread_count = 1
+    stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+    opened = blank = partial = False
+    for number, packet in enumerate(demuxer.packets()):
+        partial = packet.is_corrupt
+        if partial and (demuxer.format == "mov" or (demuxer.format == "flv" and found.nal)):
+            break  # the decoder refuses a packet that is shorter than it says
+        _list_packet(found, packet, number)
+        if not blank:
+            _look_inside(found, packet, number)
+        if found.data_offsets is not None:
+            _locate(found, packet, storage, search=not blank)
         if not opened:
-            _decode_opening(found, stream, None)
-        if not found.sizes:
-            raise VideoError(storage.name, "its video stream holds no frames, so it was probably cut short.")
-        if demuxer.damage:
-            found.losses.append(f"the file can't be read to its end ({demuxer.damage}); the frames before that can.")
-        elif partial or _ends_early(found, demuxer, listed):
-            found.losses.append("the file is cut short; only the frames that are there can be read.")
-        elif found.torn and display_order(np.array(found.stamps)) is not None:  # else it is two files joined
-            found.losses.append("pieces of the file are missing, so some frames may be lost or damaged.")
-        return found
+            opened = decode(found, stream, packet)
+            if opened and indexed:
+                blank = True
+                demuxer.blank_the_data()
+    if not found.sizes:
+        raise VideoError(storage.name, "its video stream holds no frames, so it was probably cut short.")
+    if blank:  # FFmpeg's parsers judge keyframes by the data
+        keys = {entry.pos for entry in stream.index_entries if entry.is_keyframe}
+        found.keys = [number for number, offset in enumerate(found.offsets) if offset in keys]
+    if not opened:
+        _decode_opening(found, stream, None)
+    if demuxer.damage:
+        found.losses.append(f"the file can't be read to its end ({demuxer.damage}); the frames before that can.")
+    elif partial or _ends_early(found, demuxer, listed):
+        found.losses.append("the file is cut short; only the frames that are there can be read.")
+    elif found.torn and display_order(np.array(found.stamps)) is not None:  # else it is two files joined
+        found.losses.append("pieces of the file are missing, so some frames may be lost or damaged.")
+    return found
 
 
 def read_heads(found: Survey, storage: Storage, numbers: Iterable[int]) -> Iterator[PacketHead]:
@@ -191,6 +213,15 @@ def _locate(found: Survey, packet: Packet, storage: Storage, *, search: bool) ->
         found.data_offsets = None
     else:
         found.data_offsets.append(offset + shift)
+
+
+def _decode_first(found: Survey, stream: av.VideoStream, packet: Packet) -> bool:
+    copy: Packet = av.Packet(packet.size)  # without the flag that hides a frame before an edit
+    copy.update(bytes(packet))
+    with suppress(av.FFmpegError):
+        found.first_frame = next(iter(stream.decode(copy) or stream.decode(None)), None)
+    found.opening.append(0)
+    return True
 
 
 def _decode_opening(found: Survey, stream: av.VideoStream, packet: "Packet | None") -> bool:

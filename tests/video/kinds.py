@@ -11,6 +11,7 @@ X265 = "log-level=none:pools=none:frame-threads=1:keyint=12:min-keyint=12:"
 OPEN_GOP = {"x264-params": "open-gop=1:min-keyint=12"}
 REFRESH = {"x264-params": "intra-refresh=1"}
 HEVC_OPEN_GOP = {"x265-params": X265 + "open-gop=1:bframes=4:b-adapt=0"}
+PADDED = {"crf": "-1", "x264-params": "bitrate=500:vbv-maxrate=500:vbv-bufsize=25:filler=1"}  # 2.5 kB a frame
 B_FRAMES = {"bf": "2", "qmax": "4"}
 
 

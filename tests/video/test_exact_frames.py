@@ -95,6 +95,13 @@ def test_a_variable_rate_keeps_each_frames_own_time(tmp_path):
         assert video.rate == pytest.approx(7 / (32 / 25))
 
 
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "flv"])
+def test_the_pixel_aspect_is_found_in_the_container_or_the_stream(suffix, tmp_path):
+    path = make_video(tmp_path / f"a.{suffix}", 3, options={"x264-params": "sar=4/3"})
+    with Reader(path) as reader:
+        assert (reader.index.width, reader.index.pixel_aspect) == (96, 4 / 3)
+
+
 @pytest.mark.parametrize("options", [{}, OPEN_GOP])
 def test_a_stream_that_starts_in_mid_gop_begins_at_its_first_keyframe(tmp_path, options):
     source = make_video(tmp_path / "whole.mkv", 40, options=options)

@@ -9,6 +9,7 @@ from streamflow.video.scan import build_index
 from streamflow.video.storage import LocalFile
 from streamflow.video.timing import display_order, frame_times, reorder_depth
 from tests.footage import frame_numbers, make_video
+from tests.video.kinds import PADDED
 
 NAN = float("nan")
 
@@ -94,10 +95,10 @@ def test_an_mp4_is_indexed_from_its_own_tables(tmp_path):
             self.total += count
             return super().read(offset, count)
 
-    path = make_video(tmp_path / "a.mp4", 300, size=(128, 192), gop=100, options={"qp": "0", "preset": "ultrafast"})
+    path = make_video(tmp_path / "a.mp4", 300, gop=100, options=PADDED)
     with closing(Counting(str(path))) as storage:
         assert build_index(storage).keyframes.tolist() == [0, 100, 200]
-        assert storage.total < storage.size / 2
+        assert storage.total < storage.size / 3
 
 
 @pytest.mark.parametrize(

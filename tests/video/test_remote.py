@@ -14,6 +14,7 @@ import pytest
 from streamflow.errors import VideoError
 from streamflow.video import Video, identity, remote
 from tests.footage import frame_numbers, make_video
+from tests.video.kinds import PADDED
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -50,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def content(tmp_path_factory):
     path = tmp_path_factory.mktemp("remote") / "a.mp4"
-    return make_video(path, 400, size=(128, 192), options={"crf": "1", "preset": "superfast"}).read_bytes()
+    return make_video(path, 400, options=PADDED).read_bytes()
 
 
 @pytest.fixture(autouse=True)
