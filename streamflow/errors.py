@@ -1,5 +1,6 @@
 """The errors and warnings that streamflow raises."""
 
+import numbers
 import re
 from typing import Any
 
@@ -48,3 +49,15 @@ class OverloadedError(StreamflowError):
 
 class VideoWarning(UserWarning):
     """A video that reads, but with damage or a loss."""
+
+
+def check_count(name: str, value: Any, *, least: int = 1) -> int:
+    """Return `value` as an int, or refuse an argument that is not a whole number from `least` up."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}")
+    return int(value)
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

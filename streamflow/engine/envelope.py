@@ -1,0 +1,138 @@
+"""The private wrapper in which an item travels from the source to the consumer."""
+
+import enum
+import reprlib
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamflow.errors import redact
+from streamflow.items import SCALARS, Batch, Clip
+
+# Where to resume: a position in the source, or [the cursor of a flat_map's input, that stage, outputs to skip].
+Cursor = int | list[Any]
+
+_SAMPLED_PARTS = 64
+
+
+class Kind(enum.Enum):
+    VALUE = enum.auto()
+    HOLE = enum.auto()  # a skipped or padded item, which keeps its position
+    ERROR = enum.auto()  # the value is the exception
+    ROUND = enum.auto()  # ends what an on-demand source sent for one demand
+
+
+VALUE, HOLE, ERROR, ROUND = Kind.VALUE, Kind.HOLE, Kind.ERROR, Kind.ROUND
+
+
+class Lane:
+    """One unbroken run of related items: a slot's visit to a video, or one connection to a camera."""
+
+    def __init__(self, name: Hashable) -> None:
+        self.name = name
+
+
+class Route(NamedTuple):
+    """A source's hint on how to schedule an item. Results never depend on it."""
+
+    key: Hashable  # items with one key run one at a time, in order, and on one worker where that matters
+    merge: bool = False  # waiting items with this key may go into one call
+    more: bool = False  # worth holding back until an item without this flag arrives
+    pinned: bool = False  # the key is a small number that picks the worker
+
+
+class Envelope:
+    # Class-level defaults keep the constructor cheap for the items that need none of these.
+    kind = VALUE
+    nbytes = 0
+    frames = 0
+    seed: str | None = None
+    lane: Lane | None = None
+    route: Route | None = None
+    row: Any = None  # the place in a batch that was reserved for this item
+    members: list["Envelope"] | None = None  # the items of a batch, without their values
+    reply: Any = None  # whoever waits for this item in `serve`
+    alone = False  # goes into a batch of its own
+
+    def __init__(self, value: Any, position: int, arrival: float) -> None:
+        self.value = value
+        self.start: Cursor = position  # resuming here makes this item again
+        self.end: Cursor = position + 1  # resuming here makes the next one
+        self.arrival = arrival  # on the `time.monotonic` clock
+
+    def carry(self, value: Any) -> "Envelope":
+        """Replace the value, and note its size."""
+        self.value = value
+        if type(value) not in SCALARS:
+            self.frames, self.nbytes = measure(value)
+        elif self.nbytes:
+            self.frames = self.nbytes = 0
+        return self
+
+    def fail(self, error: BaseException, stage: str, doing: str | None = None) -> "Envelope":
+        """Replace the value by the error that `stage` raised on it."""
+        if isinstance(error, StopIteration | StopAsyncIteration):
+            # Raised as itself, it would end the consumer's loop as if the data had run out.
+            cause, error = error, RuntimeError(f"the stage raised {type(error).__name__}")
+            error.__cause__ = cause
+        position = self.start
+        while isinstance(position, list):
+            position = position[0]
+        error.add_note(f"In stage {stage!r}, at item {position}: {doing or _describe(self.value)}")
+        self.kind, self.value, self.nbytes, self.frames = ERROR, error, 0, 0
+        return self
+
+
+def measure(value: Any, depth: int = 4) -> tuple[int, int]:
+    """Return the number of real frames in `value`, and about how many bytes it holds."""
+    if type(value) in SCALARS:
+        return 0, 0
+    if isinstance(value, Clip | Batch):
+        # Reading a mask back from a GPU would wait for the device.
+        on_host = isinstance(value.valid, np.ndarray) or getattr(value.valid, "is_cpu", False)
+        frames = np.count_nonzero(np.asarray(value.valid)) if on_host else np.prod(np.shape(value.valid))
+        return int(frames), measure(value.frames)[1] + (measure(value.extras)[1] if value.extras else 0)
+    if isinstance(value, bytes | bytearray | str):
+        return 0, len(value)
+    if isinstance(nbytes := getattr(value, "nbytes", None), int):
+        return 0, nbytes
+    if isinstance(value, list | tuple):
+        parts = value
+    else:
+        fields = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+        parts = list(fields.values()) if isinstance(fields, dict) else ()
+    if not parts or not depth:
+        return 0, 0
+    frames = nbytes = 0
+    for part in parts[:_SAMPLED_PARTS]:
+        part_frames, part_bytes = measure(part, depth - 1)
+        frames += part_frames
+        nbytes += part_bytes
+    scale = max(1, len(parts) / _SAMPLED_PARTS)
+    return round(frames * scale), round(nbytes * scale)
+
+
+class _ShortRepr(reprlib.Repr):
+    def repr_str(self, text: str, level: int) -> str:
+        return super().repr_str(redact(text), level)  # before the cut, which could hide that this is a URL
+
+    def repr_bytes(self, data: bytes, level: int) -> str:
+        return f"<{len(data)} bytes>"
+
+    def repr_ndarray(self, array: Any, level: int) -> str:
+        return f"<{array.dtype} {tuple(array.shape)}>"
+
+    repr_Tensor = repr_ndarray
+
+    def repr_instance(self, value: Any, level: int) -> str:
+        try:
+            return redact(repr(value))[: self.maxother]
+        except Exception:
+            return f"<{type(value).__name__}>"
+
+
+def _describe(value: Any) -> str:
+    short = _ShortRepr()
+    short.maxstring = short.maxother = 300
+    return short.repr(value)

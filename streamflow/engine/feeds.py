@@ -1,0 +1,152 @@
+"""Sources made from iterators: in memory, blocking, or async."""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from typing import Any
+
+import anyio
+import anyio.abc
+
+from streamflow.engine.envelope import Envelope
+from streamflow.engine.plan import Plan
+from streamflow.engine.signals import Signal, ThreadSignal
+from streamflow.engine.steps import Head
+
+_CLEAN_UP_S = 1.0
+
+
+def wrap(items: Iterable[Any], start: int) -> Iterator[Envelope]:
+    """Put the items from position `start` on into envelopes."""
+    for position, item in enumerate(itertools.islice(items, start, None), start):
+        yield Envelope(item, position, time.monotonic()).carry(item)
+
+
+class MemoryFeed(Head):
+    """Reads an iterator that never waits, on the loop."""
+
+    def __init__(self, plan: Plan, read: Callable[[int], list[Envelope]]) -> None:
+        super().__init__(plan.counters)
+        self._read = read
+        self._ledger = plan.ledger
+        self._ended = False
+
+    def take(self, most: int) -> list[Envelope]:
+        start = time.monotonic()
+        chunk = self._read(most)
+        self._ended = not chunk
+        self.stages[0].count(chunk, seconds := time.monotonic() - start)
+        if chunk and self._ledger.tracer:
+            self._ledger.tracer(self.stages[0].name, "loop", start, seconds, chunk[0].start)
+        return chunk
+
+    @property
+    def ended(self) -> bool:
+        return self._ended
+
+
+class _BufferedFeed(Head):
+    def __init__(self, plan: Plan, executor: str) -> None:
+        super().__init__(plan.counters)
+        self.stages[0].executor = executor
+        self._ledger = plan.ledger
+        self._buffer = plan.make_queue()
+        self._position = plan.start
+
+    def take(self, most: int) -> list[Envelope]:
+        return self._buffer.take(most)
+
+    @property
+    def ended(self) -> bool:
+        return self._buffer.ended
+
+    def finish(self) -> None:
+        self._buffer.clear()
+
+    def _offer(self, envelope: Envelope, since: float) -> None:
+        stage = self.stages[0]
+        stage.count([envelope], seconds := time.monotonic() - since)
+        if self._ledger.tracer:
+            self._ledger.tracer(stage.name, stage.name, since, seconds, envelope.start)
+        self._position += 1
+        self._buffer.put(deque([envelope]))
+
+    def _fail(self, error: BaseException, since: float) -> None:
+        self.stages[0].errors += 1
+        envelope = Envelope(None, self._position, since).fail(error, self.stages[0].name, "reading the source")
+        self._offer(envelope, since)
+
+
+class ThreadFeed(_BufferedFeed):
+    """Reads a generator that may block, on a thread of its own, where the generator is also closed."""
+
+    def __init__(self, plan: Plan, envelopes: Callable[[], Iterator[Envelope]], label: str) -> None:
+        super().__init__(plan, "thread")
+        self._envelopes = envelopes
+        self._label = label
+        self._room = self._buffer.writable = ThreadSignal()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._read, name=f"streamflow-{self.stages[0].name}", daemon=True)
+
+    def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
+        self._buffer.readable = wake
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._room.set()
+
+    def threads(self) -> dict[threading.Thread, str]:
+        return {self._thread: self._label}
+
+    def _read(self) -> None:
+        since = time.monotonic()
+        try:
+            with contextlib.closing(self._envelopes()) as envelopes:  # type: ignore[type-var]
+                for envelope in envelopes:
+                    self._offer(envelope, since)
+                    del envelope
+                    while not self._stopped and not self._buffer.room():
+                        self._room.wait()
+                    if self._stopped:
+                        break
+                    since = time.monotonic()
+        except BaseException as error:
+            self._fail(error, since)
+        self._buffer.close()
+
+
+class AsyncFeed(_BufferedFeed):
+    """Reads an async iterable in a task."""
+
+    def __init__(self, plan: Plan, items: Callable[[], AsyncIterable[Any]]) -> None:
+        super().__init__(plan, "async")
+        self._items = items
+        self._room = self._buffer.writable = Signal()
+
+    def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
+        self._buffer.readable = wake
+        tasks.start_soon(self._read)
+
+    async def _read(self) -> None:
+        since, to_skip, items = time.monotonic(), self._position, None
+        try:
+            items = aiter(self._items())
+            async for item in items:
+                if to_skip:
+                    to_skip -= 1
+                    continue
+                self._offer(Envelope(item, self._position, time.monotonic()).carry(item), since)
+                while not self._buffer.room():
+                    await self._room.wait()
+                since = time.monotonic()
+        except Exception as error:
+            self._fail(error, since)
+        finally:
+            if (close := getattr(items, "aclose", None)) is not None:
+                with anyio.move_on_after(_CLEAN_UP_S, shield=True):
+                    await close()
+        self._buffer.close()

@@ -1,0 +1,118 @@
+"""The object that users hold."""
+
+import copy
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Self
+
+from streamflow.engine import reading, serving
+from streamflow.engine.counters import Ledger
+from streamflow.engine.explain import explain
+from streamflow.engine.plan import Settings, Stage
+from streamflow.engine.progress import Progress
+from streamflow.engine.session import Session
+from streamflow.engine.stats import Stats
+from streamflow.errors import UsageError, check_count
+
+
+class Pipeline:
+    """A line of stages. Join lines with `|`; read one epoch with `for`, or with `open()` on your own event loop."""
+
+    def __init__(self, *stages: Stage) -> None:
+        self._session = Session(stages, Settings())
+
+    def __or__(self, other: "Pipeline") -> "Pipeline":
+        if not isinstance(other, Pipeline):
+            hint = " Wrap a function in map()." if callable(other) else ""
+            raise TypeError(f"only stages can follow `|`, not a {type(other).__name__}.{hint}")
+        left, right = self._session, other._session
+        if right.stages[0].is_source:
+            raise UsageError(f"{right.stages[0].kind}() is a source, so it must come first")
+        joined = Pipeline(*left.stages, *right.stages)
+        joined._session.settings = left.settings if left.settings != Settings() else right.settings
+        joined._session.given_name = joined._session.ledger.name = left.given_name or right.given_name
+        return joined
+
+    def __iter__(self) -> Iterator[Any]:
+        return reading.iterate(self._session)
+
+    def open(self) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
+        """Run one epoch on the caller's event loop: `async with pipeline.open() as items: async for item in items`."""
+        return reading.open_epoch(self._session)
+
+    def serve(self, *, max_pending: int = 256) -> AbstractAsyncContextManager[Callable[[Any], Awaitable[Any]]]:
+        """Answer requests with stages that have no source: `async with stages.serve() as infer: await infer(item)`.
+
+        With `max_pending` requests unanswered, the next gets an `OverloadedError` at once.
+        """
+        return serving.serve(self._session, check_count("max_pending", max_pending))
+
+    def close(self) -> None:
+        """Stop the current iteration and the worker processes. The pipeline can be read again afterwards."""
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        """The number of items in the running epoch, or else in the next, on this rank."""
+        plan = self._session.describe()
+        if plan.count is None:
+            raise TypeError(f"this pipeline has no length: {plan.uncounted}")
+        return plan.count()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def named(self, name: str) -> Self:
+        """Set the name that stats and metrics show, and return the pipeline."""
+        if not isinstance(name, str) or not name:
+            raise UsageError(f"a pipeline's name must be some text, not {name!r}")
+        self._session.given_name = self._session.ledger.name = name
+        return self
+
+    def configure(self, *, prefetch: int | None = None, max_bytes: int | None = None, fuse: bool = True) -> Self:
+        """Set the items that each queue holds, the bytes that each queue and stage holds, and whether stages fuse."""
+        for name, value in {"prefetch": prefetch, "max_bytes": max_bytes}.items():
+            if value is not None:
+                check_count(name, value)
+        self._session.settings = Settings(prefetch, max_bytes, fuse)
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next iteration. A position that was restored in that epoch is kept."""
+        self._session.progress = self._session.progress.at_epoch(check_count("epoch", epoch, least=0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last item received, as small, plain data."""
+        return copy.deepcopy(self._session.progress.save(self._session.describe()))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration go on from `state`."""
+        self._session.progress = Progress.restore(state, self._session.describe())
+
+    def stats(self) -> Stats:
+        """Return the counters of all epochs so far. Print them for a table that ends with the bottleneck."""
+        return self._session.ledger.read()
+
+    def explain(self) -> str:
+        """Return the plan as text: what is fused, where it runs, and the queues between."""
+        feed = None if self._session.stages[0].is_source else serving.RequestSource()
+        return explain(self._session.describe(feed))
+
+    def __repr__(self) -> str:
+        return f"<Pipeline {' | '.join(stage.name or stage.kind for stage in self._session.stages)}>"
+
+    if not TYPE_CHECKING:  # or type checkers would accept any misspelt method
+
+        def __getattr__(self, name):
+            if not name.startswith("_") and name in (source := self._session.stages[0]).offers:
+                return getattr(source, name)
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+def ledger_of(pipeline: Pipeline) -> Ledger:
+    return pipeline._session.ledger

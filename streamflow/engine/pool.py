@@ -1,0 +1,259 @@
+"""Long-lived workers, and which job each takes next."""
+
+import asyncio
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Hashable
+
+import anyio
+import anyio.abc
+
+from streamflow.engine.backends import Backend
+from streamflow.engine.envelope import Envelope, Route, measure
+from streamflow.engine.signals import Signal
+from streamflow.engine.work import Outcome, Outcomes, Task, Work, failure, perform
+
+
+class Job:
+    route: Route | None = None
+    outcome: Outcome | None = None
+    ready = False  # may be handed on
+    urgent = False  # the oldest job: it starts even when finished ones fill the byte budget
+    cost = 0  # bytes that it holds from admission on
+    frames = nbytes = 0  # of the result
+    held = 0  # bytes that the result added
+    outputs = 0  # given so far by a flat_map
+    track = "loop"
+    started = finished = 0.0
+
+    def __init__(self, envelope: Envelope, task: Task) -> None:
+        self.envelope = envelope
+        self.task = task
+
+    def settle(self, outcome: Outcome, started: float, track: str) -> None:
+        self.frames, self.nbytes = measure(outcome.value)
+        self.held = 0 if self.task.out is not None else self.nbytes
+        self.outcome, self.started, self.finished, self.track = outcome, started, time.monotonic(), track
+
+
+class Pool(ABC):
+    """Runs at most `limit` jobs at once, and starts none but the oldest while results hold `max_bytes`."""
+
+    def __init__(self, limit: int, max_bytes: int) -> None:
+        self.limit = limit
+        self.done: deque[Job] = deque()
+        self.threads: list[threading.Thread] = []
+        self.job_s = 0.0  # a running mean
+        self._max_bytes = max_bytes
+        self._held = 0
+        self._pending: deque[Job] = deque()
+        self._running = 0
+        self._stopped = False
+        self._lock = threading.Condition(threading.Lock())
+
+    def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
+        self._wake, self._tasks = wake, tasks
+
+    def submit(self, jobs: list[Job], *, first: bool = False) -> None:
+        with self._lock:
+            if first:
+                self._pending.extendleft(reversed(jobs))
+            else:
+                self._pending.extend(jobs)
+        self.dispatch()
+
+    def release(self, nbytes: int) -> None:
+        """Note that results have left."""
+        with self._lock:
+            was_full = self.full
+            self._held -= nbytes
+        if was_full:
+            self.dispatch()
+
+    @property
+    def full(self) -> bool:
+        return self._held >= self._max_bytes
+
+    @abstractmethod
+    def dispatch(self) -> None:
+        """Set idle workers to the jobs that may start."""
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            self._pending.clear()
+            self._lock.notify_all()
+
+    def finish(self) -> None:
+        self.done.clear()
+
+    def _may_start(self, job: Job) -> bool:
+        return job.urgent or not self.full
+
+    def _note(self, job: Job) -> None:
+        self._held += job.held
+        seconds = job.outcome.seconds if job.outcome else 0.0
+        self.job_s += (seconds - self.job_s) * (0.2 if self.job_s else 1.0)
+        self.done.append(job)
+
+
+class ThreadPool(Pool):
+    def __init__(self, name: str, backend: Backend, limit: int, max_bytes: int) -> None:
+        super().__init__(limit, max_bytes)
+        self._name = name
+        self._backend = backend
+        self._spread = limit  # pinned routes keep their worker when the limit changes
+        self._busy_keys: set[Hashable] = set()
+        self._last_keys: dict[int, Hashable] = {}
+
+    def dispatch(self) -> None:
+        with self._lock:
+            if self._stopped or not self._pending:
+                return
+            wanted = self.limit if self._backend.sticky else min(self.limit, self._running + len(self._pending))
+            while len(self.threads) < wanted:
+                worker = len(self.threads)
+                name = f"streamflow-{self._name}-{worker}"
+                thread = threading.Thread(target=self._serve, args=(worker,), name=name, daemon=True)
+                thread.start()
+                self.threads.append(thread)
+            if self._running < self.limit:
+                self._lock.notify(len(self.threads) if self._backend.sticky else self.limit - self._running)
+
+    def stop(self) -> None:
+        super().stop()
+        if self._running:
+            self._backend.interrupt()
+
+    def finish(self) -> None:
+        super().finish()
+        self._backend.finish()
+
+    def _serve(self, worker: int) -> None:
+        track = f"{self._name} {worker}"
+        while jobs := self._next_jobs(worker):
+            self._run(worker, jobs, track)
+            del jobs  # an idle worker must not keep a batch's buffer from being used again
+
+    def _next_jobs(self, worker: int) -> list[Job]:
+        with self._lock:
+            while not self._stopped:
+                if self._running < self.limit and (jobs := self._claim(worker)):
+                    self._running += 1
+                    if self._pending and self._running < self.limit:
+                        self._lock.notify(len(self.threads) if self._backend.sticky else 1)
+                    return jobs
+                self._lock.wait()
+        return []
+
+    def _claim(self, worker: int) -> list[Job]:
+        pending = self._pending
+        job = next((job for job in pending if self._may_start(job) and self._suits(job.route, worker)), None)
+        if job is None:
+            return []
+        pending.remove(job)
+        jobs = [job]
+        if job.route is not None:
+            key = self._last_keys[worker] = job.route.key
+            self._busy_keys.add(key)
+            if job.route.merge:
+                jobs += [other for other in pending if other.route is not None and other.route.key == key]
+                for other in jobs[1:]:
+                    pending.remove(other)
+        elif self._backend.call_cost_s and self.job_s and not self.full:
+            company = min(int(10 * self._backend.call_cost_s / self.job_s), len(pending) // self.limit)
+            while len(jobs) <= company and pending[0].route is None:
+                jobs.append(pending.popleft())
+        return jobs
+
+    def _suits(self, route: Route | None, worker: int) -> bool:
+        if route is None:
+            return True
+        if route.key in self._busy_keys:
+            return False
+        if not self._backend.sticky:
+            return True
+        if route.pinned:
+            return hash(route.key) % self._spread == worker
+        return self._last_keys.get(worker) == route.key or route.key not in self._last_keys.values()
+
+    def _run(self, worker: int, jobs: list[Job], track: str) -> None:
+        started = time.monotonic()
+        tasks = [job.task for job in jobs]
+        try:
+            outcomes: Outcomes = self._backend.run(worker, tasks)
+        except BaseException as error:
+            outcomes = failure(error, tasks)
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            if outcome is not None:
+                _settle_safely(job, outcome, started, track)
+                started += outcome.seconds
+        with self._lock:
+            self._running -= 1
+            if (route := jobs[0].route) is not None:
+                self._busy_keys.discard(route.key)
+            if self._stopped:
+                return
+            self._pending.extendleft(job for job in reversed(jobs) if job.outcome is None)
+            for job in jobs:
+                if job.outcome is not None:
+                    self._note(job)
+        self._wake.set()
+
+
+class LoopPool(Pool):
+    """Runs the work on the event loop: coroutines as tasks, and anything else at once."""
+
+    def __init__(self, work: Work, limit: int, max_bytes: int, *, awaited: bool) -> None:
+        super().__init__(limit, max_bytes)
+        self._work = work
+        self._awaited = awaited
+        self._busy_keys: set[Hashable] = set()
+
+    def dispatch(self) -> None:
+        for job in list(self._pending):
+            if self._running >= self.limit or self._stopped:
+                return
+            if not self._may_start(job) or (job.route is not None and job.route.key in self._busy_keys):
+                continue
+            self._pending.remove(job)
+            if self._awaited:
+                self._running += 1
+                if job.route is not None:
+                    self._busy_keys.add(job.route.key)
+                self._tasks.start_soon(self._await, job)
+            else:
+                started = time.monotonic()
+                self._complete(job, perform(self._work, [job.task])[0] or Outcome(), started)
+
+    async def _await(self, job: Job) -> None:
+        started = time.monotonic()
+        try:
+            outcome = Outcome(await self._work.run(job.task))
+        except asyncio.CancelledError as error:
+            if self._tasks.cancel_scope.cancel_called or self._stopped:
+                raise
+            outcome = Outcome(error=RuntimeError("the function was cancelled from within"))
+            outcome.error.__cause__ = error  # type: ignore[union-attr]
+        except (Exception, SystemExit) as error:
+            outcome = Outcome(error=error)
+        outcome.seconds = time.monotonic() - started
+        self._running -= 1
+        if job.route is not None:
+            self._busy_keys.discard(job.route.key)
+        self._complete(job, outcome, started)
+        self.dispatch()
+
+    def _complete(self, job: Job, outcome: Outcome, started: float) -> None:
+        _settle_safely(job, outcome, started, "loop")
+        self._note(job)
+        self._wake.set()
+
+
+def _settle_safely(job: Job, outcome: Outcome, started: float, track: str) -> None:
+    try:
+        job.settle(outcome, started, track)
+    except Exception as error:  # measuring reads attributes of the user's result
+        job.settle(Outcome(error=error), started, track)

@@ -1,0 +1,98 @@
+"""Where a pipeline stands, and the saved form of that."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from streamflow.engine.envelope import Cursor
+from streamflow.engine.plan import Plan
+from streamflow.errors import UsageError
+
+STATE_VERSION = 1
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.epoch = 0
+        self.cursor: Cursor = 0
+        self.begun = False  # an iteration has claimed this epoch, so the next one takes the next
+        self.epoch_was_set = False
+        self.saved_ranks: int | None = None
+
+    @property
+    def next_epoch(self) -> int:
+        return self.epoch + self.begun
+
+    @property
+    def may_roll_over(self) -> bool:
+        """Whether a restored position that turns out to be the end of its epoch leads straight into the next."""
+        return not self.begun and self.cursor != 0 and not self.epoch_was_set
+
+    def begin(self, plan: Plan) -> None:
+        if not self.begun and self.cursor != 0 and self.saved_ranks not in (None, plan.ranks):
+            raise _mismatch("the number of ranks", self.saved_ranks, plan.ranks)
+        if self.begun:
+            self.cursor = 0
+        self.epoch, self.begun, self.epoch_was_set, self.saved_ranks = plan.epoch, True, False, None
+
+    def finish(self) -> None:
+        self.epoch, self.cursor, self.begun = self.epoch + 1, 0, False
+
+    def at_epoch(self, epoch: int) -> "Progress":
+        moved = Progress()
+        moved.epoch, moved.epoch_was_set = epoch, True
+        if not self.begun and epoch == self.epoch:
+            moved.cursor, moved.saved_ranks = self.cursor, self.saved_ranks
+        return moved
+
+    def save(self, plan: Plan) -> dict[str, Any]:
+        _check_resumable(plan)
+        return {
+            "version": STATE_VERSION,
+            "epoch": self.epoch,
+            "position": self.cursor,
+            "ranks": self.saved_ranks or plan.ranks,
+            "stages": plan.identity,
+        }
+
+    @classmethod
+    def restore(cls, state: Mapping[str, Any], plan: Plan) -> "Progress":
+        _check_resumable(plan)
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if isinstance(version, int) and version > STATE_VERSION:
+            raise UsageError(f"the state has format version {version}, so a newer streamflow saved it: upgrade")
+        if version != STATE_VERSION or not _is_whole(state):
+            raise UsageError("this is not a state from Pipeline.state_dict(), or it is damaged")
+        _compare(state["stages"], plan.identity)
+        # One rank may only mean that torch.distributed is not set up yet, so `begin` checks again.
+        if plan.ranks > 1 and state["position"] != 0 and state["ranks"] != plan.ranks:
+            raise _mismatch("the number of ranks", state["ranks"], plan.ranks)
+        progress = cls()
+        progress.epoch, progress.cursor, progress.saved_ranks = state["epoch"], state["position"], state["ranks"]
+        return progress
+
+
+def _check_resumable(plan: Plan) -> None:
+    if plan.unresumable:
+        raise UsageError(f"this pipeline has no position to save or restore: {plan.unresumable}")
+
+
+def _is_whole(state: Mapping[str, Any]) -> bool:
+    numbers, cursor = [state.get("epoch"), state.get("ranks")], state.get("position")
+    while isinstance(cursor, list) and len(cursor) == 3:
+        cursor, *rest = cursor
+        numbers += rest
+    return isinstance(state.get("stages"), Mapping) and all(type(n) is int and n >= 0 for n in [*numbers, cursor])
+
+
+def _compare(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    if set(saved) != set(own):
+        raise _mismatch("the line of stages", list(saved), list(own))
+    for stage, settings in own.items():
+        # Settings that an older release did not save are not compared, so that its states still load.
+        for key, value in saved[stage].items():
+            if settings.get(key) != value:
+                raise _mismatch(f"{key} of {stage}", value, settings.get(key))
+
+
+def _mismatch(what: str, saved: Any, own: Any) -> UsageError:
+    return UsageError(f"the state is from another dataset or configuration: {what} was {saved!r}, and is {own!r} now")

@@ -1,0 +1,110 @@
+"""The consumer's side of a run: a plain iterator over a loop of its own, or an async one on the caller's."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import anyio
+
+from streamflow.engine.run import Run
+from streamflow.engine.session import Session
+from streamflow.engine.signals import Signal, ThreadSignal, in_thread
+
+
+def iterate(session: Session) -> Iterator[Any]:
+    """Yield one epoch. As a generator it claims that epoch only at the first `next`, and cleans up when dropped."""
+    session.end_older_run()
+    again = True
+    while again:
+        progress = session.progress
+        again = progress.may_roll_over
+        run = session.begin()
+        try:
+            readable = run.output.readable = ThreadSignal()
+            run.loop_thread = threading.Thread(target=anyio.run, args=(run.execute,), name="streamflow", daemon=True)
+            run.loop_thread.start()
+            while True:
+                ended = run.output.closed
+                if (envelope := run.poll()) is not None:
+                    # Popped as it is yielded, so that no reference here keeps the item's buffer from being reused.
+                    item = [run.deliver(envelope)]
+                    progress.cursor, again = envelope.end, False
+                    del envelope
+                    yield item.pop()
+                elif ended:
+                    break
+                else:
+                    readable.wait()
+            progress.finish()
+        finally:
+            session.end(run)
+
+
+@contextlib.asynccontextmanager
+async def running(session: Session, run: Run) -> AsyncIterator[Signal]:
+    """Run on the caller's loop, and give the signal that tells of new output."""
+    readable = run.output.readable = Signal()
+    # A task of its own keeps our cancel scopes and exception groups away from the caller's code.
+    task = asyncio.get_running_loop().create_task(run.execute(), name="streamflow")
+    try:
+        yield readable
+    finally:
+        await in_thread(lambda: session.end(run))
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([task], timeout=1.0)
+
+
+@contextlib.asynccontextmanager
+async def open_epoch(session: Session) -> AsyncIterator[AsyncIterator[Any]]:
+    if session.run is not None:
+        await in_thread(session.end_older_run)
+    async with contextlib.AsyncExitStack() as stack:
+        reader = _AsyncReader(session, stack)
+        await reader.begin()
+        try:
+            yield reader
+        finally:
+            reader.ended = True
+
+
+class _AsyncReader:
+    """Not a generator, so that a `wait_for` that gives up on one item does not end the epoch."""
+
+    def __init__(self, session: Session, stack: contextlib.AsyncExitStack) -> None:
+        self.ended = False
+        self._session = session
+        self._stack = stack
+
+    async def begin(self) -> None:
+        self._progress = self._session.progress
+        self._again = self._progress.may_roll_over
+        self._run = self._session.begin()
+        self._readable = await self._stack.enter_async_context(running(self._session, self._run))
+
+    def __aiter__(self) -> "_AsyncReader":
+        return self
+
+    async def __anext__(self) -> Any:
+        while not self.ended:
+            run = self._run
+            ended = run.output.closed
+            try:
+                if (envelope := run.poll()) is not None:
+                    item = run.deliver(envelope)
+                    self._progress.cursor, self._again = envelope.end, False
+                    return item
+            except BaseException:
+                self.ended = True
+                raise
+            if not ended:
+                await self._readable.wait()
+                continue
+            self._progress.finish()
+            if self._again:
+                await self._stack.aclose()
+                await self.begin()
+            else:
+                self.ended = True
+        raise StopAsyncIteration

@@ -1,0 +1,145 @@
+"""One epoch of a pipeline: its tasks, its way out to the consumer, and its end."""
+
+import os
+import threading
+import time
+import warnings
+from typing import Any
+
+import anyio
+
+from streamflow.engine.counters import State
+from streamflow.engine.envelope import ERROR, ROUND, Envelope
+from streamflow.engine.plan import Plan
+from streamflow.engine.segment import cut_into_segments
+from streamflow.engine.signals import Signal
+from streamflow.engine.tuner import tune
+
+_STOP_S = 1.0
+
+
+class Run:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.segments = cut_into_segments(plan)
+        self.output = self.segments[-1].output
+        self.failure: BaseException | None = None  # overtakes the items in the queue
+        self.loop_thread: threading.Thread | None = None  # if the run has a loop of its own
+        self._ledger = plan.ledger
+        self._stop = Signal()
+        self._starting = threading.Lock()
+        self._closing = threading.RLock()
+        self._stopping = self._closed = self._demanded = False
+        self._began = time.monotonic()
+        self._pid = os.getpid()
+        plan.abort = self.abort
+        self._ledger.publish()
+        self._ledger.consumer.enter(State.WORKING)
+
+    async def execute(self) -> None:
+        """Run until `close`. Errors reach the consumer through `poll`, and are never raised here."""
+        try:
+            async with anyio.create_task_group() as tasks:
+                with self._starting:
+                    for segment in self.segments if not self._stopping else ():
+                        segment.begin(tasks)
+                        tasks.start_soon(segment.run)
+                tasks.start_soon(tune, self.segments, self.plan)
+                while not self._stopping:
+                    await self._stop.wait()
+                tasks.cancel_scope.cancel()
+        except BaseExceptionGroup as group:
+            error: BaseException = group
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            self.abort(error)
+        finally:
+            self._enter_stopped()
+
+    def abort(self, error: BaseException) -> None:
+        if self.failure is None and not self._stopping:
+            self.failure = error
+            self.output.readable.set()
+
+    def poll(self) -> Envelope | None:
+        """Return the consumer's next envelope, or None if there is none yet, or will be no more."""
+        while self._ledger.warnings:
+            warnings.warn(self._ledger.warnings.popleft(), stacklevel=4)
+        if self.failure is not None:
+            raise self.failure
+        while True:
+            if self.plan.on_demand and not self._demanded:
+                self._demanded = True
+                self.segments[0].head.demand()
+            if not (taken := self.output.take(1)):
+                self._ledger.consumer.enter(State.STARVED)
+                return None
+            if taken[0].kind is not ROUND:
+                self._ledger.consumer.enter(State.WORKING)
+                return taken[0]
+            self._demanded = False
+
+    def deliver(self, envelope: Envelope) -> Any:
+        """Count an envelope as delivered and return its value, or raise its error."""
+        if envelope.kind is ERROR:
+            raise envelope.value
+        ledger, now = self._ledger, time.monotonic()
+        if not ledger.items:
+            ledger.startup_s = now - self._began
+        ledger.items += 1
+        ledger.frames += envelope.frames
+        ledger.latency.add(now - envelope.arrival)
+        for hook in self.plan.on_delivery:
+            hook(envelope.value)
+        return envelope.value
+
+    def close(self, reason: BaseException | None = None) -> None:
+        """Stop everything and wait for it, from any thread. A consumer that is still reading gets `reason`."""
+        if os.getpid() != self._pid:
+            return
+        if reason is not None:
+            self.abort(reason)
+        with self._starting:
+            self._stopping = True
+        self._stop.set()
+        with self._closing:
+            if not self._closed:
+                self._closed = True
+                self._tear_down()
+
+    def _tear_down(self) -> None:
+        complete = self.failure is None and self.output.ended
+        heads = [segment.head for segment in self.segments]
+        self._enter_stopped()
+        for head in heads:
+            head.stop()
+        deadline = time.monotonic() + _STOP_S
+        stuck = set()
+        for head in heads:
+            for thread, label in head.threads().items():
+                if not _has_ended(thread, deadline):
+                    stuck.add(f"{label}, in stage {head.stages[0].name!r},")
+        if self.loop_thread is not None and not _has_ended(self.loop_thread, deadline + 0.2):
+            on_loop = [stage.name for stage in self._ledger.stages.values() if stage.executor in ("inline", "async")]
+            stuck.add(f"a function on the event loop, in one of the stages {on_loop},")
+        for segment in self.segments:
+            segment.head.finish()
+            segment.output.clear()
+        if not complete:
+            self.plan.resources.close()
+        for label in sorted(stuck):
+            message = f"{label} has not returned. Its thread is left running, and will not keep Python from exiting."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _enter_stopped(self) -> None:
+        self._ledger.consumer.enter(State.STOPPED)
+        for segment in self.segments:
+            segment.clock.enter(State.STOPPED)
+
+
+def _has_ended(thread: threading.Thread, deadline: float) -> bool:
+    if thread is threading.current_thread():  # the garbage collector can close a run from one of its own threads
+        return True
+    if thread.is_alive():
+        thread.join(max(0.0, deadline - time.monotonic()))
+    return not thread.is_alive()

@@ -1,0 +1,134 @@
+"""A segment is one task on the loop: it moves items from its head, through its operators, into its queue."""
+
+import itertools
+import time
+from collections import deque
+
+import anyio.abc
+
+from streamflow.engine.counters import StageCounters, State
+from streamflow.engine.envelope import Envelope
+from streamflow.engine.plan import Plan
+from streamflow.engine.signals import Signal
+from streamflow.engine.steps import Head, Operator, Relay
+
+_TURN_S = 1e-3  # then other tasks on the loop get theirs
+_MAX_CHUNK = 128
+_HEAVY_BYTES = 2**20
+
+
+class Segment:
+    def __init__(self, head: Head, operators: list[Operator], plan: Plan) -> None:
+        self.head = head
+        self.operators = operators
+        self.output = plan.make_queue()
+        self.wake = self.output.writable = Signal()
+        self.stages: list[StageCounters] = head.stages + [step.stage for step in operators if step.stage]
+        self.clock = self.stages[0].clock
+        self._ledger = plan.ledger
+        self._pending: deque[Envelope] = deque()  # made, but the queue is full
+        self._gathers = max((step.gathers for step in operators), default=1)
+        self._chunk_size = 1
+        self._flushed = False
+
+    async def run(self) -> None:
+        while not self.output.closed:
+            self._advance()
+            if not self.output.closed:
+                deadline = self._deadline() if self.clock.state is not State.BLOCKED else None
+                await self.wake.wait(None if deadline is None else max(0.0, deadline - time.monotonic()))
+
+    def begin(self, tasks: anyio.abc.TaskGroup) -> None:
+        for stage in self.stages:
+            stage.segment, stage.clock, stage.queue = self.stages[0].name, self.clock, self.output
+        self.clock.resize(self.head.workers)
+        self.clock.enter(State.WORKING)
+        self.head.start(self.wake, tasks)
+
+    def _advance(self) -> None:
+        head, output, pending = self.head, self.output, self._pending
+        turn_ends = time.monotonic() + _TURN_S
+        while True:
+            head.pump()
+            if pending:
+                output.put(pending)
+            if self._flushed and not pending:
+                output.close()
+                return self.clock.enter(State.FINISHED)
+            if pending or not (room := output.room()):
+                if not pending and head.ended and self._gathers == 1 and not self._flushed:
+                    self._flush(every=True)
+                    continue
+                return self.clock.enter(State.BLOCKED)
+            start = time.monotonic()
+            if start > turn_ends:
+                self.clock.enter(State.WORKING)
+                return self.wake.set()
+            if chunk := head.take(min(self._chunk_size, room * self._gathers)):
+                self._move(chunk, start)
+            elif head.ended:
+                self._flush(every=True)
+            elif not self._flush(every=False):
+                return self.clock.enter(State.STARVED if head.starved else State.WORKING)
+
+    def _move(self, chunk: list[Envelope], start: float) -> None:
+        heavy = chunk[-1].nbytes > _HEAVY_BYTES
+        if self.operators:
+            self.clock.enter(State.WORKING)
+            chunk = self._push(chunk, self.operators)
+        self._pending.extend(chunk)
+        # Small, quick items travel in chunks, which spreads the cost of each step over many.
+        if heavy or (chunk and chunk[-1].nbytes > _HEAVY_BYTES) or self._ledger.tracer:
+            self._chunk_size = 1
+        elif time.monotonic() - start < _TURN_S / 2:
+            self._chunk_size = min(_MAX_CHUNK, 2 * self._chunk_size)
+        else:
+            self._chunk_size = max(1, self._chunk_size // 2)
+
+    def _push(self, chunk: list[Envelope], operators: list[Operator]) -> list[Envelope]:
+        for operator in operators:
+            if not chunk:
+                break
+            start = time.monotonic()
+            chunk = operator.push(chunk)
+            self._count(operator, chunk, start)
+        return chunk
+
+    def _flush(self, *, every: bool) -> bool:
+        """Flush every operator, or those whose deadline has passed. Return whether there were any."""
+        flushed = False
+        for number, operator in enumerate(self.operators):
+            start = time.monotonic()
+            if every or (operator.deadline is not None and operator.deadline <= start):
+                self._count(operator, chunk := operator.flush(), start)
+                self._pending.extend(self._push(chunk, self.operators[number + 1 :]))
+                flushed = True
+        self._flushed = every
+        return flushed
+
+    def _count(self, operator: Operator, chunk: list[Envelope], start: float) -> None:
+        if operator.stage is not None:
+            operator.stage.count(chunk, seconds := time.monotonic() - start)
+            if chunk and self._ledger.tracer:
+                self._ledger.tracer(operator.stage.name, "loop", start, seconds, chunk[0].start)
+
+    def _deadline(self) -> float | None:
+        deadlines = [self.head.deadline, *(operator.deadline for operator in self.operators)]
+        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+
+
+def cut_into_segments(plan: Plan) -> list[Segment]:
+    """Start a segment at each head, and with fusion off at each stage, and join them by their queues."""
+    groups: list[tuple[Head, list[Operator]]] = []
+    for step in plan.steps:
+        if isinstance(step, Head):
+            groups.append((step, []))
+        elif step.stage is not None and not plan.settings.fuse:
+            groups.append((Relay(), [step]))
+        else:
+            groups[-1][1].append(step)
+    segments = [Segment(head, operators, plan) for head, operators in groups]
+    for before, after in itertools.pairwise(segments):
+        after.head.input = before.output
+        before.output.readable = after.wake
+    return segments

@@ -1,0 +1,119 @@
+"""The two kinds of step that stages compile to. A segment is one head, then any number of operators."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import anyio.abc
+
+from streamflow.engine.counters import StageCounters
+from streamflow.engine.envelope import VALUE, Envelope
+from streamflow.engine.queue import Queue
+from streamflow.engine.signals import Signal
+
+
+class Head(ABC):
+    """Where a segment gets its items: a source, or workers that read the queue before them.
+
+    Its methods run on the loop and never wait, but for `stop`, `threads` and `finish`.
+    """
+
+    input: Queue  # for all but the source
+
+    def __init__(self, *stages: StageCounters) -> None:
+        self.stages = list(stages)
+
+    def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:  # noqa: B027
+        """Begin. Set `wake`, from any thread, whenever `take` may have something new."""
+
+    def pump(self) -> None:  # noqa: B027
+        """Keep the workers fed, even while the segment's queue is full."""
+
+    @abstractmethod
+    def take(self, most: int) -> list[Envelope]:
+        """Return up to `most` items that are ready."""
+
+    @property
+    @abstractmethod
+    def ended(self) -> bool: ...
+
+    @property
+    def starved(self) -> bool:
+        """Whether it would do more with more input."""
+        return False
+
+    @property
+    def deadline(self) -> float | None:
+        """When to call `take` again even without a wake-up, on the `time.monotonic` clock."""
+        return None
+
+    @property
+    def workers(self) -> int:
+        return 1
+
+    def demand(self) -> None:  # noqa: B027
+        """Ask an on-demand source for one round, from any thread. The round ends with a ROUND envelope."""
+
+    def stop(self) -> None:  # noqa: B027
+        """Tell its threads to end, from any thread, without waiting. May come before `start`, or twice."""
+
+    def threads(self) -> dict[threading.Thread, str]:
+        """Return the threads to wait for, each with what it runs."""
+        return {}
+
+    def finish(self) -> None:  # noqa: B027
+        """Let go of everything, once the threads have ended. Runs off the loop."""
+
+
+class Operator(ABC):
+    """A cheap step that runs on the loop as a plain call."""
+
+    deadline: float | None = None  # when to call `flush`, on the `time.monotonic` clock
+    gathers = 1  # how many items make one output
+
+    def __init__(self, stage: StageCounters | None) -> None:
+        self.stage = stage
+
+    @abstractmethod
+    def push(self, chunk: list[Envelope]) -> list[Envelope]: ...
+
+    def flush(self) -> list[Envelope]:
+        """Give up what it holds: the input has ended, or the deadline has passed."""
+        return []
+
+
+class Apply(Operator):
+    """Replaces each value by what a function makes of it."""
+
+    stage: StageCounters
+
+    def __init__(self, stage: StageCounters, function: Callable[[Any], Any]) -> None:
+        super().__init__(stage)
+        self._function = function
+
+    def push(self, chunk: list[Envelope]) -> list[Envelope]:
+        function = self._function
+        for envelope in chunk:
+            if envelope.kind is VALUE:
+                try:
+                    envelope.carry(function(envelope.value))
+                except (Exception, SystemExit) as error:
+                    self.stage.errors += 1
+                    envelope.fail(error, self.stage.name)
+        return chunk
+
+
+class Relay(Head):
+    """Hands on its input, so that an operator can have a segment of its own."""
+
+    def take(self, most: int) -> list[Envelope]:
+        return self.input.take(most)
+
+    @property
+    def ended(self) -> bool:
+        return self.input.ended
+
+    @property
+    def starved(self) -> bool:
+        return True

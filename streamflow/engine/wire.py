@@ -1,0 +1,122 @@
+"""Pickling between a pipeline and its worker processes, with large arrays passed by reference."""
+
+import contextlib
+import functools
+import io
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamflow.engine.buffers import Lease, lease_of
+from streamflow.errors import StreamflowError
+from streamflow.items import as_tensor
+
+_SHARED_FROM_BYTES = 32 * 1024
+
+
+class RemoteTraceback(Exception):
+    """The traceback of an error in a worker process, shown as that error's cause."""
+
+
+class Pickler(pickle.Pickler):
+    """`adopt` says whether the other side can see a lease. Other large arrays move into new ones, from `lease`."""
+
+    def __init__(self, adopt: Callable[[Lease], bool], lease: Callable[[int], Lease]) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+        self._adopt = adopt
+        self._lease = lease
+
+    def dumps(self, value: Any) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+    def reducer_override(self, item: Any) -> Any:
+        kind = type(item)
+        if kind is np.ndarray and not item.dtype.hasobject:
+            return self._by_reference(item)
+        if kind.__name__ == "Tensor" and kind.__module__ == "torch":
+            with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no such tensor
+                return as_tensor, (item.numpy(),)
+        return NotImplemented
+
+    def _by_reference(self, array: NDArray[Any]) -> Any:
+        lease = lease_of(array)
+        if lease is None or not self._adopt(lease):
+            if array.nbytes < _SHARED_FROM_BYTES:
+                return NotImplemented
+            lease = self._lease(array.nbytes)
+            source, array = array, np.ndarray(array.shape, array.dtype, np.asarray(lease))
+            np.copyto(array, source)
+        memory, offset = lease.block
+        start = array.ctypes.data - memory.ctypes.data
+        return _shared_array, (offset, memory.size, array.shape, array.dtype, start, array.strides)
+
+
+class Unpickler(pickle.Unpickler):
+    """`find` gives the lease at an offset, of a size. `load_main` makes the user's script `__main__`."""
+
+    def __init__(self, data: bytes, find: Callable[[int, int], Lease], load_main: Callable[[], None]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._find = find
+        self._load_main = load_main
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "_shared_array" and module == __name__:
+            # Not a bound method: the memo would tie a cycle, and hold the leases until the next collection.
+            return functools.partial(_shared_array, self._find)
+        if module in ("__main__", "__mp_main__"):
+            self._load_main()
+            module = "__main__"
+        return super().find_class(module, name)
+
+
+class PackedError:
+    """Unpickles as the error itself, with its traceback as the cause."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._text = "".join(traceback.format_exception(error))
+        self._error: Any = error
+        for candidate in (error, _WithoutInit(error)):
+            try:
+                if str(pickle.loads(pickle.dumps(candidate))) == str(error):
+                    self._error = candidate
+                    return
+            except Exception:
+                continue
+        self._error = StreamflowError(f"{type(error).__name__}: {error}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _with_traceback, (self._error, self._text)
+
+
+class _WithoutInit:
+    """Pickles an exception whose constructor doesn't take its own `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild_error, (type(self._error), self._error.args, vars(self._error))
+
+
+def _rebuild_error(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(state)
+    return error
+
+
+def _with_traceback(error: BaseException, text: str) -> BaseException:
+    error.__cause__ = RemoteTraceback(f"in the worker process:\n{text.rstrip()}")
+    return error
+
+
+def _shared_array(
+    find: Callable[[int, int], Lease], offset: int, size: int, shape: Any, dtype: Any, start: int, strides: Any
+) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, np.asarray(find(offset, size)), start, strides)

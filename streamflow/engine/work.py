@@ -1,0 +1,81 @@
+"""What a worker is given, what it does, and what it hands back."""
+
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from streamflow.errors import WorkerError
+
+
+class Task(NamedTuple):
+    value: Any
+    seed: str = ""
+    out: Any = None  # the row of a batch to write the result into
+    lane: Any = None
+
+
+@dataclass(slots=True)
+class Outcome:
+    value: Any = None
+    error: BaseException | None = None
+    skipped: tuple[str, str] | None = None  # what was skipped, and why
+    shares: dict[str, float] | None = None  # the seconds that belong to fused stages
+    tallies: dict[str, float] | None = None
+    warnings: list[tuple[str, Warning]] | None = None  # each is shown once for its subject
+    failed_stage: str | None = None  # if the error is a fused stage's
+    seconds: float = 0.0
+    cpu_s: float = 0.0
+
+
+# None puts a task off to a later call. The first task of a call is never put off.
+Outcomes = list[Outcome | None]
+
+
+class Work(ABC):
+    """The part of a stage that runs in workers. Threads share one instance; processes get copies."""
+
+    label = "a built-in function"  # named when it gets stuck
+    random = False  # wants `Task.seed`
+    stateful = False  # wants `Task.lane`, and the items of a lane one at a time
+
+    @abstractmethod
+    def run(self, task: Task) -> Any: ...
+
+    def run_many(self, tasks: list[Task]) -> Outcomes:
+        outcomes: Outcomes = []
+        for task in tasks:
+            try:
+                outcomes.append(Outcome(self.run(task)))
+            except BaseException as error:
+                outcomes.append(Outcome(error=error))
+        return outcomes
+
+    def after_crash(self, task: Task, error: WorkerError) -> Outcome | None:
+        """Return what stands in for a task that kills its process, or None if that ends the run."""
+        return None
+
+    def interrupt(self) -> None:  # noqa: B027
+        """Ask running calls to end early. Called from another thread."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what the run held open."""
+
+
+def perform(work: Work, tasks: list[Task]) -> Outcomes:
+    """Run `tasks` in this thread, and time them."""
+    start, cpu_start = time.monotonic(), time.thread_time()
+    try:
+        outcomes = work.run_many(tasks)
+    except BaseException as error:
+        outcomes = failure(error, tasks)
+    done = [outcome for outcome in outcomes if outcome is not None]
+    seconds, cpu_s = (time.monotonic() - start) / len(done), (time.thread_time() - cpu_start) / len(done)
+    for outcome in done:
+        outcome.seconds, outcome.cpu_s = seconds, cpu_s
+    return outcomes
+
+
+def failure(error: BaseException, tasks: list[Task]) -> Outcomes:
+    """Blame the first task of a call that failed as a whole, and put the others off."""
+    return [Outcome(error=error), *[None] * (len(tasks) - 1)]

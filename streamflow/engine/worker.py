@@ -1,0 +1,117 @@
+"""The program of a worker process."""
+
+import mmap
+import multiprocessing.spawn
+import os
+import signal
+import sys
+import threading
+import time
+import weakref
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from streamflow.engine import guard, wire
+from streamflow.engine.buffers import Block, Lease
+from streamflow.engine.work import Outcome, Outcomes, Work, perform
+from streamflow.errors import UsageError
+
+_PARENT_CHECK_S = 0.2
+
+
+def main() -> None:
+    connection, memory, size, parent = (int(argument) for argument in sys.argv[1:])
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.set_inheritable(connection, False)  # or a child of the user's function would hide this worker's death
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    shared = mmap.mmap(memory, size)
+    os.close(memory)
+    try:
+        Worker(Connection(connection), shared).serve()
+    except (EOFError, ConnectionError):
+        return
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_PARENT_CHECK_S)
+    os.killpg(0, signal.SIGKILL)  # its own group, with whatever the user's function started
+
+
+class Worker:
+    def __init__(self, connection: Connection, shared: mmap.mmap) -> None:
+        self._connection = connection
+        self._memory = np.frombuffer(shared, np.uint8)
+        self._leases: weakref.WeakValueDictionary[int, Lease] = weakref.WeakValueDictionary()
+        self._work: Work | None = None
+        self._script: dict[str, str] | None = None
+        self._script_loaded = False
+
+    def serve(self) -> None:
+        while True:
+            match self._connection.recv():
+                case ("prepare", surroundings, self._script):
+                    multiprocessing.spawn.prepare(surroundings)
+                case ("run", work, tasks):
+                    reply = self._run(work, tasks)
+                    # The parent must not reuse the blocks that the user's function has kept a view of.
+                    self._connection.send(("done", reply, list(self._leases)))
+                case ("finish",) if self._work is not None:
+                    self._work.close()
+                    self._work = None
+
+    def _run(self, work: bytes | None, tasks: bytes) -> bytes:
+        try:
+            if work is not None:
+                self._work = self._load(work)
+            assert self._work is not None
+            outcomes = perform(self._work, self._load(tasks))
+        except BaseException as error:
+            return self._dump(wire.PackedError(error))
+        finally:
+            sys.stdout.flush()
+        try:
+            return self._dump_outcomes(outcomes)
+        except Exception:
+            return self._dump_outcomes([outcome and self._picklable(outcome) for outcome in outcomes])
+
+    def _picklable(self, outcome: Outcome) -> Outcome:
+        try:
+            self._dump(outcome.value)
+        except Exception as error:
+            return Outcome(error=UsageError(f"the result can't be pickled to leave the worker process: {error}"))
+        return outcome
+
+    def _dump_outcomes(self, outcomes: Outcomes) -> bytes:
+        for outcome in outcomes:
+            if outcome is not None and isinstance(outcome.error, BaseException):
+                outcome.error = wire.PackedError(outcome.error)  # type: ignore[assignment]
+        return self._dump(outcomes)
+
+    def _dump(self, value: Any) -> bytes:
+        return wire.Pickler(lambda lease: self._leases.get(lease.block.offset) is lease, self._ask).dumps(value)
+
+    def _load(self, data: bytes) -> Any:
+        return wire.Unpickler(data, self._find, self._load_script).load()
+
+    def _ask(self, nbytes: int) -> Lease:
+        self._connection.send(("lease", nbytes))
+        return self._find(*self._connection.recv())
+
+    def _find(self, offset: int, size: int) -> Lease:
+        return self._leases.setdefault(offset, Lease(Block(self._memory[offset : offset + size], offset), None))
+
+    def _load_script(self) -> None:
+        """Import the user's script, but only when a function or class of it is needed: it may well import torch."""
+        if self._script_loaded:
+            return
+        if self._script is None:
+            raise UsageError(
+                "a function or class that was defined in a notebook or at the prompt can't be pickled for a worker "
+                'process. Move it into a module, or use executor="thread".'
+            )
+        with guard.importing_script():
+            multiprocessing.spawn.prepare(self._script)
+        self._script_loaded = True
