@@ -4,94 +4,118 @@ import functools
 import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.bench.delivery import Evidence
-from streamflow.video import Video
+from streamflow.video import Video, load_opencv
 
-THUMBNAIL = 64
+_THUMBNAIL = 64
 _BLOCK = 16
 _NEIGHBOURS = 2
-_LUMA = np.float32([[0.299], [0.587], [0.114]])
-# All distances are root mean squares between thumbnails, in levels of 255.
-_FURTHEST = 14.0  # a scaler that aliases, with the wrong colour matrix, stays under this
+_LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
+_MOST_SHIFT = 0.75  # pixels by which a scaler may move the picture: nearest-neighbour ones move it by half
 _CLEARLY_CLOSER = 0.6
+# These are root mean squares between thumbnails, in levels of 255.
+_FURTHEST = 14.0  # a scaler that aliases, with the wrong colour matrix, stays under this
 _COLOUR_BIAS = 2.0  # converters round differently, which in a fade looks like a neighbouring frame
-_MOTION = 0.3
+_NOISE = 0.5
 
-Pixels = NDArray[np.float32]
+Pixels = NDArray[Any]
 
 
 class Reference:
     """Thumbnails of the true frames, decoded when they are first needed."""
 
     def __init__(self, origins: Mapping[str, str]) -> None:
-        self.origins = dict(origins)  # each path, and the file that it is a copy of
+        self._origins = origins  # each path, and the file that it is a copy of
         self._block = functools.lru_cache(maxsize=1024)(self._decode_block)
-        self._video = functools.lru_cache(maxsize=8)(Video)
+        self._open = functools.lru_cache(maxsize=8)(Video)
 
-    def around(self, path: str, index: int) -> dict[int, NDArray[np.uint8]]:
-        """Return the frame and its neighbours, by number."""
-        origin = self.origins.get(path, path)
-        numbers = range(max(0, index - _NEIGHBOURS), min(len(self._video(origin)), index + _NEIGHBOURS + 1))
-        return {number: self._block(origin, number // _BLOCK)[number % _BLOCK] for number in numbers}
+    def video(self, path: str) -> Video:
+        return self._open(self._origins.get(path, path))
 
-    def _decode_block(self, path: str, block: int) -> list[NDArray[np.uint8]]:
-        video = self._video(path)
+    def frame(self, path: str, index: int) -> Pixels:
+        return self._block(self._origins.get(path, path), index // _BLOCK)[index % _BLOCK].astype(np.float32)
+
+    def _decode_block(self, path: str, block: int) -> list[Pixels]:
+        video = self._open(path)
         frames = video.read(range(block * _BLOCK, min(len(video), (block + 1) * _BLOCK)))
-        return [_shrink(frame, THUMBNAIL).astype(np.uint8, copy=False) for frame in frames]
+        return [_shrink(frame, _THUMBNAIL) for frame in frames]
 
 
 def first_wrong_frame(evidence: Path, reference: Reference) -> str | None:
     """Return what is wrong with the first frame in the file that isn't the one that it should be."""
     for clip in _read(evidence):
-        for place, (index, frame) in enumerate(zip(clip.indices, clip.frames, strict=True)):
-            near = reference.around(clip.path, index)
-            fault = _fault(frame, index, near)
-            if not fault and place and np.array_equal(frame, clip.frames[place - 1]):
-                before = clip.indices[place - 1]
-                if _distance(np.float32(near[index]), np.float32(reference.around(clip.path, before)[before])) > 1:
-                    fault = "a repeat of the frame before"
+        for place, index in enumerate(clip.indices):
+            fault = frame_fault(clip.frames[place], clip.path, index, reference)
+            if not fault and place and np.array_equal(clip.frames[place], clip.frames[place - 1]):
+                now, before = (reference.frame(clip.path, number) for number in (index, clip.indices[place - 1]))
+                fault = "a repeat of the frame before" if _size(now - before) > _NOISE else None
             if fault:
                 return f"batch {clip.batch} has {fault} in place of frame {index} of {Path(clip.path).name}"
     return None
 
 
-def _fault(frame: NDArray[np.uint8], index: int, near: Mapping[int, NDArray[np.uint8]]) -> str | None:
-    side = max(1, min(THUMBNAIL, min(frame.shape[:2]) // 2))
-    seen = _shrink(np.float32(frame), side).reshape(side * side, -1)
-    colours = {number: _shrink(np.float32(true), side).reshape(-1, 3) for number, true in near.items()}
-    plain = {number: _distance(seen, rgb @ _LUMA if seen.shape[1] == 1 else rgb) for number, rgb in colours.items()}
-    for number in sorted(near, key=plain.__getitem__)[:2]:
-        if number == index or plain[number] > _FURTHEST:
-            continue
-        if plain[number] < min(_CLEARLY_CLOSER * plain[index], plain[index] - _COLOUR_BIAS):
-            return f"frame {number}"
-        # What is left once the colours are fitted is the position of things, where small motion shows.
-        other, own = _unexplained(seen, colours[number]), _unexplained(seen, colours[index])
-        if own > _MOTION and other < _CLEARLY_CLOSER * own:
-            return f"frame {number}"
-    if plain[index] > _FURTHEST:
+def frame_fault(frame: Pixels, path: str, index: int, reference: Reference) -> str | None:
+    """Return what `frame` shows, if that isn't frame `index` of the video."""
+    video = reference.video(path)
+    side = max(2, min(_THUMBNAIL, min(frame.shape[:2]) // 2))
+    coarsest = np.minimum(frame.shape[:2], (video.height, video.width))
+    seen = _shrink(frame.astype(np.float32), side)
+    numbers = range(max(0, index - _NEIGHBOURS), min(len(video), index + _NEIGHBOURS + 1))
+    colours = {number: _shrink(reference.frame(path, number), side) for number in numbers}
+    true = {number: rgb @ _LUMA if seen.shape[2] == 1 else rgb for number, rgb in colours.items()}
+    distance = {number: _size(seen - true[number]) for number in numbers}
+
+    def misfit(number: int) -> tuple[float, float]:
+        """Return the distance once a scaler's shift is allowed for, and once other colours are too."""
+        left = _without_shift(seen - true[number], true[number], _MOST_SHIFT * side / coarsest)
+        return _size(left), _size(_without_colours(left, colours[number]))
+
+    nearest = min(numbers, key=lambda number: (distance[number], number != index))
+    if distance[nearest] > _FURTHEST * (_THUMBNAIL / side) ** 0.5:  # fewer pixels average out less aliasing
         return "another picture"
-    if seen.shape[1] == 3 and _distance(seen[:, ::-1], colours[index]) < plain[index] / 2 - 1:
+    if nearest != index:
+        (own, own_shapes), (other, other_shapes) = misfit(index), misfit(nearest)
+        if other < min(_CLEARLY_CLOSER * own, own - _COLOUR_BIAS):
+            return f"frame {nearest}"
+        if own_shapes > _NOISE and other_shapes < _CLEARLY_CLOSER * own_shapes:
+            return f"frame {nearest}"
+    if _size(seen[..., ::-1] - true[index]) < distance[index] / 2 - 1:
         return "BGR"
     return None
 
 
-def _unexplained(seen: Pixels, colours: Pixels) -> float:
-    basis, target = np.float64(colours - colours.mean(axis=0)), np.float64(seen - seen.mean(axis=0))
-    return _distance(target, basis @ np.linalg.solve(basis.T @ basis + np.eye(3), basis.T @ target))
+def _without_shift(error: Pixels, true: Pixels, most: Pixels) -> Pixels:
+    """Take out of `error` what a small move of each edge of the picture explains."""
+    down, across = np.gradient(true, axis=(0, 1))
+    ramp = np.linspace(0, 1, len(true), dtype=np.float32)[:, None]
+    basis = np.stack([down * ramp[:, None], down * ramp[::-1, None], across * ramp, across * ramp[::-1]]).reshape(4, -1)
+    moves = _fit(basis.T, error.reshape(-1)).clip(-most.repeat(2), most.repeat(2))
+    return np.asarray(error - (moves @ basis).reshape(error.shape))
 
 
-def _distance(these: Pixels, those: Pixels) -> float:
-    return float(np.sqrt(np.mean(np.square(these - those))))
+def _without_colours(error: Pixels, colours: Pixels) -> Pixels:
+    """Take out of `error` what another colour matrix or range explains."""
+    basis, target = ((pixels - pixels.mean(axis=(0, 1))).reshape(len(error) ** 2, -1) for pixels in (colours, error))
+    return np.asarray(target - basis @ _fit(basis, target))
 
 
-def _shrink(frame: NDArray[np.generic], side: int) -> NDArray[np.generic]:
-    return cv2.resize(frame, (side, side), interpolation=cv2.INTER_AREA)
+def _fit(basis: Pixels, target: Pixels) -> Pixels:
+    basis = basis.astype(np.float64)
+    return np.linalg.solve(basis.T @ basis + np.eye(basis.shape[1]), basis.T @ target)
+
+
+def _size(difference: Pixels) -> float:
+    return float(np.sqrt(np.mean(np.square(difference))))
+
+
+def _shrink(frame: Pixels, side: int) -> Pixels:
+    cv2 = load_opencv()
+    return np.atleast_3d(cv2.resize(frame, (side, side), interpolation=cv2.INTER_AREA))
 
 
 def _read(evidence: Path) -> Iterator[Evidence]:

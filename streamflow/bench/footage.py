@@ -153,7 +153,7 @@ def reencode(path: str, recipe: Recipe) -> str:
                 raise VideoError(path, f"--trim leaves no frame of its {video.duration:.1f} s")
             if recipe.length:
                 numbers = np.resize(numbers, max(1, round(recipe.length * video.rate)))
-            pictures = (video.read([number])[0] for number in numbers)
+            pictures = (video.read([number])[0] for number in numbers.tolist())
             size = recipe.scale or (video.width, video.height)
             _encode(target, pictures, len(numbers), size, video.rate, recipe)
 

@@ -89,7 +89,8 @@ def spdl_threads(workload: ItemWorkload) -> Iterator[Any]:
     from spdl.pipeline import PipelineBuilder
 
     dataset = DATASETS[workload.item](workload)
-    builder: Any = PipelineBuilder().add_source(range(workload.count))
+    builder: Any = PipelineBuilder()
+    builder = builder.add_source(range(workload.count))
     in_order: dict[str, Any] = {"concurrency": workload.workers, "output_order": "input"}
     if isinstance(dataset, ManyAtOnce):
         builder = builder.aggregate(workload.batch_size).pipe(dataset.__getitems__, **in_order)

@@ -31,7 +31,8 @@ def facts(results: Results) -> dict[str, str]:
         copies = f", copied to make {source['files']} files" * (source["files"] > source["videos"])
         lines["Input"] = (
             f"{source['origin']}. {_count(source['videos'], 'video')} with {source['frames']:,} frames{copies}:"
-            f" {kinds}. {source['megabits_per_second']:g} Mbit/s, a keyframe every {source['keyframe_spacing']:.0f} frames"
+            f" {kinds}. {source['megabits_per_second']:g} Mbit/s,"
+            f" a keyframe every {source['keyframe_spacing']:.0f} frames"
         )
     lines["Method"] = (
         f"{_count(settings['repeats'], 'run')} of at least {settings['seconds']:g} s for each row, in turns, each"

@@ -1,0 +1,55 @@
+import av
+import numpy as np
+import pytest
+
+from streamflow.bench.check import Reference, frame_fault
+from streamflow.bench.footage import Recipe, gather
+from streamflow.video import Video, load_opencv
+
+cv2 = load_opencv()
+
+
+def swscale(**options):
+    def scale(picture):
+        planes = av.VideoFrame.from_ndarray(picture).reformat(format="yuv420p")
+        return np.atleast_3d(planes.reformat(224, 224, **{"format": "rgb24", **options}).to_ndarray())
+
+    return scale
+
+
+SCALERS = {
+    "bilinear": lambda picture: cv2.resize(picture, (224, 224)),
+    "nearest": lambda picture: cv2.resize(picture, (224, 224), interpolation=cv2.INTER_NEAREST),
+    "enlarging": lambda picture: cv2.resize(picture, (800, 500), interpolation=cv2.INTER_NEAREST),
+    "fast bilinear": swscale(interpolation="FAST_BILINEAR"),
+    "another matrix": swscale(src_colorspace="ITU709"),
+    "gray": swscale(format="gray"),
+}
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    sources, _ = gather([], Recipe(length=0.5, scale=(480, 270)), 1, tmp_path_factory.mktemp("scratch"))
+    with Video(sources[0].path) as video:
+        return sources[0].path, video.read(range(len(video))), Reference({})
+
+
+@pytest.mark.parametrize("scaler", SCALERS)
+def test_there_is_room_for_another_scaler_and_none_for_the_next_frame(sample, scaler):
+    path, pictures, reference = sample
+    for index, picture in enumerate(pictures[:-1]):
+        assert frame_fault(SCALERS[scaler](picture), path, index, reference) is None
+        assert frame_fault(SCALERS[scaler](picture), path, index + 1, reference) == f"frame {index}"
+
+
+def test_swapped_channels_and_black_frames_are_wrong(sample):
+    path, pictures, reference = sample
+    assert frame_fault(pictures[3][..., ::-1], path, 3, reference)
+    assert frame_fault(pictures[3] * 0, path, 3, reference) == "another picture"
+
+
+@pytest.mark.parametrize("scaler", SCALERS)
+def test_a_scalers_shift_in_a_slow_real_pan_is_not_taken_for_another_frame(shared_videos, scaler):
+    path, reference = str(shared_videos / "real/bikes.mp4"), Reference({})
+    for index, picture in enumerate(reference.video(path).read(range(213, 219)), 213):
+        assert frame_fault(SCALERS[scaler](picture), path, index, reference) is None

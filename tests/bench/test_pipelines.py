@@ -1,0 +1,96 @@
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from streamflow.bench.loaders import BASELINES, OURS, find_loaders, packaged_folder
+from streamflow.errors import UsageError
+from tests.bench.racing import SMALL, bench, make_videos
+
+FILES = sorted(file.stem for file in packaged_folder().glob("*.py"))
+WORKLOADS = ["streams", "sequences", "clips", "slowfast"]
+ALL = ["--workload", ",".join(WORKLOADS), *SMALL]
+# TorchCodec and SPDL also need the system's FFmpeg libraries.
+OPTIONAL = {"dali": "nvidia.dali", "decord2": "decord", "spdl": "spdl", "torchcodec": "torchcodec"}
+
+
+def skip_if_absent(name):
+    package = OPTIONAL.get(name)
+    if package and not (importlib.util.find_spec(package.split(".")[0]) and importlib.util.find_spec(package)):
+        pytest.skip(f"{package} is not installed")
+
+
+@pytest.fixture(scope="module")
+def everything(tmp_path_factory, videos):
+    folder = tmp_path_factory.mktemp("everything")
+    return bench(folder, "pipelines/", "--videos", videos, *ALL, "--opt-in", "keyframe,prepare,cache")
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("name", FILES)
+def test_every_file_delivers_the_right_frames_on_every_workload(everything, name):
+    skip_if_absent(name)
+    outcomes = {row.workload: row.counts or row.problem for row in everything.results.rows if row.loader == name}
+    assert outcomes == dict.fromkeys(WORKLOADS, True)
+    assert everything.status == 0
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(("name", "cost"), [("keyframe", "places in a video"), ("prepared", "PSNR"), ("cached", "MiB")])
+def test_opt_in_rows_stand_apart_with_their_cost(everything, name, cost):
+    row = everything.row(f"threads, {name}")
+    assert row.counts, row.problem
+    assert not row.races
+    assert cost in row.note
+    assert everything.printed.index("clips, opt-in") < everything.printed.index(f"threads, {name}")
+
+
+@pytest.mark.timeout(300)
+def test_the_report_says_what_dali_really_did(everything):
+    skip_if_absent("dali")
+    assert "PyAV decodes" in everything.row("dali", "streams").note
+    assert "tells nothing of NVDEC" in everything.printed
+
+
+def test_dali_reads_vp9_with_its_own_decoder(tmp_path):
+    skip_if_absent("dali")
+    folder = make_videos(tmp_path / "vp9", "webm", codec="libvpx-vp9")
+    run = bench(tmp_path, "dali", "--no-baselines", "--videos", folder, *SMALL, "--workload", "streams,sequences,clips")
+    rows = [row for row in run.results.rows if row.loader == "dali"]
+    assert [row.counts or row.problem for row in rows] == [True] * 3
+    assert all("its own CPU decoder" in row.note for row in rows)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_every_file_delivers_the_right_frames_on_a_gpu(tmp_path):
+    folder = make_videos(tmp_path / "videos", size=(288, 352))  # NVDEC refuses tiny pictures
+    run = bench(tmp_path, "pipelines/", "--videos", folder, *ALL, "--device", "cuda")
+    assert run.status == 0, run.printed
+
+
+@pytest.mark.parametrize("name", sorted(set(FILES) - set(OURS)))
+def test_peers_use_none_of_our_code(name):
+    assert not re.search(r"(import|from) streamflow", (packaged_folder() / f"{name}.py").read_text())
+
+
+@pytest.mark.parametrize("name", ["dali", "dali.py", "pipelines/dali.py"])
+def test_packaged_files_are_found_from_any_folder(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    loaders = find_loaders([name], baselines=True)
+    assert [(loader.name, Path(loader.place).is_file()) for loader in loaders] == [(one, True) for one in BASELINES]
+    assert [loader.name for loader in find_loaders(["pipelines/"], baselines=True)] == FILES
+
+
+def test_a_users_file_never_takes_a_baselines_name(tmp_path):
+    (tmp_path / "threads.py").touch()
+    mine, *baselines = find_loaders([str(tmp_path / "threads.py")], baselines=True)
+    assert (mine.name, mine.ours) == ("threads (2)", False)
+    assert tuple(loader.name for loader in baselines) == BASELINES
+
+
+def test_an_unknown_name_lists_the_known_ones():
+    with pytest.raises(UsageError, match=r"dail: there is no such file.*dali, decord2"):
+        find_loaders(["dail"], baselines=True)

@@ -1,0 +1,133 @@
+import csv
+import json
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from streamflow.bench.compare import compare
+from streamflow.bench.ratios import ratio_of, t_quantile
+from streamflow.bench.verdict import NO_GPU, verdict
+from tests.bench.racing import bench, results_of, row_of
+
+STEADY = [990, 1000, 1010]
+
+
+def scaled(factor):
+    return [round(rate * factor) for rate in STEADY]
+
+
+def saved(path, results):
+    path.write_text(results.to_json())
+    return path
+
+
+@pytest.mark.parametrize(("freedom", "point"), [(1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042), (1000, 1.962)])
+def test_students_t_matches_the_tables(freedom, point):
+    assert t_quantile(freedom) == pytest.approx(point, abs=0.002)
+
+
+def test_the_interval_holds_the_true_ratio_nineteen_times_in_twenty():
+    chance = np.random.default_rng(0)
+    ratios = [ratio_of(chance.normal(200, 10, 3), chance.normal(100, 3, 3)) for _ in range(400)]
+    assert 0.93 <= np.mean([ratio.low <= 2 <= ratio.high for ratio in ratios]) <= 0.99
+
+
+@pytest.mark.parametrize(
+    ("rates", "words"),
+    [
+        (scaled(1.5), "DALI runs at 1.50× (95% CI 1.47 to 1.53) the speed of other: meaningfully faster."),
+        (scaled(0.8), "meaningfully slower."),
+        (scaled(1.08), ": no meaningful difference."),
+        ([700, 1300, 1900], "no meaningful difference, since the runs vary too much"),
+        ([5000], "no verdict without two runs"),
+    ],
+)
+def test_a_difference_is_meaningful_only_over_ten_percent_and_beyond_the_noise(rates, words):
+    sentences = verdict(results_of(row_of("dali", rates, role="named"), row_of("other", STEADY)))["streams"]
+    assert words in sentences[1]
+
+
+def test_the_verdict_warns_of_dalis_cpu_path_only_without_a_gpu():
+    assert NO_GPU in verdict(results_of(row_of("dali", STEADY)))["streams"]
+    assert NO_GPU not in verdict(results_of(row_of("dali", STEADY), device="cuda:0"))["streams"]
+
+
+def test_each_loader_is_judged_at_its_best_setting_that_was_right():
+    rows = [
+        row_of("dali", scaled(1), setting="workers 1"),
+        row_of("dali", scaled(4), setting="workers 4"),
+        row_of("other", scaled(2), setting="workers 1"),
+        row_of("other", scaled(9), setting="workers 4", status="wrong frames"),
+    ]
+    assert re.match(
+        r"DALI \(workers 4\) runs at 2.00× .* other \(workers 1\)", verdict(results_of(*rows))["streams"][1]
+    )
+
+
+def test_an_opt_in_row_is_never_the_fastest_loader():
+    rows = row_of("threads, cached", scaled(100), role="opt-in", note="much disk"), row_of("peer", STEADY)
+    first, second = verdict(results_of(*rows))["streams"]
+    assert first.startswith("The fastest is peer")
+    assert re.match(r"Opt-in: threads, cached runs at 100×.*much disk", second)
+
+
+@pytest.mark.parametrize(
+    ("new", "status", "words"),
+    [
+        (row_of("threads", scaled(0.7)), 1, "Regression: streams, threads went from 1,000 to 700"),
+        (row_of("threads", scaled(1.3)), 0, "Improvement"),
+        (row_of("threads", scaled(0.95)), 0, "1 of 1 rows did not change"),
+        (row_of("threads", [400, 800, 1200]), 0, "1 of 1 rows did not change"),
+        (row_of("threads", [], status="crashed"), 1, "Regression: streams, threads worked"),
+        (row_of("another", STEADY), 1, "nothing was compared"),
+    ],
+)
+def test_compare_fails_on_a_regression_beyond_the_noise(tmp_path, new, status, words):
+    old = saved(tmp_path / "old.json", results_of(row_of("threads", STEADY)))
+    run = bench(tmp_path, "--load", saved(tmp_path / "new.json", results_of(new)), "--compare", old)
+    assert run.status == status
+    assert words in run.printed
+
+
+def test_compare_says_when_the_machine_differs():
+    old, new = (results_of(row_of("threads", STEADY)) for _ in range(2))
+    new.machine["cores"] = "64"
+    assert "cores was 2" in compare(old, new).lines[0]
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": "other"}', '{"format": "streamflow-bench", "version": 99}'])
+def test_a_file_that_holds_no_results_is_refused_before_anything_runs(tmp_path, text):
+    (tmp_path / "old.json").write_text(text)
+    run = bench(tmp_path, "--compare", tmp_path / "old.json")
+    assert (run.status, run.printed) == (2, "")
+    assert "old.json" in run.errors
+
+
+def test_every_report_is_written_and_a_loaders_name_stays_text(tmp_path):
+    name = "=<script>a|b&"
+    rows = [row_of(loader, STEADY, setting=f"workers {n}") for loader in (name, "threads") for n in (1, 4)]
+    rows += [row_of("limit", scaled(2), role="limit"), row_of("bad", [], status="crashed", problem="<img>\x1b[2J")]
+    rows[-2].numbers["workers"] = 1
+    results = results_of(*rows)
+    run = bench(tmp_path, "--load", saved(tmp_path / "in.json", results), "--out", tmp_path / "out")
+    page, markdown, log = ((tmp_path / f"out/bench.{kind}").read_text() for kind in ("html", "md", "log"))
+
+    assert run.results == results
+    assert json.loads((tmp_path / "results.json").read_text())["version"] == 1
+    with (tmp_path / "out/bench.csv").open() as file:
+        lines = list(csv.DictReader(file))
+    assert [(line["loader"], line["rate"]) for line in lines[:3]] == [(f"'{name}", f"{rate}.0") for rate in STEADY]
+    assert r"| =\<script\>a\|b\& | workers 1 | 1,000 ± 10 | 0.50 |" in markdown
+    assert "Verdict on streams" in log
+    assert "\x1b" not in run.printed
+    assert not re.search(r"<script|<img|src=|href=\"(?!data:)", page)
+    plots = [ElementTree.fromstring(svg).get("aria-label") for svg in re.findall(r"<svg.*?</svg>", page)]
+    assert [title.split(",")[0] for title in plots] == [
+        "streams: frames/s",
+        "Wait for a batch",
+        "One iteration",
+        "Frames/s by workers",
+    ]
+    assert {name, "bare decoding 2,000"} <= set(ElementTree.parse(tmp_path / "out/bench.svg").getroot().itertext())
