@@ -1,1 +1,49 @@
-"""Streaming pipelines from video files and cameras to tensors."""
+"""Asyncio streaming pipelines from video files and cameras to tensors."""
+
+from streamflow.engine.pipeline import Pipeline
+from streamflow.errors import OverloadedError, StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
+from streamflow.items import Batch, Clip
+from streamflow.sources.clips import clips
+from streamflow.sources.items import source
+from streamflow.sources.streams import streams
+from streamflow.stages.batch import batch, unbatch
+from streamflow.stages.decode import cache, decode
+from streamflow.stages.device import to_device
+from streamflow.stages.flat_map import flat_map
+from streamflow.stages.functions import filter, map, stateful
+from streamflow.stages.pixels import crop, flip, resize
+from streamflow.stages.preview import preview
+from streamflow.stages.tensors import model, normalize, pathway
+from streamflow.video import Video
+
+__all__ = [
+    "Batch",
+    "Clip",
+    "OverloadedError",
+    "Pipeline",
+    "StreamflowError",
+    "UsageError",
+    "Video",
+    "VideoError",
+    "VideoWarning",
+    "WorkerError",
+    "batch",
+    "cache",
+    "clips",
+    "crop",
+    "decode",
+    "filter",
+    "flat_map",
+    "flip",
+    "map",
+    "model",
+    "normalize",
+    "pathway",
+    "preview",
+    "resize",
+    "source",
+    "stateful",
+    "streams",
+    "to_device",
+    "unbatch",
+]

@@ -106,6 +106,7 @@ def rebuild_tuple(like: tuple[Any, ...], parts: list[Any]) -> tuple[Any, ...]:
 
 def split_rows(batched: Any, count: int) -> list[Any]:
     """Return the `count` items that a collated value stands for."""
+    rows: list[Any]
     if isinstance(batched, Batch):
         rows = list(batched.clips())
     elif isinstance(batched, Mapping):

@@ -76,7 +76,7 @@ class Call(Head):
 
     def fuse(self, plan: Plan) -> str:
         """Count the stage that is being compiled as part of this call, and return its name."""
-        plan.counters.executor = self.stages[0].executor
+        plan.counters.executor, plan.counters.advice = self.stages[0].executor, self.stages[0].advice
         self.stages.append(plan.counters)
         return plan.counters.name
 
@@ -114,6 +114,10 @@ class Call(Head):
     @property
     def starved(self) -> bool:
         return self._unfinished < self.pool.limit and not len(self.input) and not self.input.closed
+
+    @property
+    def idle(self) -> bool:
+        return not self._unfinished
 
     @property
     def workers(self) -> int:

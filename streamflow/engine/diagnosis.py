@@ -40,8 +40,6 @@ def general_advice(stage: "StageStats", stats: "Stats") -> str:
         return "It has finished no item in this time, so it is very slow or stuck."
     if stage.executor == "inline":
         return 'It runs on the event loop, one item at a time: give it executor="thread" and more workers.'
-    if head is stats.stages[0]:
-        return "The source is slow to give items: let it give only names, and load them in map(workers=...)."
     if holds_the_gil(head, stats):
         return 'It holds the GIL, so more threads will not help: give it executor="process" and more workers.'
     if cores_are_full(stats):

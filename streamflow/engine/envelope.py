@@ -91,8 +91,8 @@ def measure(value: Any, depth: int = 4) -> tuple[int, int]:
     if isinstance(value, Clip | Batch):
         # Reading a mask back from a GPU would wait for the device.
         on_host = isinstance(value.valid, np.ndarray) or getattr(value.valid, "is_cpu", False)
-        frames = np.count_nonzero(np.asarray(value.valid)) if on_host else np.prod(np.shape(value.valid))
-        return int(frames), measure(value.frames)[1] + (measure(value.extras)[1] if value.extras else 0)
+        frames = int(np.count_nonzero(np.asarray(value.valid)) if on_host else np.prod(np.shape(value.valid)))
+        return frames, measure(value.frames)[1] + (measure(value.extras)[1] if value.extras else 0)
     if isinstance(value, bytes | bytearray | str):
         return 0, len(value)
     if isinstance(nbytes := getattr(value, "nbytes", None), int):

@@ -1,35 +1,30 @@
 """Sources made from iterators: in memory, blocking, or async."""
 
 import contextlib
-import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterator
 from typing import Any
 
 import anyio
 import anyio.abc
 
+from streamflow.engine.counters import StageCounters
 from streamflow.engine.envelope import Envelope
 from streamflow.engine.plan import Plan
 from streamflow.engine.signals import Signal, ThreadSignal
 from streamflow.engine.steps import Head
 
 _CLEAN_UP_S = 1.0
-
-
-def wrap(items: Iterable[Any], start: int) -> Iterator[Envelope]:
-    """Put the items from position `start` on into envelopes."""
-    for position, item in enumerate(itertools.islice(items, start, None), start):
-        yield Envelope(item, position, time.monotonic()).carry(item)
+_SLOW_SOURCE = "The source is slow to give items: let it give only names, and load them in map(workers=...)."
 
 
 class MemoryFeed(Head):
     """Reads an iterator that never waits, on the loop."""
 
-    def __init__(self, plan: Plan, read: Callable[[int], list[Envelope]]) -> None:
-        super().__init__(plan.counters)
+    def __init__(self, plan: Plan, read: Callable[[int], list[Envelope]], stage: StageCounters | None = None) -> None:
+        super().__init__(stage or plan.counters)
         self._read = read
         self._ledger = plan.ledger
         self._ended = False
@@ -52,6 +47,7 @@ class _BufferedFeed(Head):
     def __init__(self, plan: Plan, executor: str) -> None:
         super().__init__(plan.counters)
         self.stages[0].executor = executor
+        self.stages[0].advice = lambda stage, stats: _SLOW_SOURCE
         self._ledger = plan.ledger
         self._buffer = plan.make_queue()
         self._position = plan.start
@@ -81,9 +77,12 @@ class _BufferedFeed(Head):
 
 
 class ThreadFeed(_BufferedFeed):
-    """Reads a generator that may block, on a thread of its own, where the generator is also closed."""
+    """Reads a generator that may block, on a thread of its own, where the generator is also closed.
 
-    def __init__(self, plan: Plan, envelopes: Callable[[], Iterator[Envelope]], label: str) -> None:
+    During long work it should yield None now and then, which lets the thread stop.
+    """
+
+    def __init__(self, plan: Plan, envelopes: Callable[[], Iterator[Envelope | None]], label: str) -> None:
         super().__init__(plan, "thread")
         self._envelopes = envelopes
         self._label = label
@@ -107,7 +106,10 @@ class ThreadFeed(_BufferedFeed):
         try:
             with contextlib.closing(self._envelopes()) as envelopes:  # type: ignore[type-var]
                 for envelope in envelopes:
-                    self._offer(envelope, since)
+                    if envelope is None and not self._stopped:
+                        continue
+                    if envelope is not None:
+                        self._offer(envelope, since)
                     del envelope
                     while not self._stopped and not self._buffer.room():
                         self._room.wait()

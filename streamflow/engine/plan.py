@@ -34,6 +34,7 @@ class Stage(ABC):
     kind: str
     name: str | None = None
     is_source = False
+    views = 1  # how many times the source should give each item
     offers: tuple[str, ...] = ()  # attributes of a source that its pipelines show too
 
     @abstractmethod
@@ -64,20 +65,23 @@ class Plan:
         self.start = cursor
 
         # What the stages so far have declared.
-        self.item: Literal["value", "request", "clip", "batch"] = "value"
+        self.item: Literal["value", "request", "pictures", "clip", "batch"] = "value"
         self.shape: Shape | None = None  # of one item's array
         self.count: Callable[[], int] | None = None
         self.uncounted = "its source has no length"
         self.seed = f"0/{epoch}"
         self.ranks = 1
         self.slots: int | None = None
-        self.lookahead = 0
+        self.lookahead = 0  # items that must be in flight for the source's routes to pay
+        self.items_per_worker = 0  # the same, for each worker
+        self.reads_in_runs = False  # a file is read in order, by several workers
         self.parallel_inputs: int | None = None  # how many items can be worked on at once, if that is few
         self.has_holes = False
+        self.batched = False
         self.unordered: str | None = None
         self.unresumable: str | None = None
         self.on_demand = False
-        self.identity: dict[str, Any] = {}  # what a saved state must agree with
+        self.identity: dict[str, dict[str, Any]] = {}  # what a saved state must agree with
         self.notes: dict[str, Any] = {}  # between stages that know each other
 
         # What later stages ask of earlier ones, which read it once the run starts.
@@ -103,9 +107,13 @@ class Plan:
         """Turn the holes so far into padding that looks like the items around it."""
         if self.has_holes and not self.serving:
             self.add(FillHoles(self.shape, self.resources.keep(f"padding {len(self.steps)}", list)))
+            self.has_holes = False
 
-    def identify(self, settings: Any) -> None:
-        """Note settings of the current stage that change which items come, or what is in them."""
+    def identify(self, **settings: Any) -> None:
+        """Note settings of the current stage that change which items come, or what is in them.
+
+        One that is costly to work out may be a function.
+        """
         key, number = self.counters.kind, 1
         while key in self.identity:
             number += 1

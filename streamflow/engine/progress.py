@@ -1,5 +1,6 @@
 """Where a pipeline stands, and the saved form of that."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,7 +52,7 @@ class Progress:
             "epoch": self.epoch,
             "position": self.cursor,
             "ranks": self.saved_ranks or plan.ranks,
-            "stages": plan.identity,
+            "stages": _identity(plan),
         }
 
     @classmethod
@@ -62,13 +63,18 @@ class Progress:
             raise UsageError(f"the state has format version {version}, so a newer streamflow saved it: upgrade")
         if version != STATE_VERSION or not _is_whole(state):
             raise UsageError("this is not a state from Pipeline.state_dict(), or it is damaged")
-        _compare(state["stages"], plan.identity)
+        _compare(state["stages"], _identity(plan))
         # One rank may only mean that torch.distributed is not set up yet, so `begin` checks again.
         if plan.ranks > 1 and state["position"] != 0 and state["ranks"] != plan.ranks:
             raise _mismatch("the number of ranks", state["ranks"], plan.ranks)
         progress = cls()
         progress.epoch, progress.cursor, progress.saved_ranks = state["epoch"], state["position"], state["ranks"]
         return progress
+
+
+def _identity(plan: Plan) -> dict[str, Any]:
+    """Return the stages' settings as they would come back from JSON, so that they compare equal after that trip."""
+    return json.loads(json.dumps(plan.identity, default=lambda setting: setting()))  # type: ignore[no-any-return]
 
 
 def _check_resumable(plan: Plan) -> None:

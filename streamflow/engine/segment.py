@@ -30,12 +30,19 @@ class Segment:
         self._gathers = max((step.gathers for step in operators), default=1)
         self._chunk_size = 1
         self._flushed = False
+        self.later: list[Head] = []
+        self._waits_for_later = False
+        self.on_starving: list[Segment] = []  # earlier segments that hold a partial result back until then
 
     async def run(self) -> None:
         while not self.output.closed:
             self._advance()
             if not self.output.closed:
                 deadline = self._deadline() if self.clock.state is not State.BLOCKED else None
+                if self.head.starved:
+                    for earlier in self.on_starving:
+                        if earlier._waits_for_later:
+                            earlier.wake.set()
                 await self.wake.wait(None if deadline is None else max(0.0, deadline - time.monotonic()))
 
     def begin(self, tasks: anyio.abc.TaskGroup) -> None:
@@ -96,10 +103,14 @@ class Segment:
 
     def _flush(self, *, every: bool) -> bool:
         """Flush every operator, or those whose deadline has passed. Return whether there were any."""
-        flushed = False
+        flushed = self._waits_for_later = False
         for number, operator in enumerate(self.operators):
             start = time.monotonic()
-            if every or (operator.deadline is not None and operator.deadline <= start):
+            due = operator.deadline is not None and operator.deadline <= start
+            # A partial batch would only queue behind busy workers, so it may as well go on filling.
+            if due and not every and not all(head.starved for head in self.later):
+                self._waits_for_later = True
+            elif due or every:
                 self._count(operator, chunk := operator.flush(), start)
                 self._pending.extend(self._push(chunk, self.operators[number + 1 :]))
                 flushed = True
@@ -113,7 +124,7 @@ class Segment:
                 self._ledger.tracer(operator.stage.name, "loop", start, seconds, chunk[0].start)
 
     def _deadline(self) -> float | None:
-        deadlines = [self.head.deadline, *(operator.deadline for operator in self.operators)]
+        deadlines = [self.head.deadline, *(step.deadline for step in self.operators if not self._waits_for_later)]
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
 
@@ -131,4 +142,7 @@ def cut_into_segments(plan: Plan) -> list[Segment]:
     for before, after in itertools.pairwise(segments):
         after.head.input = before.output
         before.output.readable = after.wake
+    for number, segment in enumerate(segments if plan.batch_timeout_s is not None else ()):
+        segment.later = [later.head for later in segments[number + 1 :]]
+        segment.on_starving = segments[:number]
     return segments

@@ -1,7 +1,6 @@
 """What a worker is given, what it does, and what it hands back."""
 
 import time
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,15 +31,16 @@ class Outcome:
 Outcomes = list[Outcome | None]
 
 
-class Work(ABC):
+class Work:
     """The part of a stage that runs in workers. Threads share one instance; processes get copies."""
 
     label = "a built-in function"  # named when it gets stuck
     random = False  # wants `Task.seed`
     stateful = False  # wants `Task.lane`, and the items of a lane one at a time
 
-    @abstractmethod
-    def run(self, task: Task) -> Any: ...
+    def run(self, task: Task) -> Any:
+        """Return the result of one task. Work that gains from several at once overrides `run_many` instead."""
+        raise NotImplementedError
 
     def run_many(self, tasks: list[Task]) -> Outcomes:
         outcomes: Outcomes = []
@@ -55,10 +55,10 @@ class Work(ABC):
         """Return what stands in for a task that kills its process, or None if that ends the run."""
         return None
 
-    def interrupt(self) -> None:  # noqa: B027
+    def interrupt(self) -> None:
         """Ask running calls to end early. Called from another thread."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Let go of what the run held open."""
 
 

@@ -1,5 +1,7 @@
 """From a decoded picture to uint8 pixels: crop and shrink the native planes, and only then convert the colour."""
 
+import threading
+
 import av
 import numpy as np
 from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
@@ -29,6 +31,8 @@ _AS_FFMPEG = int(Interpolation.BICUBIC)  # what the ffmpeg command converts with
 _HALF_CHROMA_WIDTH = 128  # narrower results keep chroma for each pixel: there it shows most and costs least
 _BT601 = (2, 5, 6)  # unspecified, and its two names
 _KEPT_SCALERS = 12
+
+_per_thread = threading.local()
 
 
 class Converter:
@@ -169,12 +173,20 @@ class Converter:
             ) from None
 
 
+def thread_converter(color: str = "rgb") -> Converter:
+    """Return this thread's own converter, whose scalers are set up already."""
+    converters: dict[str, Converter] = vars(_per_thread)
+    if color not in converters:
+        converters[color] = Converter(color)
+    return converters[color]
+
+
 def resize_frames(frames: Pixels, size: tuple[int, int], interpolation: str = "area") -> Pixels:
     """Return uint8 `frames` [T, H, W, C] at `size` (height, width)."""
     flags = _flags(interpolation)
     if frames.dtype != np.uint8 or frames.ndim != 4:
         raise UsageError(f"Only uint8 [T, H, W, C] can be resized, not {frames.dtype} {list(frames.shape)}.")
-    converter = Converter()
+    converter = thread_converter()
     resized = np.empty((len(frames), *size, frames.shape[3]), np.uint8)
     for frame, out in zip(frames, resized, strict=True):
         out[...] = converter._resize(frame, size, flags)

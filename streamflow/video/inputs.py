@@ -14,6 +14,10 @@ VideoInput: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+::)*[A-Za-z][A-Za-z0-9+.-]+://")
 
 
+def is_video(item: object) -> bool:
+    return isinstance(item, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(item, "read")
+
+
 def describe(source: VideoInput) -> str:
     """Return a name for `source` that is fit for errors and logs."""
     if isinstance(source, str | os.PathLike):

@@ -1,0 +1,244 @@
+"""`clips`: independent clips, in an order that is fixed before any is decoded."""
+
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, get_args
+
+from streamflow.engine.envelope import Envelope, Route
+from streamflow.engine.feeds import MemoryFeed, ThreadFeed
+from streamflow.engine.pipeline import Pipeline
+from streamflow.engine.plan import Plan, Stage
+from streamflow.engine.steps import Apply
+from streamflow.errors import UsageError, check_choice, check_count
+from streamflow.sources.catalog import find_videos
+from streamflow.sources.footage import Footage, make_sampler
+from streamflow.sources.manifest_labels import Classes
+from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation
+from streamflow.video.inputs import is_video
+from streamflow.video.request import ClipRequest, Stretch
+from streamflow.video.sampling import Mode, Sampler, WhenShort
+
+_MOST_PLANNED_TOGETHER = 128  # clips
+_RUN_FRAMES = 64, 512  # a worker reads at least the first of these in a row, and has room for the second
+_FRAMES_PER_REPEATED_FRAME = 32  # a new run decodes from the keyframe before it: that may cost this small a share
+
+
+def clips(
+    videos: Any = None,
+    frames: int = 16,
+    stride: int = 1,
+    *,
+    fps: float | None = None,
+    sampling: Mode = "sequential",
+    step: int | None = None,
+    tail: Literal["pad", "drop"] = "pad",
+    clips_per_video: int = 1,
+    when_short: WhenShort = "pad",
+    shuffle: bool = False,
+    group_size: int = 8,
+    seed: int = 0,
+    shard: ShardOption = "auto",
+    classes: Classes | None = None,
+    name: str | None = None,
+) -> Pipeline:
+    """A source of clips of `frames` frames, every `stride`th or `fps` a second, from a file, folder, glob or manifest.
+
+    `step` and `tail` are for "sequential" sampling, and `clips_per_video` is for the others. `shuffle` mixes the
+    files, and then the clips within each `group_size` files. With no `videos` this is a stage for `serve()`, which
+    takes one clip of each video that it is given.
+    """
+    check_choice("sampling", sampling, get_args(Mode))
+    check_choice("when_short", when_short, get_args(WhenShort))
+    check_choice("tail", tail, ("pad", "drop"))
+    count = check_count("clips_per_video", clips_per_video)
+    sampler = make_sampler(frames, stride, fps, mode=sampling, clips_per_video=count, when_short=when_short)
+    if sampling == "sequential" and count != 1:
+        raise UsageError('sampling="sequential" reads every clip: for clips_per_video use "spaced" or "random"')
+    if sampling != "sequential" and (step is not None or tail != "pad"):
+        raise UsageError('step and tail are for sampling="sequential"')
+    if sampling == "uniform" and (stride != 1 or fps is not None):
+        raise UsageError('sampling="uniform" spreads the frames over the whole video, so it takes no stride or fps')
+    seed = check_count("seed", seed, least=0)
+    if videos is None:
+        if sampling == "sequential" or count != 1:
+            raise UsageError('with no videos, clips() takes one clip of each: choose a sampling such as "uniform"')
+        return Pipeline(ClipOfEach(sampler, seed, name))
+    step = sampler.frames * sampler.stride if step is None else check_count("step", step)
+    options = step, tail == "pad", bool(shuffle), check_count("group_size", group_size), seed, check_shard(shard)
+    return Pipeline(Clips(Footage(find_videos(videos, classes=classes), sampler), *options, name))
+
+
+@dataclass(eq=False)
+class ClipOfEach(Stage):
+    kind = "clips"
+
+    sampler: Sampler
+    seed: int
+    name: str | None
+
+    def compile(self, plan: Plan) -> None:
+        plan.add(Apply(plan.counters, lambda item: ClipRequest(item, self.sampler) if is_video(item) else item))
+        plan.identify(**asdict(self.sampler), seed=self.seed)
+        plan.seed = f"{self.seed}/{plan.seed}"
+        plan.item, plan.shape = "request", None
+
+
+@dataclass(eq=False)
+class Clips(Stage):
+    kind = "clips"
+    is_source = True
+    offers = ("classes",)
+
+    footage: Footage
+    step: int
+    keep_tail: bool
+    shuffle: bool
+    group_size: int
+    seed: int
+    shard: ShardOption
+    name: str | None
+
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        return self.footage.classes
+
+    def compile(self, plan: Plan) -> None:
+        shard = begin_epoch(plan, self.shard, self.seed)
+        views = plan.notes["views"] = max((stage.views for stage in plan.upcoming), default=1)
+        epoch = _Epoch(self, shard, plan.seed, views)
+        if epoch.in_order:
+            plan.add(ThreadFeed(plan, lambda: epoch.envelopes(plan.start), "indexing a file"))
+        else:
+            envelopes = filter(None, epoch.envelopes(plan.start))
+            plan.add(MemoryFeed(plan, lambda most: list(itertools.islice(envelopes, most))))
+        grouping = self.group_size if self.shuffle else None
+        self.footage.declare(
+            plan, step=self.step, keep_tail=self.keep_tail, shuffle=self.shuffle, group_size=grouping, seed=self.seed
+        )
+        plan.count = lambda: shard.size(epoch.total())
+        epoch.declare_routes(plan)
+
+
+class _Epoch:
+    def __init__(self, source: Clips, shard: Shard, seed: str, views: int) -> None:
+        self._source = source
+        self._footage = source.footage
+        self._sampler = source.footage.sampler
+        self._shard = shard
+        self._seed = seed
+        self._views = views
+        self.in_order = self._sampler.mode == "sequential"
+        self._in_runs = self.in_order and not source.shuffle
+        self._group_size = 1 if self._in_runs else source.group_size
+        self._overlapping = views > 1 or source.step < self._sampler.reach
+
+    def total(self) -> int:
+        if self.in_order:
+            return sum(map(self._count, self._footage.lengths()))
+        return len(self._footage) * self._count(0)
+
+    def declare_routes(self, plan: Plan) -> None:
+        together = _MOST_PLANNED_TOGETHER if self.in_order else self._group_size * self._count(0)
+        if self._in_runs:
+            frames_per_step = self._source.step * (1 if self._sampler.fps is None else 30 / self._sampler.fps)
+            plan.items_per_worker = min(together, math.ceil(_RUN_FRAMES[1] / frames_per_step) * self._views)
+            plan.reads_in_runs = True
+        elif together > 1:
+            plan.lookahead = 2 * min(together, _MOST_PLANNED_TOGETHER)
+            plan.items_per_worker = 2 * min(self._count(0), _MOST_PLANNED_TOGETHER)
+        plan.parallel_inputs = len(self._footage)
+
+    def envelopes(self, start: int) -> Iterator[Envelope | None]:
+        if self._shard.world > 1:
+            yield from self._footage.measure_all() if self.in_order else ()
+            total = self.total()
+            part, size = self._shard.part(total), self._shard.size(total)
+        else:
+            part, size = range(2**62), 0
+        position = start
+        for bunch in self._bunches(part.start + start, part.stop):
+            if not bunch:
+                yield None
+            for request, route in zip(bunch, self._routes(bunch), strict=True):
+                envelope = Envelope(request, position, time.monotonic())
+                envelope.seed, envelope.route = f"{self._seed}/{request.video_id}/{request.number}", route
+                position += 1
+                yield envelope
+        for padded in range(position, size):
+            yield self._footage.padding(padded, time.monotonic())
+
+    def _count(self, length: int) -> int:
+        """Return the items that a video gives. One that can't be read gives one clip, which fails in `decode`."""
+        if not self.in_order:
+            return self._sampler.clips_per_video * self._views
+        clips = self._sampler.count_in_order(max(1, length), step=self._source.step, keep_tail=self._source.keep_tail)
+        return clips * self._views
+
+    def _bunches(self, start: int, stop: int) -> Iterator[list[ClipRequest]]:
+        """Yield the epoch's clips from `start` to `stop`, a few that were planned together at a time."""
+        shuffle, size, footage = self._source.shuffle, self._group_size, self._footage
+        order = permutation(len(footage), self._seed if shuffle else None)
+        groups_skipped = 0 if self.in_order else start // (size * self._count(0))
+        at = groups_skipped * size * self._count(0)
+        for first in range(groups_skipped * size, len(order), size):
+            if at >= stop:
+                return
+            ids = order[first : first + size]
+            fresh = self._shard.world == 1 and at >= start
+            lengths = [footage.length(video_id, fresh=fresh) if self.in_order else 0 for video_id in ids]
+            count = sum(map(self._count, lengths))
+            if at + count > start:
+                requests = itertools.islice(self._group(ids, lengths, first), max(0, start - at), stop - at)
+                while bunch := list(itertools.islice(requests, _MOST_PLANNED_TOGETHER)):
+                    yield bunch
+            else:
+                yield []
+            at += count
+
+    def _group(self, ids: Sequence[int], lengths: list[int], first: int) -> Iterator[ClipRequest]:
+        members = [
+            (video_id, length, number)
+            for video_id, length in zip(ids, lengths, strict=True)
+            for number in range(self._count(length) // self._views)
+        ]
+        if self._source.shuffle and len(members) > len(ids):
+            members = [members[at] for at in permutation(len(members), f"{self._seed}/group/{first}")]
+        runs = self._runs(ids[0], lengths[0], len(members)) if self._in_runs else []
+        for video_id, length, number in members:
+            for view in range(self._views) if self._views > 1 else [None]:
+                request = self._footage.request(video_id, number=number, view=view)
+                if self.in_order:
+                    request.stretch, request.first = Stretch(number * self._source.step, length, length), number == 0
+                if runs:
+                    request.reader_key = video_id, runs[number]
+                    request.last = runs[number + 1] != runs[number] and view in (None, self._views - 1)
+                yield request
+
+    def _runs(self, video_id: int, length: int, count: int) -> list[int]:
+        """Cut a video's clips into runs that workers can read side by side. Return each clip's run, and then -1."""
+        found = self._footage.look_up(video_id)
+        if found is None or self._sampler.length(found[1]) != length:
+            return [*range(count), -1]
+        (index, span), runs = found, []
+        run = span.first
+        for number in range(count):
+            frame = int(self._sampler.in_order(span, number * self._source.step, length)[0])
+            repeated = frame - int(index.keyframes[index.keyframes.searchsorted(frame, "right") - 1])
+            if frame - run >= max(_RUN_FRAMES[0], repeated * _FRAMES_PER_REPEATED_FRAME):
+                run = frame
+            runs.append(run)
+        return [*runs, -1]
+
+    def _routes(self, bunch: list[ClipRequest]) -> list[Route | None]:
+        """Keep clips of one file together. Where one pass serves several, hold them back until all are known."""
+        keys = [request.reader_key or str(request.video) for request in bunch]
+        if self._in_runs and not self._overlapping:
+            return [Route(key) for key in keys]
+        uses = Counter(keys)
+        if len(uses) == len(keys) and not self._in_runs:
+            return [None] * len(keys)
+        return [Route(key, merge=True, more=at < len(keys)) for at, key in enumerate(keys, 1)]

@@ -1,0 +1,104 @@
+"""What `clips` and `streams` share: a dataset, how it is sampled, and the length of each video."""
+
+import math
+import numbers
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from streamflow.engine.envelope import HOLE, Envelope
+from streamflow.engine.plan import Plan
+from streamflow.errors import UsageError, VideoError, check_count
+from streamflow.sources.catalog import Catalog
+from streamflow.system import usable_cores
+from streamflow.video.index import VideoIndex
+from streamflow.video.index_store import load_index
+from streamflow.video.request import ClipRequest, Segment
+from streamflow.video.sampling import Sampler, Span
+
+_UNKNOWN = -1
+_SLOW_INDEXING = (
+    "Files are being indexed for the first time, one after another. `streamflow probe` does that ahead, in parallel."
+)
+
+
+def make_sampler(frames: int, stride: int, fps: float | None, **options: Any) -> Sampler:
+    if fps is not None and (isinstance(fps, bool) or not isinstance(fps, numbers.Real) or not 0 < fps < math.inf):
+        raise UsageError(f"fps must be a number above 0, not {fps!r}")
+    if fps is not None and stride != 1:
+        raise UsageError("give stride or fps, not both")
+    counts = {"frames": check_count("frames", frames), "stride": check_count("stride", stride)}
+    return replace(Sampler(1, fps=None if fps is None else float(fps), **options), **counts)  # type: ignore[arg-type]
+
+
+class Footage:
+    def __init__(self, catalog: Catalog, sampler: Sampler, skip_frames: int = 0) -> None:
+        self.entries = catalog.entries
+        self.classes = catalog.classes
+        self.sampler = sampler
+        self._skip_frames = skip_frames
+        self._fingerprint = cache(catalog.fingerprint)
+        self._lengths = np.full(len(self.entries), _UNKNOWN)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def declare(self, plan: Plan, **settings: Any) -> None:
+        plan.item, plan.shape = "request", (self.sampler.frames, None, None, None)
+        plan.counters.advice = lambda stage, stats: _SLOW_INDEXING if stage.executor == "thread" else None
+        plan.identify(files=len(self), dataset=self._fingerprint, **asdict(self.sampler), **settings)
+
+    def request(self, video_id: int, **details: Any) -> ClipRequest:
+        entry = self.entries[video_id]
+        return ClipRequest(entry.path, self.sampler, self._segment(video_id), video_id, entry.label, **details)
+
+    def padding(self, position: int, now: float) -> Envelope:
+        envelope = Envelope(ClipRequest("", self.sampler, label=self.entries[0].label, first=False), position, now)
+        envelope.kind = HOLE
+        return envelope
+
+    def look_up(self, video_id: int) -> tuple[VideoIndex, Span] | None:
+        """Return None for a file that can't be read: `decode` reports that, where `on_error` applies."""
+        path = self.entries[video_id].path
+        try:
+            index = load_index(path)
+            return index, self._segment(video_id).span(index, path)
+        except VideoError:
+            return None
+
+    def length(self, video_id: int, *, fresh: bool = False) -> int:
+        """Return the positions in a video, or 0 if it can't be read. Ranks stay in step only while these hold."""
+        if fresh or self._lengths[video_id] == _UNKNOWN:
+            found = self.look_up(video_id)
+            self._lengths[video_id] = self.sampler.length(found[1]) if found else 0
+        return int(self._lengths[video_id])
+
+    def measure_all(self) -> Iterator[None]:
+        """Learn every length, in parallel, and yield after each so that the caller can stop."""
+        unknown = np.flatnonzero(self._lengths == _UNKNOWN).tolist()
+        threads = 2 * usable_cores()
+        pool = ThreadPoolExecutor(threads, "streamflow-index")
+        running: deque[Future[int]] = deque()
+        try:
+            for video_id in unknown:
+                running.append(pool.submit(self.length, video_id))
+                if len(running) > 2 * threads:
+                    running.popleft().result()
+                    yield
+            for future in running:
+                future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def lengths(self) -> list[int]:
+        deque(self.measure_all(), maxlen=0)
+        return self._lengths.tolist()  # type: ignore[no-any-return]
+
+    def _segment(self, video_id: int) -> Segment:
+        entry = self.entries[video_id]
+        return Segment(entry.start_s, entry.end_s, entry.start_frame, entry.end_frame, self._skip_frames)

@@ -1,0 +1,148 @@
+"""`streams`: each row of a batch goes on where the same row of the last batch ended."""
+
+import heapq
+import itertools
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from streamflow.engine.envelope import Envelope, Lane, Route
+from streamflow.engine.feeds import ThreadFeed
+from streamflow.engine.pipeline import Pipeline
+from streamflow.engine.plan import Plan, Stage
+from streamflow.errors import check_count
+from streamflow.sources.catalog import find_videos
+from streamflow.sources.footage import Footage, make_sampler
+from streamflow.sources.manifest_labels import Classes
+from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation
+from streamflow.video.request import Stretch
+
+
+def streams(
+    videos: Any,
+    slots: int,
+    frames: int,
+    stride: int = 1,
+    *,
+    fps: float | None = None,
+    start_frame: int = 0,
+    random_start: bool = False,
+    max_frames: int | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    shard: ShardOption = "auto",
+    classes: Classes | None = None,
+    name: str | None = None,
+) -> Pipeline:
+    """A source for stateful models: `slots` videos are read side by side, `frames` at a time.
+
+    A slot takes the next video once its own has ended. Of each video it gives at most `max_frames`, from
+    `start_frame` on, or with `random_start` from a random place after that.
+    """
+    sampler = make_sampler(frames, stride, fps)
+    skipped = check_count("start_frame", start_frame, least=0)
+    most = None if max_frames is None else check_count("max_frames", max_frames)
+    options = bool(random_start), most, bool(shuffle), check_count("seed", seed, least=0), check_shard(shard)
+    footage = Footage(find_videos(videos, classes=classes), sampler, skipped)
+    return Pipeline(Streams(footage, check_count("slots", slots), skipped, *options, name))
+
+
+class Visit(NamedTuple):
+    """One slot's stay in one video."""
+
+    slot: int  # among those of all ranks
+    video_id: int
+    first_step: int
+    steps: int
+    stretch: Stretch
+
+
+@dataclass(eq=False)
+class Streams(Stage):
+    kind = "streams"
+    is_source = True
+    offers = ("classes",)
+
+    footage: Footage
+    slots: int
+    start_frame: int
+    random_start: bool
+    max_frames: int | None
+    shuffle: bool
+    seed: int
+    shard: ShardOption
+    name: str | None
+
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        return self.footage.classes
+
+    def compile(self, plan: Plan) -> None:
+        shard = begin_epoch(plan, self.shard, self.seed)
+        seed = plan.seed
+        plan.add(ThreadFeed(plan, lambda: self._envelopes(shard, seed, plan.start), "indexing a file"))
+        settings = "slots", "start_frame", "random_start", "max_frames", "shuffle", "seed"
+        self.footage.declare(plan, **{key: getattr(self, key) for key in settings})
+        plan.count = lambda: self.slots * self._count_steps(shard, seed)
+        plan.slots, plan.has_holes = self.slots, True
+        plan.lookahead, plan.parallel_inputs = 3 * self.slots, min(self.slots, shard.size(len(self.footage)))
+
+    def _count_steps(self, shard: Shard, seed: str) -> int:
+        self.footage.lengths()
+        return max(visit.first_step + visit.steps for visit in self._visits(shard, seed, fresh=False))
+
+    def _visits(self, shard: Shard, seed: str, *, fresh: bool) -> Iterator[Visit]:
+        """Yield the visits of all ranks by their first step. Each rank works this out alike, so they need not talk."""
+        sampler = self.footage.sampler
+        free = [(0, slot) for slot in range(self.slots * shard.world)]
+        for video_id in permutation(len(self.footage), seed if self.shuffle else None):
+            length = self.footage.length(video_id, fresh=fresh)
+            most = None if self.max_frames is None else (self.max_frames - 1) * sampler.stride + 1
+            spare = max(0, length - (most or sampler.reach)) if self.random_start else 0
+            start = int(random.Random(f"{seed}/{video_id}").random() * (spare + 1)) if spare else 0
+            stop = length if most is None else min(length, start + most)
+            steps = sampler.count_in_order(max(1, stop - start), step=sampler.frames * sampler.stride, keep_tail=True)
+            step, slot = free[0]
+            heapq.heapreplace(free, (step + steps, slot))
+            yield Visit(slot, video_id, step, steps, Stretch(start, stop, length))
+
+    def _envelopes(self, shard: Shard, seed: str, start: int) -> Iterator[Envelope | None]:
+        if shard.world > 1:
+            yield from self.footage.measure_all()
+        visits = self._visits(shard, seed, fresh=shard.world == 1)
+        coming = next(visits, None)
+        current: dict[int, tuple[Visit, Lane]] = {}
+        last_step = 0
+        for step in itertools.count(start // self.slots):
+            while coming is not None and coming.first_step <= step:
+                slot, rank = divmod(coming.slot, shard.world)
+                if rank == shard.rank:
+                    current[slot] = coming, Lane(slot)
+                last_step = max(last_step, coming.first_step + coming.steps - 1)
+                coming = next(visits, None)
+                yield None
+            if step > last_step:
+                return
+            for slot in range(max(0, start - step * self.slots), self.slots):
+                position = step * self.slots + slot
+                if slot in current and step < current[slot][0].first_step + current[slot][0].steps:
+                    yield self._envelope(*current[slot], step, position, seed)
+                else:
+                    yield self.footage.padding(position, time.monotonic())
+
+    def _envelope(self, visit: Visit, lane: Lane, step: int, position: int, seed: str) -> Envelope:
+        number, sampler = step - visit.first_step, self.footage.sampler
+        stretch = visit.stretch._replace(start=visit.stretch.start + number * sampler.frames * sampler.stride)
+        request = self.footage.request(
+            visit.video_id,
+            first=number == 0,
+            number=number,
+            stretch=stretch,
+            reader_key=lane.name,
+            last=number == visit.steps - 1,
+        )
+        envelope = Envelope(request, position, time.monotonic())
+        envelope.seed, envelope.lane, envelope.route = f"{seed}/{visit.video_id}", lane, Route(lane.name, pinned=True)
+        return envelope

@@ -1,0 +1,113 @@
+"""From a list of items to one batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from streamflow.errors import UsageError
+from streamflow.items import IGNORED_LABEL, ORIGINAL, Array, Batch, Clip, as_tensor, is_array, rebuild_tuple
+from streamflow.video.planes import copy_pixels
+
+ROW_MAJOR = "BTHWC"
+
+Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
+
+_NUMBERS = frozenset({int, float, bool})
+
+
+def laid_out(size: int, clip_shape: Sequence[Any], layout: str) -> tuple[int, ...]:
+    sizes = dict(zip(ROW_MAJOR, (size, *clip_shape), strict=True))
+    return tuple(sizes[axis] for axis in layout)
+
+
+def by_rows(frames: NDArray[Any], layout: str) -> NDArray[Any]:
+    """Return a view of `frames` as [B, T, H, W, C]."""
+    return frames.transpose([layout.index(axis) for axis in ROW_MAJOR])
+
+
+def collate(items: list[Any], layout: str, allocate: Allocate) -> Any:
+    if all(isinstance(item, Clip) for item in items):
+        return batch_of(items, _stack_frames([clip.frames for clip in items], layout, allocate, items), layout)
+    if layout == ROW_MAJOR:
+        return stack(items)
+    if not all(is_array(item) and item.ndim == 4 for item in items):
+        raise UsageError(f"layout={layout!r} is for clips and arrays [T, H, W, C], not a {type(items[0]).__name__}")
+    return _stack_frames(items, layout, allocate, [])
+
+
+def batch_of(clips: list[Clip], frames: Array, layout: str) -> Batch:
+    keys = dict.fromkeys(key for clip in clips for key in clip.extras)
+    columns = {key: [clip.extras.get(key) for clip in clips] for key in keys}
+    return Batch(
+        frames,
+        times=_stack_arrays([clip.times for clip in clips]),
+        indices=_stack_arrays([clip.indices for clip in clips]),
+        valid=_stack_arrays([clip.valid for clip in clips]),
+        paths=[clip.path for clip in clips],
+        video_ids=np.array([clip.video_id for clip in clips]),
+        labels=_stack_labels([clip.label for clip in clips]),
+        first=np.array([clip.first for clip in clips]),
+        extras={key: column if key == ORIGINAL else stack(column, ragged=True) for key, column in columns.items()},
+        layout=layout,
+    )
+
+
+def stack(values: list[Any], *, ragged: bool = False) -> Any:
+    """Stack numbers and arrays, also within tuples and dicts. All else stays a list, as do `ragged` arrays."""
+    first, kinds = values[0], set(map(type, values))
+    if kinds <= _NUMBERS or all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
+        return np.array(values)
+    if all(map(is_array, values)):
+        alike = all(value.shape == first.shape for value in values)
+        return _stack_arrays(values) if alike or not ragged else values
+    if all(issubclass(kind, Clip) for kind in kinds):
+        return collate(values, ROW_MAJOR, np.empty)
+    if all(issubclass(kind, Mapping) for kind in kinds) and all(value.keys() == first.keys() for value in values):
+        return {key: stack([value[key] for value in values], ragged=ragged) for key in first}
+    if all(issubclass(kind, tuple) for kind in kinds) and all(len(value) == len(first) for value in values):
+        return rebuild_tuple(first, [stack(list(column), ragged=ragged) for column in zip(*values, strict=True)])
+    return values
+
+
+def _stack_labels(labels: list[Any]) -> Any:
+    known = [label for label in labels if label is not None]
+    if not known:
+        return None
+    if all(type(label) is int for label in known):
+        return np.array([IGNORED_LABEL if label is None else label for label in labels])
+    if all(isinstance(label, list) and set(map(type, label)) <= _NUMBERS for label in labels):
+        return np.array(labels) if len(set(map(len, labels))) == 1 else labels
+    return stack(labels, ragged=True)
+
+
+def _stack_arrays(arrays: list[Array], clips: Sequence[Clip] = ()) -> Array:
+    _check_alike(arrays, clips)
+    if all(isinstance(array, np.ndarray) for array in arrays):
+        return np.array(arrays)
+    import torch
+
+    return torch.stack([as_tensor(array) for array in arrays])
+
+
+def _stack_frames(arrays: list[Array], layout: str, allocate: Allocate, clips: Sequence[Clip]) -> Array:
+    first = arrays[0]
+    if first.ndim != 4:
+        raise UsageError(f"a clip's frames must be [T, H, W, C], not {list(first.shape)}")
+    if not all(isinstance(array, np.ndarray) for array in arrays):
+        return _stack_arrays(arrays, clips).permute([ROW_MAJOR.index(axis) for axis in layout]).contiguous()
+    _check_alike(arrays, clips)
+    frames = allocate(laid_out(len(arrays), first.shape, layout), np.result_type(*{array.dtype for array in arrays}))
+    for array, row in zip(arrays, by_rows(frames, layout), strict=True):
+        for frame, out in zip(array, row, strict=True):
+            copy_pixels(frame, out)
+    return frames
+
+
+def _check_alike(arrays: list[Array], clips: Sequence[Clip]) -> None:
+    for at, array in enumerate(arrays):
+        if array.shape != arrays[0].shape:
+            one, other = (f"{list(arrays[row].shape)}{f' of {clips[row].path}' if clips else ''}" for row in (0, at))
+            cure = "Put resize() before batch()" if clips else "Give batch() a collate function"
+            raise UsageError(f"{one} and {other} can't be in one batch. {cure}")

@@ -1,0 +1,177 @@
+"""What a decoding worker does, with the pixel stages and the cache that are fused into it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streamflow.engine.work import Outcome, Outcomes, Task, Work
+from streamflow.errors import StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
+from streamflow.items import Clip, is_array
+from streamflow.stages.pixel_work import transform_item
+from streamflow.video.clip_reader import Look, Pass, convert_clip
+from streamflow.video.index import VideoIndex
+from streamflow.video.index_store import load_index
+from streamflow.video.inputs import is_video
+from streamflow.video.reader import Reader
+from streamflow.video.reader_pool import ReaderPool
+from streamflow.video.recipe import Seconds
+from streamflow.video.request import ClipRequest, DecodedClip
+
+Tallies = defaultdict[str, float]
+
+_MOST_FRAME_THREADS = 16
+_SKIP_HINT = 'Pass on_error="skip" to decode() to go on past such files.'
+
+
+@dataclass
+class Spread:
+    """How far the work can be shared among workers. What is left over goes to FFmpeg's frame threads."""
+
+    workers: int = 1
+    inputs: int | None = None  # files or slots that can be read at once
+    frames_ahead: int | None = None  # if files are read in order, in runs that start at keyframes
+    max_bytes: int = 0
+
+    def frame_threads(self, index: VideoIndex, frame_bytes: int) -> int:
+        at_once = self.inputs or self.workers
+        if self.frames_ahead is not None:
+            ahead = min(self.frames_ahead, self.max_bytes // frame_bytes)
+            runs_ahead = ahead * len(index.keyframes) // len(index) + 1
+            at_once = min(at_once * len(index.keyframes), runs_ahead)
+        return max(1, min(_MOST_FRAME_THREADS, self.workers // at_once))
+
+
+class DecodeWork(Work):
+    label = "decoding"
+    random = True
+
+    def __init__(self, look: Look, *, skips: bool) -> None:
+        self.look = look
+        self.spread = Spread()
+        self.frame_bytes: int | None = None  # of a result, if all are alike
+        self.readers = ReaderPool(0)
+        self._skips = skips
+        self._interrupted = False
+
+    def run_many(self, tasks: list[Task]) -> Outcomes:
+        seconds: Seconds = defaultdict(float)
+        tallies: Tallies = defaultdict(float)
+        request = _as_request(tasks[0].value)
+        outcomes: Outcomes = [None] * len(tasks)
+        if request is None:
+            outcomes[0] = self._without_reading(tasks[0], seconds)
+        else:
+            # Tasks that travel together only to save a trip may be of other files. They wait for the next call.
+            together = {0: request} | {
+                at: task.value
+                for at, task in enumerate(tasks)
+                if at and isinstance(task.value, ClipRequest) and task.value.video == request.video
+            }
+            for at, outcome in self._read_with_fallback(together, tasks, seconds, tallies).items():
+                outcomes[at] = outcome
+        done = [outcome for outcome in outcomes if outcome is not None]
+        shares = {name: spent / len(done) for name, spent in seconds.items()}
+        for outcome in done:
+            outcome.shares = shares
+        done[0].tallies = dict(tallies)
+        return outcomes
+
+    def after_crash(self, task: Task, error: WorkerError) -> Outcome | None:
+        request = _as_request(task.value)
+        if request is None or not self._skips:
+            return None
+        return Outcome(skipped=(request.path, f"while decoding it, {error}"))
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+
+    def close(self) -> None:
+        self.readers.close()
+        if self.look.cache is not None:
+            self.look.cache.close()
+
+    def _without_reading(self, task: Task, seconds: Seconds) -> Outcome:
+        item, look = task.value, self.look
+        try:
+            if isinstance(item, DecodedClip):
+                return Outcome(convert_clip(item, look, task.seed, seconds))
+            if not isinstance(item, Clip) and not (is_array(item) and item.ndim in (3, 4)):
+                raise UsageError(f"decode() takes a video's path or bytes, or frames, not a {type(item).__name__}")
+            clip = item if isinstance(item, Clip) else Clip(np.asarray(item if item.ndim == 4 else item[None]))
+            return Outcome(transform_item(clip, look, task.seed, seconds))
+        except Exception as error:
+            return Outcome(error=error)
+
+    def _read_with_fallback(
+        self, requests: dict[int, ClipRequest], tasks: list[Task], seconds: Seconds, tallies: Tallies
+    ) -> dict[int, Outcome]:
+        # Damage in a frame that only another clip, or the cache, wanted must not cost this clip.
+        if len(requests) > 1 or self.look.cache is not None:
+            try:
+                return self._read(requests, tasks, seconds, tallies, fill_cache=True)
+            except StreamflowError:
+                pass
+        try:
+            return self._read({0: requests[0]}, tasks, seconds, tallies, fill_cache=False)
+        except VideoError as error:
+            if self._skips:
+                return {0: Outcome(skipped=(error.path, error.cause))}
+            error.add_note(_SKIP_HINT)
+            return {0: Outcome(error=error)}
+
+    def _read(
+        self,
+        requests: dict[int, ClipRequest],
+        tasks: list[Task],
+        seconds: Seconds,
+        tallies: Tallies,
+        *,
+        fill_cache: bool,
+    ) -> dict[int, Outcome]:
+        self._check_stop()
+        request = requests[0]
+        key = None if request.reader_key is None else (request.reader_key, str(request.video))
+        kept = self.readers.take(key) if key else None
+        decoded, read_s = (kept.decoded, kept.read_seconds) if kept else (0, 0.0)
+        reader = kept or self._open(request)
+        try:
+            one_pass, outcomes = Pass(reader, self.look, seconds), {}
+            for at, request in requests.items():
+                outcomes[at] = Outcome(one_pass.add(request, tasks[at].seed, tasks[at].out))
+                if one_pass.nbytes * self.spread.workers >= self.spread.max_bytes:
+                    break
+            one_pass.read(final=request.last, fill_cache=fill_cache, check_stop=self._check_stop)
+            outcomes[0].warnings = [(reader.name, VideoWarning(text)) for text in reader.take_warnings()]
+        except BaseException:
+            reader.close()
+            raise
+        tallies["frames_decoded"] += reader.decoded - decoded
+        tallies["read_seconds"] += reader.read_seconds - read_s
+        if self.look.cache is not None:
+            tallies["cache_hits"] += one_pass.cache_hits
+        if request.last:
+            reader.close()
+        else:
+            self.readers.put(key, reader)
+        return outcomes
+
+    def _open(self, request: ClipRequest) -> Reader:
+        threads, spread = 1, self.spread
+        if spread.workers > 1 and (
+            spread.frames_ahead is not None or (spread.inputs or spread.workers) < spread.workers
+        ):
+            index = load_index(request.video)
+            threads = spread.frame_threads(index, self.frame_bytes or index.height * index.width * self.look.channels)
+        return Reader(request.video, threads=threads, backend=self.look.backend)
+
+    def _check_stop(self) -> None:
+        if self._interrupted:
+            raise StreamflowError("the pipeline has been closed")
+
+
+def _as_request(item: Any) -> ClipRequest | None:
+    if isinstance(item, ClipRequest):
+        return item
+    return ClipRequest(item) if is_video(item) else None

@@ -1,0 +1,168 @@
+"""Stages on whole batches, wherever those lie: `normalize`, `pathway` and `model`."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streamflow.engine.call import Call
+from streamflow.engine.pipeline import Pipeline
+from streamflow.engine.plan import Plan, Stage
+from streamflow.engine.steps import Apply
+from streamflow.engine.work import Task, Work
+from streamflow.errors import UsageError, check_count
+from streamflow.items import Array, Batch, Clip, as_tensor, convert_arrays, is_array
+from streamflow.stages.device import SideStream
+
+Channels = float | Sequence[float]
+
+
+def normalize(mean: Channels = 0.0, std: Channels = 1.0, *, dtype: Any = None, name: str | None = None) -> Pipeline:
+    """Turn frames and pathways into `(frames / 255 - mean) / std`, as float32 or the torch `dtype`.
+
+    Put it after `to_device`, so that bytes cross the bus and not floats.
+    """
+    means, deviations = np.atleast_1d(np.asarray(mean, np.float64)), np.atleast_1d(np.asarray(std, np.float64))
+    if means.ndim > 1 or deviations.ndim > 1 or len({len(means), len(deviations)} - {1}) > 1:
+        raise UsageError(f"mean and std must each be one number, or one for each channel, not {mean!r} and {std!r}")
+    if not (np.isfinite(means).all() and (deviations > 0).all()):
+        raise UsageError(f"std must be above 0 and mean finite, not {std!r} and {mean!r}")
+    if means.max() > 1:
+        raise UsageError(f"mean and std are on the scale from 0 to 1: divide {mean!r} and {std!r} by 255")
+    means, deviations = np.broadcast_arrays(means, deviations)
+    return Pipeline(Normalize(means.tolist(), deviations.tolist(), dtype, name))
+
+
+def pathway(key: str, stride: int, *, name: str | None = None) -> Pipeline:
+    """After `batch`: add every `stride`th frame to `extras[key]`, as a view in the batch's layout."""
+    return Pipeline(Pathway(key, check_count("stride", stride), name))
+
+
+def model(module: Callable[[Any], Any], *, key: str = "result", name: str | None = None) -> Pipeline:
+    """Run a torch module on the frames, in inference mode and off the loop, and put what it gives in `extras[key]`.
+
+    The module is switched to `eval()`. An item that is not a `Batch` or a `Clip` is replaced by the result.
+    """
+    import torch
+
+    if not callable(module):
+        raise UsageError(f"model() takes a torch module or a function, not a {type(module).__name__}")
+    if isinstance(module, torch.nn.Module):
+        module.eval()
+    return Pipeline(Model(module, key, name))
+
+
+def _add_call(plan: Plan, work: Work) -> None:
+    if plan.item in ("request", "pictures"):
+        raise plan.refuse("its input is not decoded yet: put decode() before it")
+    call = Call(plan, work)
+    call.jobs_per_worker = 2
+    plan.add(call)
+
+
+@dataclass(eq=False)
+class Normalize(Stage):
+    kind = "normalize"
+
+    mean: list[float]
+    std: list[float]
+    dtype: Any
+    name: str | None
+
+    def compile(self, plan: Plan) -> None:
+        _add_call(plan, _Normalize(self, SideStream(plan)))
+
+
+class _Normalize(Work):
+    label = "normalizing"
+
+    def __init__(self, stage: Normalize, stream: SideStream) -> None:
+        self._gain = (1 / (255 * np.array(stage.std))).astype(np.float32)
+        self._bias = (-np.array(stage.mean) / stage.std).astype(np.float32)
+        self._dtype = stage.dtype
+        self._stream = stream
+
+    def run(self, task: Task) -> Any:
+        item = task.value
+        if isinstance(item, Batch):
+            axis = item.layout.index("C")
+            pathways = {key: self._normalize(item.extras[key], axis) for key in item.pathways}
+            return item.replace(frames=self._normalize(item.frames, axis), extras=item.extras | pathways)
+        if isinstance(item, Clip):
+            return item.replace(frames=self._normalize(item.frames, -1))
+        if not is_array(item):
+            raise UsageError(f"normalize() takes a Batch, a Clip or an array, not a {type(item).__name__}")
+        return self._normalize(item, -1)
+
+    def _normalize(self, frames: Array, axis: int) -> Array:
+        if len(self._gain) not in (1, frames.shape[axis]):
+            raise UsageError(f"mean and std are for {len(self._gain)} channels, but frames have {frames.shape[axis]}")
+        shape = [1] * frames.ndim
+        shape[axis] = -1
+        gain, bias = self._gain.reshape(shape), self._bias.reshape(shape)
+        if isinstance(frames, np.ndarray) and self._dtype is None:
+            result = np.multiply(frames, gain, dtype=np.float32)
+            return np.add(result, bias, out=result)
+        tensor = as_tensor(frames)
+        with self._stream.on(tensor.device):
+            scaled = tensor.contiguous() * as_tensor(gain).to(tensor.device)
+            return scaled.add_(as_tensor(bias).to(tensor.device)).to(self._dtype or scaled.dtype)
+
+
+@dataclass(eq=False)
+class Pathway(Stage):
+    kind = "pathway"
+
+    key: str
+    stride: int
+    name: str | None
+
+    def compile(self, plan: Plan) -> None:
+        if plan.item not in ("batch", "value"):
+            raise plan.refuse(
+                "it goes after batch(), and best after to_device(), so that its frames cross the bus once"
+            )
+        plan.add(Apply(plan.counters, self._add))
+
+    def _add(self, item: Any) -> Batch:
+        if not isinstance(item, Batch):
+            raise UsageError(f"pathway() takes a Batch, not a {type(item).__name__}")
+        thinned = item.frames[(slice(None),) * item.layout.index("T") + (slice(None, None, self.stride),)]
+        return item.replace(extras=item.extras | {self.key: thinned}, pathways=(*item.pathways, self.key))
+
+
+@dataclass(eq=False)
+class Model(Stage):
+    kind = "model"
+
+    module: Callable[[Any], Any]
+    key: str
+    name: str | None
+
+    def compile(self, plan: Plan) -> None:
+        _add_call(plan, _Infer(self.module, self.key, SideStream(plan)))
+        plan.counters.advice = lambda stage, stats: (
+            "The model is the ceiling: give it larger batches, smaller frames or a faster device."
+        )
+
+
+class _Infer(Work):
+    def __init__(self, module: Any, key: str, stream: SideStream) -> None:
+        self.label = f"the model {type(module).__qualname__}"
+        self._module = module
+        self._key = key
+        self._stream = stream
+
+    def run(self, task: Task) -> Any:
+        import torch
+
+        item, module = task.value, self._module
+        inputs = convert_arrays(item.frames if isinstance(item, Batch | Clip) else item, as_tensor)
+        weights = itertools.chain(module.parameters(), module.buffers()) if isinstance(module, torch.nn.Module) else ()
+        placed = next(iter(weights), None)
+        device = placed.device if placed is not None else getattr(inputs, "device", torch.device("cpu"))
+        with torch.inference_mode(), self._stream.on(device):
+            result = module(inputs if placed is None else convert_arrays(inputs, lambda tensor: tensor.to(device)))
+        return item.replace(extras=item.extras | {self._key: result}) if isinstance(item, Batch | Clip) else result
