@@ -3,6 +3,7 @@
 from streamflow.engine.pipeline import Pipeline
 from streamflow.errors import OverloadedError, StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.items import Batch, Clip
+from streamflow.monitor.exporter import metrics_collector, serve_metrics
 from streamflow.sources.clips import clips
 from streamflow.sources.items import source
 from streamflow.sources.streams import streams
@@ -36,11 +37,13 @@ __all__ = [
     "flat_map",
     "flip",
     "map",
+    "metrics_collector",
     "model",
     "normalize",
     "pathway",
     "preview",
     "resize",
+    "serve_metrics",
     "source",
     "stateful",
     "streams",

@@ -1,5 +1,6 @@
 """Names the stage that limits a pipeline, and the next step. Pure functions of a reading."""
 
+import enum
 from typing import TYPE_CHECKING
 
 from streamflow.system import usable_cores
@@ -9,6 +10,21 @@ if TYPE_CHECKING:
 
 CONSUMER = "consumer"
 NEGLIGIBLE_WAIT = 0.1
+
+
+class Cause(enum.Enum):
+    """Why the bottleneck is slow: one of a fixed few, so that it can be the label of a metric."""
+
+    CONSUMER = "consumer"
+    STUCK = "stuck"
+    SOURCE = "source"
+    STORAGE = "storage"
+    DECODING = "decoding"
+    MODEL = "model"
+    EVENT_LOOP = "event_loop"
+    GIL = "gil"
+    CORES = "cores"
+    WORKERS = "workers"
 
 
 def find_bottleneck(stats: "Stats") -> str | None:
@@ -32,6 +48,32 @@ def diagnose(stats: "Stats") -> str:
     stage = stats[name]
     advice = stage.advice(stage, stats) if stage.advice else None
     return f"{waits}. The bottleneck is {name!r}. {advice or general_advice(stage, stats)}"
+
+
+def find_cause(stats: "Stats") -> Cause | None:
+    name = find_bottleneck(stats)
+    if name is None or name == CONSUMER:
+        return None if name is None else Cause.CONSUMER
+    stage = stats[name]
+    head = stats[stage.segment]
+    if stage is stats.stages[0]:
+        return Cause.SOURCE
+    if not stage.items:
+        return Cause.STUCK
+    if head.kind == "decode" and stage.executor == head.executor:
+        return Cause.STORAGE if waits_for_storage(head, stats) else Cause.DECODING
+    if stage.kind == "model":
+        return Cause.MODEL
+    if stage.executor == "inline":
+        return Cause.EVENT_LOOP
+    if holds_the_gil(head, stats):
+        return Cause.GIL
+    return Cause.CORES if cores_are_full(stats) else Cause.WORKERS
+
+
+def waits_for_storage(head: "StageStats", stats: "Stats") -> bool:
+    busy_s = sum(each.busy_s for each in stats.stages if each.segment == head.segment)
+    return head.tallies.get("read_seconds", 0) > 0.5 * busy_s and head.cpu_s < 0.6 * busy_s
 
 
 def general_advice(stage: "StageStats", stats: "Stats") -> str:

@@ -1,7 +1,10 @@
 """A reading of the counters as text."""
 
 import textwrap
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+from streamflow.errors import redact
 
 if TYPE_CHECKING:
     from streamflow.engine.stats import StageStats, Stats
@@ -15,12 +18,9 @@ def render(stats: "Stats") -> str:
     if not stats.elapsed_s:
         return stats.diagnosis
     rows = [_HEADER, *(_row(stage, stats.elapsed_s) for stage in stats.stages)]
-    widths = [max(len(row[column]) for row in rows) for column in range(len(_HEADER))]
     rate = f", {stats.fps:,.0f} frames/s" if stats.frames else ""
     lines = [f"{stats.name}: {stats.items:,} items in {stats.elapsed_s:.1f} s{rate}"]
-    for row in rows:
-        cells = [cell.ljust(widths[at]) if at < 2 else cell.rjust(widths[at]) for at, cell in enumerate(row)]
-        lines.append("  ".join(cells))
+    lines += align(rows, left=2)
     for stage in stats.stages:
         losses = {"errors": stage.errors, "skipped": stage.skips, "dropped": stage.drops}
         notes = [f"{count:,} {what}" for what, count in losses.items() if count]
@@ -33,7 +33,21 @@ def render(stats: "Stats") -> str:
     lines += [f"Skipped {path}: {cause}" for path, cause in list(stats.skipped.items())[:_LISTED_SKIPS]]
     if len(stats.skipped) > _LISTED_SKIPS:
         lines.append(f"and {len(stats.skipped) - _LISTED_SKIPS} more, in stats().skipped")
-    return "\n".join([*lines, textwrap.fill(stats.diagnosis, _WIDTH, break_on_hyphens=False)])
+    return "\n".join(map(printable, [*lines, *textwrap.wrap(stats.diagnosis, _WIDTH, break_on_hyphens=False)]))
+
+
+def align(rows: Sequence[Sequence[str]], *, left: int) -> list[str]:
+    """Return rows as lines, with the first `left` columns flush left and the others flush right."""
+    columns = [[printable(cell) for cell in column] for column in zip(*rows, strict=True)]
+    for at, column in enumerate(columns):
+        width = max(map(len, column))
+        columns[at] = [cell.ljust(width) if at < left else cell.rjust(width) for cell in column]
+    return ["  ".join(cells) for cells in zip(*columns, strict=True)]
+
+
+def printable(line: str) -> str:
+    """Return `line` with no password in it, and no character that could steer a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in redact(line))
 
 
 def _row(stage: "StageStats", elapsed_s: float) -> tuple[str, ...]:

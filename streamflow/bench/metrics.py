@@ -1,0 +1,153 @@
+"""`--metrics-port` and `--watch`: the runs, each in a process of its own, as one set of series and one table."""
+
+import contextlib
+import http.client
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric
+
+from streamflow.bench.race import log
+from streamflow.bench.results import Row
+from streamflow.bench.runner import Reading
+from streamflow.engine.pipeline import Pipeline
+from streamflow.engine.table import align
+from streamflow.monitor.exporter import LOOPBACK, serve_metrics
+from streamflow.monitor.metrics import family
+from streamflow.monitor.recent import as_label
+from streamflow.monitor.server import MetricsServer
+from streamflow.monitor.terminal import Screen
+
+_PORT_FILE = "metrics-port"
+_SCRAPE_TIMEOUT_S = 2.0
+_LAST_SCRAPE_S = 3.0
+_SHORTEST_SHOWN_S = 0.5  # a shorter time may hold nothing but a prefetched batch
+_SERIES = (
+    ("bench_frames_total", "units", "Frames (in the items workload, items) that the loader gave while it was timed."),
+    ("bench_wait_seconds_total", "wait_s", "Time that the consumer waited for the loader."),
+    ("bench_cpu_seconds_total", "cpu_s", "CPU time of the loader and all its processes while it was timed."),
+    ("bench_measured_seconds_total", "measured_s", "Time for which the loader was timed."),
+    ("bench_memory_bytes", "memory_bytes", "The most memory that the loader and its processes have held."),
+)
+_NOTHING = Reading(0.0, 0.0, 0.0, 0.0, 0)
+
+
+def export_from_run(source: Any, loader: str, folder: Path) -> Any:
+    """In a run's process: if the loader is a pipeline, serve its stages just as a user would, and say where."""
+    if isinstance(source, Pipeline):
+        server = serve_metrics(source.named(loader), port=0)  # it ends with the process
+        (folder / f"{_PORT_FILE}.new").write_text(str(server.port))
+        os.replace(folder / f"{_PORT_FILE}.new", folder / _PORT_FILE)
+    return source
+
+
+@dataclass
+class _Score:
+    """One loader on one workload."""
+
+    row: Row
+    runs: dict[Path, Reading] = field(default_factory=dict)
+
+    @property
+    def total(self) -> Reading:
+        *figures, memory = zip(*self.runs.values(), strict=True)
+        units, wait_s, cpu_s, measured_s = map(sum, figures)
+        return Reading(units, wait_s, cpu_s, measured_s, max(memory))
+
+
+class LiveView:
+    """In the command's process: takes a reading of the current run each second, and serves or shows the sum."""
+
+    def __init__(self, port: int | None, host: str, watch: bool) -> None:
+        self._scores: dict[tuple[str, str], _Score] = {}
+        self._current: tuple[str, str] | None = None
+        self._stage_series = b""
+        self._lock = threading.Lock()
+        self._scraped = threading.Event()
+        self._screen = Screen(sys.stderr) if watch else None
+        self._server = None if port is None else MetricsServer({"/metrics": self._page}, host, port)
+        if self._server:
+            print(f"Metrics are served at {self._server.url}", file=sys.stderr, flush=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._current, self._stage_series = None, b""
+        if self._screen:
+            self._screen.clear()
+        if self._server:
+            with contextlib.closing(self._server):
+                if self._scraped.is_set() and failure is None:  # or Prometheus would miss the end of the last run
+                    self._scraped.clear()
+                    self._scraped.wait(_LAST_SCRAPE_S)
+
+    def update(self, row: Row, folder: Path, reading: Reading) -> None:
+        key = as_label(row.loader), as_label(f"{row.contest} {row.setting}".strip())
+        # Scraped even when nobody will read it, since `--opt-in exporter` measures just this.
+        stage_series = _fetch(folder, "/metrics", row)
+        with self._lock:
+            runs = self._scores.setdefault(key, _Score(row)).runs
+            # CPU time seems to fall when a worker process ends, but a counter may not.
+            runs[folder] = Reading._make(map(max, runs.get(folder, _NOTHING), reading))
+            self._current, self._stage_series = key, stage_series
+        if self._screen:
+            self._screen.show(f"{self._standings(*key)}\n\n{_fetch(folder, '/stats', row).decode()}".rstrip())
+
+    def collect(self) -> Iterator[Metric]:
+        totals = {key: score.total for key, score in self._scores.items()}
+        for name, figure, text in _SERIES:
+            metric = family(name, text, ["loader", "workload"])
+            for key, total in totals.items():
+                metric.add_metric(key, getattr(total, figure))
+            yield metric
+        running = family("bench_running", "1 for the loader whose turn it is.", ["loader", "workload"])
+        failed = family(
+            "bench_failed", "1 for a loader that crashed, hung or gave wrong frames.", ["loader", "workload"]
+        )
+        for key, score in self._scores.items():
+            running.add_metric(key, key == self._current)
+            failed.add_metric(key, score.row.status != "ok")
+        yield from (running, failed)
+
+    def _page(self) -> bytes:
+        with self._lock:
+            self._scraped.set()
+            return generate_latest(self) + self._stage_series
+
+    def _standings(self, current: str, workload: str) -> str:
+        rows = [(workload, "", f"{self._scores[current, workload].row.unit}/s", "wait", "cores", "memory")]
+        for (loader, other), score in self._scores.items():
+            if other == workload:
+                units, wait_s, cpu_s, seconds, memory = score.total
+                state = score.row.status if score.row.status != "ok" else "running" * (loader == current)
+                timed = seconds >= _SHORTEST_SHOWN_S and score.row.status == "ok"
+                figures = (
+                    (f"{units / seconds:,.0f}", f"{wait_s / seconds:.0%}", f"{cpu_s / seconds:.1f}") if timed else "---"
+                )
+                rows.append((loader, state, *figures, f"{memory / 2**20:,.0f} MiB"))
+        return "\n".join(align(rows, left=2))
+
+
+def _fetch(folder: Path, path: str, row: Row) -> bytes:
+    """Return a page of the run's own exporter, or nothing if it has none."""
+    if not (folder / _PORT_FILE).exists():
+        return b""
+    connection = http.client.HTTPConnection(LOOPBACK, int((folder / _PORT_FILE).read_text()), _SCRAPE_TIMEOUT_S)
+    try:
+        connection.request("GET", path)
+        if (response := connection.getresponse()).status == http.client.OK:
+            return response.read()
+        problem = response.reason
+    except (OSError, http.client.HTTPException) as error:
+        problem = str(error)
+    finally:
+        connection.close()
+    log.warning("%s: a scrape of its exporter failed: %s", row.loader, problem)
+    return b""

@@ -1,0 +1,96 @@
+"""Which pipelines an exporter shows, under which names, and how each has done of late."""
+
+import itertools
+import threading
+import weakref
+from collections import deque
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from streamflow.engine.counters import Ledger, published_ledgers
+from streamflow.engine.pipeline import Pipeline, ledger_of
+from streamflow.engine.stats import Stats
+from streamflow.errors import UsageError, redact
+
+_WINDOW_S = 5.0
+_FEWEST_ITEMS = 3  # with fewer, a window shows one phase of a slow step, and not the balance
+_MOST_KEPT, _SPACING_S = 64, 1.0
+
+
+class Reading(NamedTuple):
+    label: str
+    total: Stats
+    recent: Stats
+
+
+def as_label(name: str, taken: Container[str] = ()) -> str:
+    """Return a user's name with no password in it, fit for UTF-8, and numbered if it is taken."""
+    label = redact(name).encode(errors="backslashreplace").decode()
+    numbered = (f"{label} ({number})" for number in itertools.count(2))
+    return next(option for option in itertools.chain([label], numbered) if option not in taken)
+
+
+@dataclass
+class _Watched:
+    name: str
+    label: str | None  # None while a successor has it
+    earlier: deque[Stats] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+
+    def recent(self, now: Stats) -> Stats:
+        """Return the last few seconds of running, as far as earlier readings allow. Pauses don't count."""
+        earlier = self.earlier
+
+        def spans_enough(then: Stats) -> bool:
+            return now.elapsed_s - then.elapsed_s >= _WINDOW_S
+
+        # A consumer with long steps needs a longer window. A pipeline that is stuck must show at once.
+        def is_telling(then: Stats) -> bool:
+            return now.items - then.items >= _FEWEST_ITEMS or now.consumer_wait_s - then.consumer_wait_s >= _WINDOW_S
+
+        start = next((then for then in reversed(earlier) if spans_enough(then) and is_telling(then)), None)
+        if start is None and len(earlier) == _MOST_KEPT:
+            start = earlier[0]
+        while start is not None and earlier[0] is not start:
+            earlier.popleft()
+        if not earlier or now.elapsed_s - earlier[-1].elapsed_s >= _SPACING_S / 2:
+            earlier.append(now)
+        return now if start is None else now.since(start)
+
+
+class Watcher:
+    """Reads the given pipelines, or with none every pipeline of this process. Any thread may call it."""
+
+    def __init__(self, pipelines: Sequence[Pipeline]) -> None:
+        for pipeline in pipelines:
+            if not isinstance(pipeline, Pipeline):
+                hint = " Give a port as port=." if isinstance(pipeline, int) else ""
+                raise UsageError(f"only pipelines have metrics, not a {type(pipeline).__name__}.{hint}")
+        self._ledgers = list(dict.fromkeys(map(ledger_of, pipelines)))
+        self._watched: weakref.WeakKeyDictionary[Ledger, _Watched] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    def read(self) -> list[Reading]:
+        with self._lock:
+            for ledger in self._ledgers:
+                if ledger.name is None:
+                    ledger.publish()
+            totals = {ledger: ledger.read() for ledger in self._ledgers or published_ledgers()}
+            for ledger in totals:
+                self._label(ledger, totals)
+            return [
+                Reading(watched.label, total, watched.recent(total))
+                for ledger, total in totals.items()
+                if (watched := self._watched[ledger]).label is not None
+            ]
+
+    def _label(self, ledger: Ledger, totals: dict[Ledger, Stats]) -> None:
+        stats, known = totals[ledger], self._watched.get(ledger)
+        if known and known.name == stats.name and (known.label is not None or not stats.running):
+            return
+        others = {each.label: other for other, each in self._watched.items() if each.label and other is not ledger}
+        # A loader that is built anew for each epoch takes over the series of the one before, which awaits collection.
+        holder = others.get(as_label(stats.name))
+        if holder and not known and not self._ledgers and not totals[holder].running:
+            self._watched[others.pop(as_label(stats.name))].label = None
+        self._watched[ledger] = _Watched(stats.name, as_label(stats.name, others))

@@ -1,0 +1,120 @@
+"""A small HTTP server for pages of plain text, which leaves nothing behind when it is closed."""
+
+import contextlib
+import errno
+import logging
+import socket
+import socketserver
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from typing import Any, Self
+
+from streamflow.errors import StreamflowError
+
+Pages = Mapping[str, Callable[[], bytes]]
+
+_POLL_S = 0.2
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+_log = logging.getLogger("streamflow")
+
+
+class MetricsServer:
+    """Serves from its making until `close`, or the end of its `with` block. `port` and `url` say where."""
+
+    def __init__(self, pages: Pages, host: str, port: int) -> None:
+        try:
+            self._server = _Server(pages, host, port)
+        except (OSError, UnicodeError) as error:
+            if getattr(error, "errno", None) == errno.EADDRINUSE:
+                problem = (
+                    "the port is in use. Stop the program that has it, or choose another port (0 takes a free one)"
+                )
+            else:
+                problem = getattr(error, "strerror", None) or str(error)
+            raise StreamflowError(f"can't serve metrics on {host} port {port}: {problem}") from error
+        self.port: int = self._server.socket.getsockname()[1]
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/metrics"
+        self._thread = threading.Thread(
+            target=self._server.serve_forever, args=(_POLL_S,), name="streamflow-metrics", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        """Stop serving and free the port."""
+        if self._thread.is_alive():  # it is not in a forked child, or the second time
+            self._server.shutdown()
+            self._thread.join()
+            self._server.hang_up()
+        self._server.server_close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<MetricsServer {self.url}>"
+
+
+class _Server(socketserver.TCPServer):
+    """Not `http.server`'s, which looks its own name up in DNS and can't end the connections that it has open."""
+
+    allow_reuse_address = sys.platform != "win32"  # there it would let two servers have one port
+    request_queue_size = 64
+
+    def __init__(self, pages: Pages, host: str, port: int) -> None:
+        self.pages = pages
+        self._connections: dict[threading.Thread, socket.socket] = {}
+        choices = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        self.address_family, *_, address = min(choices, key=lambda choice: choice[0] != socket.AF_INET)
+        super().__init__(address, _Handler)  # type: ignore[arg-type]
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        thread = threading.Thread(
+            target=self._answer, args=(request, client_address), name="streamflow-scrape", daemon=True
+        )
+        thread.start()
+        self._connections = {each: it for each, it in self._connections.items() if each.is_alive()} | {thread: request}
+
+    def hang_up(self) -> None:
+        for thread, connection in self._connections.items():
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            thread.join(1.0)
+
+    def _answer(self, request: socket.socket, client_address: Any) -> None:
+        try:
+            self.finish_request(request, client_address)
+        except OSError:  # the client has gone
+            pass
+        finally:
+            self.shutdown_request(request)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 10
+
+    def do_GET(self) -> None:
+        path, pages = self.path.partition("?")[0], self.server.pages
+        status, body = HTTPStatus.NOT_FOUND, f"This server has {' and '.join(pages)}.\n".encode()
+        if path in pages:
+            try:
+                status, body = HTTPStatus.OK, pages[path]()
+            except Exception:
+                _log.exception("Could not answer a request for %s", path)
+                status, body = HTTPStatus.INTERNAL_SERVER_ERROR, b"The program's log has the error.\n"
+        self.send_response(status)
+        self.send_header("Content-Type", _PROMETHEUS_TEXT)
+        self.send_header("X-Content-Type-Options", "nosniff")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Keep scrapes out of the user's terminal."""
