@@ -8,6 +8,7 @@ from streamflow.sources.clips import clips
 from streamflow.sources.items import source
 from streamflow.sources.streams import streams
 from streamflow.stages.batch import batch, unbatch
+from streamflow.stages.dali import dali
 from streamflow.stages.decode import cache, decode
 from streamflow.stages.device import to_device
 from streamflow.stages.flat_map import flat_map
@@ -32,6 +33,7 @@ __all__ = [
     "cache",
     "clips",
     "crop",
+    "dali",
     "decode",
     "filter",
     "flat_map",
