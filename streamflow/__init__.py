@@ -6,6 +6,7 @@ from streamflow.items import Batch, Clip
 from streamflow.monitor.exporter import metrics_collector, serve_metrics
 from streamflow.sources.clips import clips
 from streamflow.sources.items import source
+from streamflow.sources.live import live
 from streamflow.sources.streams import streams
 from streamflow.stages.batch import batch, unbatch
 from streamflow.stages.dali import dali
@@ -16,6 +17,7 @@ from streamflow.stages.functions import filter, map, stateful
 from streamflow.stages.pixels import crop, flip, resize
 from streamflow.stages.preview import preview
 from streamflow.stages.tensors import model, normalize, pathway
+from streamflow.stages.window import window
 from streamflow.video import Video
 
 __all__ = [
@@ -38,6 +40,7 @@ __all__ = [
     "filter",
     "flat_map",
     "flip",
+    "live",
     "map",
     "metrics_collector",
     "model",
@@ -51,4 +54,5 @@ __all__ = [
     "streams",
     "to_device",
     "unbatch",
+    "window",
 ]

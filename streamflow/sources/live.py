@@ -1,0 +1,146 @@
+"""`live`: cameras, network streams, and files that play in real time."""
+
+import itertools
+import math
+import numbers
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Literal, get_args
+
+from streamflow.engine.pipeline import Pipeline
+from streamflow.engine.plan import Plan, Stage
+from streamflow.engine.stats import StageStats, Stats
+from streamflow.errors import UsageError, check_choice, check_count
+from streamflow.sources.live_camera import Camera, CameraStatus, ReadingSettings
+from streamflow.sources.live_feed import LiveFeed, note_delivery
+from streamflow.video.live_address import Location, parse_address, public_name
+from streamflow.video.live_stream import StreamSettings
+
+WhenFull = Literal["latest", "drop_oldest", "block"]
+
+_BUFFER = 8
+
+
+def live(
+    cameras: Location | Iterable[Location] | Mapping[str, Location] = (),
+    *,
+    fps: float | None = None,
+    when_full: WhenFull = "latest",
+    buffer: int | None = None,
+    loop: bool = False,
+    connect_timeout_s: float = 10.0,
+    read_timeout_s: float = 10.0,
+    max_backoff_s: float = 10.0,
+    threads: int = 1,
+    options: Mapping[str, str] | None = None,
+    name: str | None = None,
+) -> Pipeline:
+    """A source of one-frame clips from RTSP, HTTP and HLS streams, V4L2 devices, and files played in real time.
+
+    Give one camera, several, or `{name: camera}`; the pipeline has `add`, `remove` and `status`. A slow consumer gets
+    each camera's "latest" frame, or the oldest of its last `buffer` ("drop_oldest"), or every frame ("block").
+    `loop` plays files again and again. `threads` decode each camera, and `options` go to FFmpeg as it connects.
+    """
+    check_choice("when_full", when_full, get_args(WhenFull))
+    if when_full == "latest" and buffer is not None:
+        raise UsageError('when_full="latest" keeps one frame of each camera: buffer is for "drop_oldest" and "block"')
+    stream = StreamSettings(
+        _above_zero("connect_timeout_s", connect_timeout_s),
+        _above_zero("read_timeout_s", read_timeout_s),
+        check_count("threads", threads),
+        {str(key): str(value) for key, value in (options or {}).items()},
+    )
+    fps = None if fps is None else _above_zero("fps", fps)
+    settings = ReadingSettings(stream, fps, bool(loop), _above_zero("max_backoff_s", max_backoff_s))
+    capacity = 1 if when_full == "latest" else check_count("buffer", _BUFFER if buffer is None else buffer)
+    source = Live(settings, capacity, when_full != "block", name)
+    if isinstance(cameras, Mapping):
+        for camera_name, location in cameras.items():
+            source.add(camera_name, location)
+    else:
+        several = isinstance(cameras, Iterable) and not isinstance(cameras, str | bytes | os.PathLike)
+        for location in cameras if several else [cameras]:  # type: ignore[union-attr, list-item]
+            source.add(parse_address(location).name, location)
+    return Pipeline(source)
+
+
+class Live(Stage):
+    kind = "live"
+    is_source = True
+    offers = ("add", "remove", "status")
+
+    def __init__(self, settings: ReadingSettings, capacity: int, drops: bool, name: str | None) -> None:
+        self.name = name
+        self._settings = settings
+        self._capacity = capacity
+        self._drops = drops
+        self._cameras: dict[str, Camera] = {}
+        self._numbers = itertools.count()
+        self._feed: LiveFeed | None = None
+        self._lock = threading.Lock()
+
+    def add(self, name: str, camera: Location) -> None:
+        """Add a camera, from any thread, before or during a run. It does not wait for the connection."""
+        if not isinstance(name, str) or not name:
+            raise UsageError(f"a camera's name must be some text, not {name!r}")
+        name, address = public_name(name), parse_address(camera)
+        with self._lock:
+            if name in self._cameras:
+                raise UsageError(f"there is a camera named {name!r} already: give each a name, as in {{name: url}}")
+            added = self._cameras[name] = Camera(name, next(self._numbers), address)
+            if self._feed is not None:
+                self._feed.open(added)
+
+    def remove(self, name: str) -> None:
+        """Disconnect a camera and forget it, without waiting. Frames that have left its mailbox still come."""
+        name = public_name(str(name))
+        with self._lock:
+            if name not in self._cameras:
+                raise UsageError(f"there is no camera named {name!r}, only {list(self._cameras)}")
+            camera = self._cameras.pop(name)
+            if self._feed is not None:
+                self._feed.close(camera)
+
+    def status(self) -> dict[str, CameraStatus]:
+        """Return each camera's state, last error and counts."""
+        return {name: camera.status() for name, camera in self._cameras.copy().items()}
+
+    def compile(self, plan: Plan) -> None:
+        feed = LiveFeed(plan, self._settings, self._capacity, self._connect)
+        plan.add(feed)
+        plan.item, plan.shape, plan.on_demand = "pictures", (1, None, None, None), self._drops
+        plan.uncounted = plan.unresumable = "its source is live"
+        plan.notes["make windows"] = feed.slide
+        plan.on_handover = note_delivery
+        plan.counters.executor, plan.counters.advice = "thread", _advise
+        plan.ledger.read_sources = self._figures
+
+    def _connect(self, feed: LiveFeed) -> None:
+        with self._lock:
+            if self._feed is not None and not self._feed.stopped:
+                raise UsageError("another pipeline is reading this live() source: call live() once for each")
+            self._feed = feed
+            for camera in self._cameras.values():
+                feed.open(camera)
+
+    def _figures(self) -> dict[str, dict[str, float]]:
+        figures = {name: asdict(status) for name, status in self.status().items()}
+        for each in figures.values():
+            each["up"] = int(each.pop("state") == "live")
+            del each["error"]
+        return figures
+
+
+def _advise(stage: StageStats, stats: Stats) -> str:
+    down = [name for name, figures in stats.sources.items() if not figures["up"]] if stats.running else []
+    if down:
+        return f"It waits for cameras, and {', '.join(map(repr, down))} sent nothing: status() says why."
+    return "It waits for the cameras' next frames, which is normal: nothing after it holds them up."
+
+
+def _above_zero(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < value < math.inf:
+        raise UsageError(f"{name} must be a number above 0, not {value!r}")
+    return float(value)
