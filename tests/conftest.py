@@ -1,8 +1,13 @@
+import contextlib
+import gc
 import importlib.util
 import os
 import shutil
+import threading
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 SHARED_VIDEOS = Path(__file__).resolve().parents[2] / "shared" / "videos"
@@ -40,3 +45,26 @@ def shared_videos():
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture
+def no_leaks():
+    """Fail a test that leaves a thread, a process or a descriptor behind."""
+    gc.collect()
+    before = held_resources()
+    yield
+    deadline = time.monotonic() + 5
+    while (left := held_resources() - before) and time.monotonic() < deadline:
+        gc.collect()
+        time.sleep(0.02)
+    assert not left
+
+
+def held_resources():
+    threads = {thread for thread in threading.enumerate() if thread.name.startswith("streamflow")}
+    children = {child.pid for child in psutil.Process().children()}
+    files = set()
+    for descriptor in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            files.add(os.readlink(descriptor))
+    return threads | children | {file for file in files if "streamflow" in file or file.endswith((".mp4", ".frames"))}

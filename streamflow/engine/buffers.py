@@ -5,6 +5,7 @@ import mmap
 import os
 import tempfile
 import threading
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -99,8 +100,9 @@ class SharedBuffers(Buffers):
         self.size = 4 * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE  # address space only
         self.file = _nameless_file()
         self.file.truncate(self.size)
-        self._map = mmap.mmap(self.file.fileno(), self.size)
-        self._memory: Bytes | None = np.frombuffer(self._map, np.uint8)
+        mapping = mmap.mmap(self.file.fileno(), self.size)
+        self._map = weakref.ref(mapping)  # it holds a descriptor, so only arrays may keep it alive
+        self._memory: Bytes | None = np.frombuffer(mapping, np.uint8)
         self._end = 0
         self._emptied: defaultdict[int, deque[int]] = defaultdict(deque)
         self._lock = threading.Lock()
@@ -129,8 +131,8 @@ class SharedBuffers(Buffers):
 
     def _discard(self, block: Block) -> None:
         if os.getpid() == self._pid:  # a forked child would wipe its parent's frames
-            if hasattr(mmap, "MADV_REMOVE"):
-                self._map.madvise(mmap.MADV_REMOVE, block.offset, block.memory.size)
+            if hasattr(mmap, "MADV_REMOVE") and (mapping := self._map()) is not None:
+                mapping.madvise(mmap.MADV_REMOVE, block.offset, block.memory.size)
             self._emptied[block.memory.size].append(block.offset)
 
 

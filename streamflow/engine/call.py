@@ -138,6 +138,9 @@ class Call(Head):
 
     def finish(self) -> None:
         self.pool.finish()
+        # A run is full of cycles, so the frames in it would otherwise wait for the garbage collector.
+        self._window.clear()
+        self._staged, self.reserve_row = [], None
 
     def _admit(self) -> None:
         window, size = self._window, self.window_size

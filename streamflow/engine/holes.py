@@ -30,6 +30,9 @@ class FillHoles(Operator):
                 passed.append(envelope)
         return passed
 
+    def finish(self) -> None:
+        self._last = []
+
     def flush(self) -> list[Envelope]:
         holes, self._waiting = self._waiting, []
         for hole in holes:

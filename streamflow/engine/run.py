@@ -123,8 +123,7 @@ class Run:
             on_loop = [stage.name for stage in self._ledger.stages.values() if stage.executor in ("inline", "async")]
             stuck.add(f"a function on the event loop, in one of the stages {on_loop},")
         for segment in self.segments:
-            segment.head.finish()
-            segment.output.clear()
+            segment.finish()
         if not complete:
             self.plan.resources.close()
         for label in sorted(stuck):

@@ -52,6 +52,14 @@ class Segment:
         self.clock.enter(State.WORKING)
         self.head.start(self.wake, tasks)
 
+    def finish(self) -> None:
+        """Let go of every item, once the run has stopped."""
+        self.head.finish()
+        self.output.clear()
+        self._pending.clear()
+        for operator in self.operators:
+            operator.finish()
+
     def _advance(self) -> None:
         head, output, pending = self.head, self.output, self._pending
         turn_ends = time.monotonic() + _TURN_S

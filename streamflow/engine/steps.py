@@ -82,6 +82,9 @@ class Operator(ABC):
         """Give up what it holds: the input has ended, or the deadline has passed."""
         return []
 
+    def finish(self) -> None:  # noqa: B027
+        """Let go of what it holds, once the run has stopped. Runs off the loop."""
+
 
 class Apply(Operator):
     """Replaces each value by what a function makes of it."""

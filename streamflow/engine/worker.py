@@ -15,7 +15,7 @@ import numpy as np
 
 from streamflow.engine import guard, wire
 from streamflow.engine.buffers import Block, Lease
-from streamflow.engine.work import Outcome, Outcomes, Work, perform
+from streamflow.engine.work import Work, perform
 from streamflow.errors import UsageError
 
 _PARENT_CHECK_S = 0.2
@@ -52,7 +52,8 @@ class Worker:
     def serve(self) -> None:
         while True:
             match self._connection.recv():
-                case ("prepare", surroundings, self._script):
+                case ("prepare", surroundings, script):
+                    self._script = script
                     multiprocessing.spawn.prepare(surroundings)
                 case ("run", work, tasks):
                     reply = self._run(work, tasks)
@@ -72,23 +73,7 @@ class Worker:
             return self._dump(wire.PackedError(error))
         finally:
             sys.stdout.flush()
-        try:
-            return self._dump_outcomes(outcomes)
-        except Exception:
-            return self._dump_outcomes([outcome and self._picklable(outcome) for outcome in outcomes])
-
-    def _picklable(self, outcome: Outcome) -> Outcome:
-        try:
-            self._dump(outcome.value)
-        except Exception as error:
-            return Outcome(error=UsageError(f"the result can't be pickled to leave the worker process: {error}"))
-        return outcome
-
-    def _dump_outcomes(self, outcomes: Outcomes) -> bytes:
-        for outcome in outcomes:
-            if outcome is not None and isinstance(outcome.error, BaseException):
-                outcome.error = wire.PackedError(outcome.error)  # type: ignore[assignment]
-        return self._dump(outcomes)
+        return wire.dump_outcomes(outcomes, self._dump)
 
     def _dump(self, value: Any) -> bytes:
         return wire.Pickler(lambda lease: self._leases.get(lease.block.offset) is lease, self._ask).dumps(value)

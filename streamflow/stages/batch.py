@@ -178,6 +178,9 @@ class _Gather(Operator):
             self.deadline = time.monotonic() + self._timeout_s
         return passed
 
+    def finish(self) -> None:
+        self._members = []
+
     def flush(self) -> list[Envelope]:
         members, self._members, self.deadline = self._members, [], None
         return [_join(members)] if members and not self._drop_last else []

@@ -12,6 +12,7 @@ from streamflow.errors import UsageError, check_choice, check_count
 from streamflow.stages.decode import Cache
 from streamflow.stages.decode_work import DecodeWork
 from streamflow.stages.pixel_work import PixelWork
+from streamflow.video.clip_reader import Look
 from streamflow.video.convert import INTERPOLATIONS
 from streamflow.video.geometry import Crop, CropMode, Flip, Resize, Size, Transform
 from streamflow.video.limits import MAX_FRAME_PIXELS
@@ -87,39 +88,47 @@ class Pixels(Stage):
             raise plan.refuse("it works on clips, so it goes after decode() and before batch()")
         if self.views > 1 and not plan.notes.pop("views", False):
             raise plan.refuse('mode="three" works once in a pipeline, and only on clips() of a dataset')
-        transform, call = self.transform, plan.steps[-1]
-        if (
-            isinstance(call, Call)
-            and isinstance(work := call.work, DecodeWork | PixelWork)
-            and _fuses(work, self, plan)
-        ):
-            call.fuse(plan)
-        else:
-            plan.add(Call(plan, work := PixelWork(), workers="auto"))
+        transform, work = self.transform, self._join_or_start_call(plan)
         salt = plan.notes[f"{self.kind} draws"] = plan.notes.get(f"{self.kind} draws", 0) + transform.random
         work.look.stages.append(PixelStage(plan.counters.name, transform, salt))
-        if isinstance(transform, Resize) and (transform.fit == "pad" or transform.keep_original):
-            plan.notes["placement"] = True
-            work.look.keeps_original |= transform.keep_original
-        if work.look.keeps_original and work.look.cache is not None:
-            raise plan.refuse("the cache before it doesn't store the originals that keep_original=True asks for")
-        work.look.records_placement = "placement" in plan.notes
+        self._arrange_extras(work.look, plan)
         frames, height, width, channels = plan.shape or (None,) * 4
         plan.shape = frames, *(size := transform.output_size((height, width))), channels
         if isinstance(work, DecodeWork):
             work.frame_bytes = size[0] * size[1] * work.look.channels if size[0] and size[1] else None
         plan.identify(**asdict(transform))  # type: ignore[call-overload]
 
+    def _join_or_start_call(self, plan: Plan) -> DecodeWork | PixelWork:
+        call = plan.steps[-1]
+        work = call.work if isinstance(call, Call) else None
+        if isinstance(call, Call) and isinstance(work, DecodeWork | PixelWork) and self._fuses(work.look, plan):
+            call.fuse(plan)
+            return work
+        plan.add(Call(plan, work := PixelWork(), workers="auto"))
+        return work
 
-def _fuses(work: DecodeWork | PixelWork, stage: Pixels, plan: Plan) -> bool:
-    """With fusion off, what leads up to the first scaling or to a cache is still one operation."""
-    if plan.settings.fuse:
-        return True
-    following = list(takewhile(lambda later: isinstance(later, Pixels), plan.upcoming))
-    if any(isinstance(later, Cache) for later in plan.upcoming[len(following) :][:1]):
-        return True
-    will_scale = any(isinstance(each, Pixels) and each.transform.scales for each in (stage, *following))
-    return will_scale and not any(earlier.transform.scales for earlier in work.look.stages)
+    def _fuses(self, look: Look, plan: Plan) -> bool:
+        """With fusion off, what leads up to the first scaling or to a cache is still one operation."""
+        run = self._rest_of_run(plan)
+        if plan.settings.fuse or any(isinstance(stage, Cache) for stage in run):
+            return True
+        will_scale = any(isinstance(stage, Pixels) and stage.transform.scales for stage in run)
+        return will_scale and not any(earlier.transform.scales for earlier in look.stages)
+
+    def _arrange_extras(self, look: Look, plan: Plan) -> None:
+        """The original, and the mapping to it, are of the frames that enter a run of pixel stages, fused or not."""
+        transforms = [stage.transform for stage in self._rest_of_run(plan) if isinstance(stage, Pixels)]
+        resizes = [transform for transform in transforms if isinstance(transform, Resize)]
+        if any(resize.fit == "pad" or resize.keep_original for resize in resizes):
+            plan.notes["placement"] = True
+        if any(resize.keep_original for resize in resizes) and "original" not in plan.notes:
+            plan.notes["original"] = look.keeps_original = True
+        if look.keeps_original and look.cache is not None:
+            raise plan.refuse("the cache before it doesn't store the originals that keep_original=True asks for")
+        look.records_placement = "placement" in plan.notes
+
+    def _rest_of_run(self, plan: Plan) -> list[Stage]:
+        return [self, *takewhile(lambda later: isinstance(later, Pixels | Cache), plan.upcoming)]
 
 
 def _size(height: int | None, width: int | None) -> Size:
