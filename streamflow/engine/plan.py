@@ -9,7 +9,7 @@ from typing import Any, Literal
 from streamflow.engine.buffers import Buffers
 from streamflow.engine.counters import Ledger, StageCounters
 from streamflow.engine.diagnosis import CONSUMER
-from streamflow.engine.envelope import Cursor
+from streamflow.engine.envelope import Cursor, Envelope
 from streamflow.engine.holes import FillHoles
 from streamflow.engine.queue import Queue
 from streamflow.engine.resources import Resources
@@ -58,6 +58,7 @@ class Plan:
         self.steps: list[Head | Operator] = []
         self.abort: Callable[[BaseException], None] = lambda error: None  # ends the run ahead of queued items
         self.on_delivery: list[Callable[[Any], None]] = []  # called with each item in the consumer's thread
+        self.on_handover: Callable[[Envelope, float], None] | None = None  # the same with its envelope, and the time
 
         self.outputs_to_skip: dict[int, int] = {}  # on resuming, by the number of the flat_map
         while isinstance(cursor, list):

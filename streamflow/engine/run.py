@@ -89,6 +89,8 @@ class Run:
         ledger.items += 1
         ledger.frames += envelope.frames
         ledger.latency.add(now - envelope.arrival)
+        if self.plan.on_handover:
+            self.plan.on_handover(envelope, now)
         for hook in self.plan.on_delivery:
             hook(envelope.value)
         return envelope.value
