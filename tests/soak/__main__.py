@@ -1,0 +1,106 @@
+"""Random pipelines under real faults: `python -m tests.soak --minutes 20 --seed 1`. Needs Linux."""
+
+import argparse
+import faulthandler
+import itertools
+import logging
+import os
+import resource
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from tests.scale import namespaces
+from tests.soak import cases, census, pipelines
+from tests.soak.trial import Trial, make_footage
+
+HANG_S = 90
+MEMORY_SLACK = 24 * 2**20  # for modules that load late, and what the allocator keeps
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cases", type=int, help="stop after this many")
+    parser.add_argument("--case", type=int, help="repeat only the case with this number")
+    parser.add_argument("--fault", action="append", choices=cases.FAULTS, help="only this fault (may be repeated)")
+    parser.add_argument("--verbose", action="store_true", help="print each case")
+    return parser.parse_args()
+
+
+def run_case(case, footage):
+    """Return how the case ended, and what it found."""
+
+    def give_up(*_):
+        print(f"HANG in {case}", flush=True)
+        faulthandler.dump_traceback()
+        os._exit(1)
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(HANG_S)
+    before, findings, ending = census.take(), [], "finding"
+    threading.excepthook = lambda details: findings.append("".join(traceback.format_exception(details.exc_value)))
+    with tempfile.TemporaryDirectory(dir=footage) as scratch:
+        try:
+            ending = Trial(case, footage, Path(scratch)).run()
+        except Exception as error:
+            findings.append(str(error) if isinstance(error, AssertionError) else traceback.format_exc())
+        findings += [f"{kind} went from {was} to {now}" for kind, (was, now) in census.leaks_since(before).items()]
+    signal.alarm(0)
+    return ending, findings
+
+
+def soak(options, footage):
+    faults = [
+        fault for fault in options.fault or cases.FAULTS if namespaces.inside() or fault not in cases.MOUNT_FAULTS
+    ]
+    if not namespaces.inside():
+        print("Full disks are left out: they need a mount namespace, and `unshare` is not permitted here.")
+    make_footage(footage)
+    for number in range(8):
+        pipelines.expected(cases.draw(0, number), footage / "videos")
+    resident = census.resident_bytes()
+    deadline = time.monotonic() + 60 * options.minutes
+    endings, failed = defaultdict(Counter), 0
+    numbers = itertools.count() if options.case is None else itertools.repeat(options.case, options.cases or 1)
+    for number in itertools.islice(numbers, options.cases):
+        case = cases.draw(options.seed, number, options.fault or cases.FAULTS)
+        if time.monotonic() > deadline:
+            break
+        if case.fault not in faults:
+            continue
+        if options.verbose:
+            print(case, flush=True)
+        ending, findings = run_case(case, footage)
+        endings[case.fault][ending] += 1
+        if findings:
+            failed += 1
+            print(f"FINDING in {case}", *findings, sep="\n", end="\n\n", flush=True)
+    growth = census.resident_bytes() - resident
+    for fault, counts in endings.items():
+        print(f"{fault:24}", ", ".join(f"{count} {ending}" for ending, count in sorted(counts.items())))
+    total = sum(counts.total() for counts in endings.values())
+    print(f"Seed {options.seed}: {total} cases, {failed} with findings. Resident memory: {growth / 2**20:+.1f} MiB.")
+    return failed == 0 and growth <= MEMORY_SLACK
+
+
+def main():
+    options = parse_options()
+    if not namespaces.inside() and (prefix := namespaces.prefix()):
+        os.execvp(prefix[0], [*prefix, sys.executable, "-m", "tests.soak", *sys.argv[1:]])
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` would have it ignored
+    logging.getLogger("streamflow").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory(prefix="soak-") as folder:
+        os.environ["STREAMFLOW_CACHE_DIR"] = f"{folder}/indexes"
+        sys.exit(0 if soak(options, Path(folder)) else 1)
+
+
+if __name__ == "__main__":
+    main()
