@@ -28,7 +28,7 @@ from streamflow.bench.page import as_html
 from streamflow.bench.plan import Plan
 from streamflow.bench.plots import throughput_figure
 from streamflow.bench.race import Entry, Race, enter, log
-from streamflow.bench.results import Results, load_results, write_whole
+from streamflow.bench.results import Results, load_joined, load_results, write_whole
 from streamflow.bench.tables import as_csv, as_markdown, as_text, facts
 from streamflow.errors import StreamflowError, UsageError, VideoWarning, redact
 from streamflow.system import cache_folder
@@ -47,7 +47,7 @@ def run(argv: Sequence[str] | None, prog: str | None) -> int:
         _check_writable([path for name in REPORTS if (path := getattr(options, name))])
         with _logging_to(options.log):
             if options.load:
-                _show_facts(results := load_results(options.load))
+                _show_facts(results := load_joined(options.load))
             else:
                 results = _benchmark(options, redact(f"{prog or 'python bench.py'} {shlex.join(arguments)}").strip())
             return _report(results, old, options)
@@ -115,16 +115,8 @@ def _heats(
     options: argparse.Namespace, loaders: list[Loader], sources: list[Source], results: Results, scratch: Path
 ) -> list[list[Entry]]:
     chosen = {name: getattr(options, name) for numbers in DEFAULTS.values() for name in numbers}
-    if options.preset == "targets":  # only `clips` has a target with several clips a video
-        cases = [
-            case
-            for name in options.workload
-            for case in sweep([name], chosen if name == "clips" else {**chosen, "clips_per_video": None})
-        ]
-    else:
-        cases = sweep(options.workload, chosen)
     heats = []
-    for case in cases:
+    for case in sweep(options.workload, chosen):
         plan = Plan(case, sources, results.settings["device"], options.seed)
         if case.workload == "items":
             heats.append([enter(loader, plan) for loader in ITEM_LOADERS])
@@ -139,7 +131,7 @@ def _heats(
         heat = [enter(LIMIT, bare), *(enter(loader, plan) for loader in loaders)]
         heat += [enter(MODEL_ALONE, plan)] * bool(options.model)
         heats.append(heat + opt_in_entries(options.opt_in, plan, scratch))
-    if options.opt_in and not options.preset and not any(e.row.role == "opt-in" for heat in heats for e in heat):
+    if options.opt_in and not any(e.row.role == "opt-in" for heat in heats for e in heat):
         raise UsageError("--opt-in keyframe, prepare and cache need --workload clips, and fixed needs no --workers")
     return heats
 

@@ -1,74 +1,105 @@
-"""The limit: the frames that the workload needs, decoded on every core and thrown away."""
+"""The limit: the least decoding that gives the workload's exact frames, on every core, with the frames thrown away."""
 
 import contextlib
 import functools
 import multiprocessing
-import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import av
-
-from streamflow.bench.workload import Clip, Workload
+from streamflow.bench.workload import Workload
 from streamflow.system import usable_cores
+from streamflow.video import load_index
+from streamflow.video.decoding import decode_packet, primed_decoder
+from streamflow.video.index import VideoIndex
+from streamflow.video.inputs import open_storage
+from streamflow.video.packets import PacketSource
+
+
+class Stretch(NamedTuple):
+    """Packets that decode without any before them."""
+
+    path: str
+    first: int  # a keyframe's packet
+    wanted: Counter[int]  # the frames that the workload takes from each packet
 
 
 def describe(workload: Workload) -> str:
-    span = "of every frame" if workload.in_order else "from the keyframe before each clip to its last frame"
-    return f"bare PyAV decoding {span}, in {usable_cores()} processes, with the files kept open"
+    work = "every frame" if workload.in_order else "only the packets that the clips need"
+    return f"bare PyAV decoding of {work}, in {usable_cores()} processes, with no indexing, scaling or copying"
+
+
+def stretches(workload: Workload) -> list[Stretch]:
+    """Cut the work at keyframes. Clips of one file that were shuffled together share a pass."""
+    if workload.in_order:
+        passes: Any = ((visit.path, range(visit.start_frame, visit.end_frame)) for visit in workload.visits)
+    else:
+        grouped: dict[tuple[str, int, int], list[int]] = defaultdict(list)
+        for number, clip in enumerate(workload.clips):
+            grouped[clip.path, clip.label, number // workload.group_size] += clip.indices
+        passes = ((path, sorted(frames)) for (path, *_), frames in grouped.items())
+    found, index_of = [], functools.cache(load_index)
+    for path, frames in passes:
+        index = index_of(path)
+        starts = index.key_packets[index.keyframes.searchsorted(frames, "right") - 1]
+        by_start: dict[int, Counter[int]] = defaultdict(Counter)
+        for start, packet in zip(starts.tolist(), index.frame_packets[frames].tolist(), strict=True):
+            by_start[start][packet] += 1
+        found += [Stretch(path, start, wanted) for start, wanted in by_start.items()]
+    return found
 
 
 def build(workload: Workload) -> Iterator[None]:
     fork = multiprocessing.get_context("fork")
-    taken, done = fork.Value("q", 0), fork.Semaphore(0)
-    workers = [fork.Process(target=_work, args=(workload, taken, done), daemon=True) for _ in range(usable_cores())]
+    jobs, taken, frames, batch_done = stretches(workload), fork.Value("q", 0), fork.Value("q", 0), fork.Semaphore(0)
+    in_a_batch = workload.batch_size * workload.frames
+
+    def work() -> None:
+        spare: dict[Any, Any] = {}
+        while (number := _add(taken, 1)) < len(jobs):
+            for count in _decode(jobs[number], load_index(jobs[number].path), spare):
+                for _ in range((_add(frames, count) % in_a_batch + count) // in_a_batch):
+                    batch_done.release()
+
+    workers = [fork.Process(target=work, daemon=True) for _ in range(usable_cores())]
     for worker in workers:
         worker.start()
     try:
-        for batch in workload.batches:
-            for _ in batch:
-                while not done.acquire(timeout=1):
-                    if any(worker.exitcode for worker in workers):
-                        raise RuntimeError("a decoding process died")
+        for _ in workload.batches:
+            while not batch_done.acquire(timeout=1):
+                if any(worker.exitcode for worker in workers):
+                    raise RuntimeError("a decoding process died")
             yield None
     finally:
         for worker in workers:
             worker.terminate()
 
 
-def _work(workload: Workload, taken: Any, done: Any) -> None:
-    opened = functools.lru_cache(maxsize=32)(av.open)
-    while True:
-        with taken.get_lock():
-            number, taken.value = taken.value, taken.value + 1
-        if number >= len(workload.visits):
-            return
-        visit = workload.visits[number]
-        file = opened(os.path.abspath(visit.path))
-        if workload.in_order:
-            frames = _frames_from(file, 0.0)
-            for count in range(1, visit.end_frame + 1):
-                next(frames, None)
-                if count % workload.frames == 0:
-                    done.release()
-        else:
-            _decode_clip(file, workload.clips[number])
-            done.release()
+def _decode(stretch: Stretch, index: VideoIndex, spare: dict[Any, Any]) -> Iterator[int]:
+    """Decode a stretch, and yield the numbers of wanted frames as they are done."""
+    setup = index.decoder
+    with (
+        contextlib.closing(open_storage(stretch.path)) as storage,
+        contextlib.closing(PacketSource(storage, index.packets)) as source,
+    ):
+        decoder = spare.pop(setup, None) or primed_decoder(setup, source, stretch.first)
+        numbers = range(stretch.first, max(stretch.wanted) + 1)
+        for number, packet in zip(numbers, source.starting_at(stretch.first), strict=False):
+            if setup.may_skip:
+                decoder.skip_frame = "DEFAULT" if number in stretch.wanted else "NONREF"
+            decode_packet(decoder, packet)
+            if number in stretch.wanted:
+                yield stretch.wanted[number]
+    decode_packet(decoder, None)
+    if setup.stateless:
+        decoder.flush_buffers()
+        if len(spare) < 8:
+            spare[setup] = decoder
 
 
-def _decode_clip(file: Any, clip: Clip) -> None:
-    stream = file.streams.video[0]
-    last = (stream.start_time or 0) + round(clip.times[-1] / stream.time_base)
-    for frame in _frames_from(file, clip.times[0]):
-        if frame.pts is not None and frame.pts >= last:
-            return
-
-
-def _frames_from(file: Any, start_s: float) -> Iterator[Any]:
-    stream = file.streams.video[0]
-    if not stream.codec_context.is_open:
-        stream.thread_count = 1
-    file.seek((stream.start_time or 0) + round(start_s / stream.time_base), stream=stream)
-    for packet in file.demux(stream):
-        with contextlib.suppress(av.FFmpegError):  # a damaged packet costs its frame, as in a player
-            yield from packet.decode()
+def _add(shared: Any, amount: int) -> int:
+    """Add to a number that processes share, and return what it was."""
+    with shared.get_lock():
+        before: int = shared.value
+        shared.value = before + amount
+    return before

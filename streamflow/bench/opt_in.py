@@ -24,7 +24,7 @@ _MOST_CACHED_FILES, _MOST_CACHED_BYTES = 8, 4 * 2**30
 def opt_in_entries(names: Sequence[str], plan: Plan, scratch: Path) -> list[Entry]:
     """Return the rows among `names` that apply to the plan's case, and do the work that they need ahead."""
     case, entries = plan.case, []
-    one_clip_each = case.numbers.get("clips_per_video", 1) == 1
+    one_clip_each = plan.clips_per_video == 1
     if case.workload == "clips" and one_clip_each:
         makers = {"keyframe": _keyframe, "prepare": _prepared, "cache": _cached}
         entries += [make(plan, Path(tempfile.mkdtemp(dir=scratch))) for name, make in makers.items() if name in names]

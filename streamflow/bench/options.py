@@ -32,12 +32,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "seconds": 0.5,
         "warmup": 0.2,
     },
-    "targets": {
-        "workload": list(DEFAULTS),
-        "clips_per_video": [1, 8],
-        "opt_in": ["keyframe", "prepare", "cache", "fixed"],
-        "copies": 128,
-    },
 }
 
 
@@ -74,9 +68,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add(
         "--workload", **_list(_one_of(*DEFAULTS)), default=["streams"], help=f"{', '.join(DEFAULTS)} (default: streams)"
     )
-    add(
-        "--preset", choices=PRESETS, help="classic: the OpenCV-against-DALI grid; overhead: no video; targets: all rows"
-    )
+    add("--preset", choices=PRESETS, help="classic: the OpenCV-against-DALI grid; overhead: items, with no video")
     add("--opt-in", **_list(_one_of(*OPT_INS)), default=[], help=f"rows to report apart: {', '.join(OPT_INS)}")
     add("--model", nargs="?", const="small", type=_model, help="train on each batch: small, or FILE.py:FUNCTION")
     add("--device", type=_device, default="auto", help="auto, cpu, cuda or cuda:N")
@@ -124,7 +116,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     for name in REPORTS:
         add(f"--{name}", type=Path, metavar="FILE", help="the throughput plot" if name == "svg" else None)
     add("--compare", type=Path, metavar="OLD.json", help="show what changed, and fail on a regression")
-    add("--load", type=Path, metavar="RESULTS.json", help="report on saved results, and run nothing")
+    add("--load", type=Path, nargs="+", metavar="RESULTS.json", help="report on saved results as one, and run nothing")
     add("--metrics-port", type=_port, metavar="PORT", help="serve Prometheus metrics of every loader under test")
     add(
         "--metrics-host",

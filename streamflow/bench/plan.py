@@ -1,6 +1,7 @@
 """The list of clips that every loader reads. A longer list starts with the shorter one."""
 
 import itertools
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ from streamflow.bench.footage import Source
 from streamflow.bench.workload import Clip, ItemWorkload, Visit, Workload
 from streamflow.errors import UsageError
 from streamflow.system import usable_cores
+from streamflow.video.sampling import frames_at_rate
 
-FILES_IN_A_GROUP = 8
+MOST_FILES_IN_A_GROUP = 8
 SHORTEST_RUN = 480  # frames: long enough that the seek at its start costs little
 SEEK_MARGIN = 20  # OpenCV seeks 16 frames early, so a run that starts closer to a keyframe costs it a whole GOP
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,21 @@ class Plan:
     def batch_units(self) -> int:
         """The frames, or the items, in one batch."""
         return int(self.case.numbers["batch_size"] * self.case.numbers.get("frames", 1))
+
+    @property
+    def clips_per_video(self) -> int:
+        return int(self.case.numbers.get("clips_per_video", 1))
+
+    def group_size(self) -> int:
+        """Return the number of clips in a row that are shuffled together."""
+        if self.clips_per_video == 1:
+            return 1
+        return self.clips_per_video * min(MOST_FILES_IN_A_GROUP, 2 * usable_cores(), len(self.usable()))
+
+    def period(self) -> int:
+        """Return the batches after which groups and batches end together."""
+        size = int(self.case.numbers["batch_size"])
+        return math.lcm(self.group_size(), size) // size
 
     def usable(self) -> list[Source]:
         """Return the videos that hold at least one whole clip."""
@@ -57,14 +75,12 @@ class Plan:
         if self.case.workload == "items":
             return ItemWorkload(numbers["item"], numbers["collate"], count, numbers["batch_size"], workers)
         sources, name = self.usable(), self.case.workload
-        per_video = numbers.get("clips_per_video", 1)
-        files_in_group = 1 if per_video == 1 else min(FILES_IN_A_GROUP, len(sources))
         if name in ("streams", "sequences"):
             slots = list(range(numbers["batch_size"])) if name == "streams" else [None]
             clips = list(itertools.islice(self._in_order(sources, slots, turn), count))
             visits = _whole_visits(clips)
         else:
-            clips = list(itertools.islice(self._at_random(sources, files_in_group, per_video, turn), count))
+            clips = list(itertools.islice(self._at_random(sources, turn), count))
             visits = [Visit(clip.path, clip.indices[0], clip.indices[-1] + 1, clip.label, None) for clip in clips]
         return Workload(
             name=name,
@@ -77,7 +93,7 @@ class Plan:
             device=self.device,
             workers=workers,
             auto_workers=numbers["workers"] is None,
-            group_size=files_in_group * per_video,
+            group_size=self.group_size(),
             cache=self.cache,
             clips=clips,
             runs=_runs(clips, sources) if name == "sequences" else clips,
@@ -89,8 +105,8 @@ class Plan:
     def _clip(self, source: Source, start: int, label: int, slot: int | None) -> Clip:
         numbers = self.case.numbers
         if "fps" in numbers:
-            ticks = source.times[start] + np.arange(numbers["frames"]) / numbers["fps"]
-            rule = np.searchsorted(source.times, ticks + 1e-6, "right") - 1
+            start_s = source.times[start]
+            rule = frames_at_rate(source.times, start_s=start_s, count=numbers["frames"], fps=numbers["fps"])
         else:
             rule = start + numbers.get("stride", 1) * np.arange(numbers["frames"])
         return Clip(source.path, tuple(rule.tolist()), tuple(source.times[rule].tolist()), label, slot)
@@ -105,15 +121,29 @@ class Plan:
 
         return itertools.chain.from_iterable(zip(*map(lane, slots), strict=True))
 
-    def _at_random(self, sources: list[Source], files_in_group: int, per_video: int, turn: int) -> Iterator[Clip]:
+    def _at_random(self, sources: list[Source], turn: int) -> Iterator[Clip]:
+        """Yield clips that are spread evenly over the videos and their length, so any stretch of them costs the same.
+
+        A clip's cost grows with its distance from a keyframe. With independent draws, the few dozen clips of one run
+        would vary by more than the differences that are being measured.
+        """
         chance = random.Random(f"{self.seed} {turn}")
-        starts = [self.starts(source) for source in sources]
+        copies: dict[str, list[int]] = {}
+        for label, source in enumerate(sources):
+            copies.setdefault(source.origin, []).append(label)
+        rounds = [[label for label in one if label is not None] for one in itertools.zip_longest(*copies.values())]
+        order = [label for labels in rounds for label in chance.sample(labels, len(labels))]
+        places = {origin: chance.random() for origin in copies}
+        files, starts = itertools.cycle(order), [self.starts(source) for source in sources]
+        files_in_group = self.group_size() // self.clips_per_video
         while True:
-            order = chance.sample(range(len(sources)), len(sources))
-            for first in range(0, len(order) - files_in_group + 1, files_in_group):
-                group = order[first : first + files_in_group] * per_video
-                chance.shuffle(group)
-                yield from (self._clip(sources[label], chance.choice(starts[label]), label, None) for label in group)
+            group = []
+            for label in itertools.islice(files, files_in_group):
+                source = sources[label]
+                for _ in range(self.clips_per_video):
+                    place = places[source.origin] = (places[source.origin] + _GOLDEN) % 1
+                    group.append(self._clip(source, starts[label][int(place * len(starts[label]))], label, None))
+            yield from chance.sample(group, len(group))
 
 
 def _whole_visits(clips: list[Clip]) -> list[Visit]:

@@ -74,7 +74,8 @@ class Race:
     def _take_sample(self, entry: Entry, heat: Sequence[Entry]) -> None:
         row, duration = entry.row, self.warmup_s + self.seconds * (2 if self.model else 1)
         pace = next((other.row.rate for other in heat if other.row.role == "limit" and other.row.samples), 1000.0)
-        entry.batches = entry.batches or _FEWEST_BATCHES + math.ceil(2 * pace * duration / entry.plan.batch_units)
+        spare = _FEWEST_BATCHES + 4 * entry.plan.period()
+        entry.batches = entry.batches or spare + math.ceil(2 * pace * duration / entry.plan.batch_units)
         most = math.inf if row.workload == "items" else _MOST_CLIPS // row.numbers["batch_size"]
         for _ in range(_ATTEMPTS):
             outcome = self._run_once(entry)
@@ -104,6 +105,7 @@ class Race:
             step_s=row.numbers["step"] if row.role != "limit" else 0.0,
             model=self.model if row.role != "limit" else None,
             export=on_reading is not None and not entry.loader.unexported,
+            period=plan.period(),
         )
         folder = Path(tempfile.mkdtemp(dir=self.scratch, prefix=""))
         try:

@@ -3,6 +3,7 @@
 import json
 import os
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -138,6 +139,27 @@ def load_results(path: Path) -> Results:
         raise UsageError(f"{path}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"{path}: this is not a file that the benchmark's --json wrote") from error
+
+
+def load_joined(paths: Sequence[Path]) -> Results:
+    """Return the results of several commands as one. Ratios hold only within a run, so no contest may be in two."""
+    joined = load_results(paths[0])
+    for path in paths[1:]:
+        part = load_results(path)
+        inputs = joined.input or part.input, part.input or joined.input
+        if (joined.machine, joined.versions, inputs[0]) != (part.machine, part.versions, inputs[1]):
+            raise UsageError(f"{path}: its machine, versions or videos are not those of the files before it")
+        if any(joined.settings[name] != part.settings[name] for name in ("device", "model")):
+            raise UsageError(f"{path}: its --device or --model is not that of the files before it")
+        if twice := joined.contests().keys() & part.contests().keys():
+            raise UsageError(f"{path}: an earlier file holds {min(twice)} too. To set two runs side by side, --compare")
+        for name in ("seconds", "warmup", "repeats"):
+            joined.settings[name] = min(joined.settings[name], part.settings[name])
+        joined.command += f"; {part.command}"
+        joined.input, joined.complete = inputs[0], joined.complete and part.complete
+        joined.rows += part.rows
+        joined.notes += [note for note in part.notes if note not in joined.notes]
+    return joined
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -38,6 +38,7 @@ class Job:
     step_s: float = 0.0
     model: str | None = None
     export: bool = False
+    period: int = 1  # a loader may deliver this many batches in one burst, so timing starts and ends between them
 
 
 @dataclass
@@ -98,8 +99,12 @@ class Feed:
                 step_s += now - before
             if timed:
                 progress[TIMED_UNITS], progress[WAIT_S], progress[MEASURED_S] = count * units, wait_s, now - start
-            if now - start >= seconds and count >= fewest and wait >= wait_s / count / 2 * (step is None):
-                break
+            if now - start >= seconds and count >= fewest:
+                if self.job.period > 1:
+                    if self.count % self.job.period == 0:
+                        break
+                elif step is not None or wait >= wait_s / count / 2:
+                    break
         _synchronize(self.job.workload.device)
         elapsed = time.perf_counter() - start
         cpu_s = tree_cpu_seconds(psutil.Process()) - cpu_at_start
