@@ -4,6 +4,7 @@ from streamflow.engine.pipeline import Pipeline
 from streamflow.errors import OverloadedError, StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.items import Batch, Clip
 from streamflow.monitor.exporter import metrics_collector, serve_metrics
+from streamflow.monitor.trace import trace
 from streamflow.sources.clips import clips
 from streamflow.sources.items import source
 from streamflow.sources.live import live
@@ -53,6 +54,7 @@ __all__ = [
     "stateful",
     "streams",
     "to_device",
+    "trace",
     "unbatch",
     "window",
 ]

@@ -122,7 +122,9 @@ class LiveView:
             return generate_latest(self) + self._stage_series
 
     def _standings(self, current: str, workload: str) -> str:
-        rows = [(workload, "", f"{self._scores[current, workload].row.unit}/s", "wait", "cores", "memory")]
+        rows: list[tuple[str, ...]] = [
+            (workload, "", f"{self._scores[current, workload].row.unit}/s", "wait", "cores", "memory")
+        ]
         for (loader, other), score in self._scores.items():
             if other == workload:
                 units, wait_s, cpu_s, seconds, memory = score.total

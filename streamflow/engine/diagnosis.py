@@ -1,4 +1,4 @@
-"""Names the stage that limits a pipeline, and the next step. Pure functions of a reading."""
+"""Names the stage that limits a pipeline, why, and the next step. Pure functions of a reading."""
 
 import enum
 from typing import TYPE_CHECKING
@@ -11,11 +11,16 @@ if TYPE_CHECKING:
 CONSUMER = "consumer"
 NEGLIGIBLE_WAIT = 0.1
 
+_PACED_FROM_OUTSIDE = ("live", "requests")
+_NEARLY = 0.7
+_FEWEST_GIL_SAMPLES = 5
+
 
 class Cause(enum.Enum):
     """Why the bottleneck is slow: one of a fixed few, so that it can be the label of a metric."""
 
     CONSUMER = "consumer"
+    ARRIVALS = "arrivals"
     STUCK = "stuck"
     SOURCE = "source"
     STORAGE = "storage"
@@ -27,27 +32,41 @@ class Cause(enum.Enum):
     WORKERS = "workers"
 
 
+NEXT_STEPS = {
+    Cause.CONSUMER: "The loader is fast enough.",
+    Cause.ARRIVALS: "The stages keep up with the frames or requests as they arrive.",
+    Cause.STUCK: "It has finished no item in this time, so it is very slow or stuck.",
+    Cause.SOURCE: "The source is slow to give items: let it give only names, and load them in map(workers=...).",
+    Cause.STORAGE: "Storage is slow: use more workers than cores, cache(), or a local copy.",
+    Cause.DECODING: "Use a worker for each core, then make decoding cheaper with `streamflow prepare` or cache().",
+    Cause.MODEL: "The model is the ceiling: give it larger batches, smaller frames or a faster device.",
+    Cause.EVENT_LOOP: 'It runs on the event loop, one item at a time: give it executor="thread" and more workers.',
+    Cause.GIL: 'It holds the GIL, so more threads will not help: give it executor="process" and more workers.',
+    Cause.CORES: "Every core is busy, so more workers will not help: make its work cheaper, or add cores.",
+    Cause.WORKERS: "Give it more workers.",
+}
+
+
 def find_bottleneck(stats: "Stats") -> str | None:
     if not stats.elapsed_s or not stats.stages:
         return None
     if stats.wait_share < NEGLIGIBLE_WAIT:
         return CONSUMER
-    # Segments before the slow one are blocked and those after it are starved, so it alone keeps working.
-    slowest = max(stats.stages, key=lambda stage: stage.working_s).segment
-    members = [stage for stage in stats.stages if stage.segment == slowest]
-    return max(members, key=lambda stage: stage.utilization).name
-
-
-def diagnose(stats: "Stats") -> str:
-    name = find_bottleneck(stats)
-    if name is None:
-        return "The pipeline has not run yet."
-    waits = f"The consumer waits {stats.wait_share:.0%} of the time"
-    if name == CONSUMER:
-        return f"{waits}: the consumer is the bottleneck; the loader is fast enough."
-    stage = stats[name]
-    advice = stage.advice(stage, stats) if stage.advice else None
-    return f"{waits}. The bottleneck is {name!r}. {advice or general_advice(stage, stats)}"
+    segments: dict[str, list[StageStats]] = {}
+    for stage in stats.stages:
+        segments.setdefault(stage.segment, []).append(stage)
+    # A source that waits for cameras or callers always seems at work. It is to blame only if nothing else is.
+    if (source := stats.stages[0]).kind in _PACED_FROM_OUTSIDE:
+        others = [members[1:] if members[0] is source else members for members in segments.values()]
+        loads = {_load(members, stats): members for members in others if members}
+        if max(loads, default=0) < (_NEARLY / 2 if source.drops else _NEARLY):
+            return source.name
+        return _busiest(loads[max(loads)])
+    # Segments before the slow one are blocked and those after it are starved, so it alone keeps working. But while an
+    # inline function has the event loop, the others can't say that they are done; then time spent on items decides.
+    most_s = max(_working_s(members[0], stats) for members in segments.values())
+    working = [members for members in segments.values() if _working_s(members[0], stats) >= _NEARLY * most_s]
+    return _busiest(max(working, key=lambda members: _load(members, stats)))
 
 
 def find_cause(stats: "Stats") -> Cause | None:
@@ -56,10 +75,12 @@ def find_cause(stats: "Stats") -> Cause | None:
         return None if name is None else Cause.CONSUMER
     stage = stats[name]
     head = stats[stage.segment]
+    if stage is stats.stages[0] and stage.kind in _PACED_FROM_OUTSIDE:
+        return Cause.ARRIVALS
+    if not _finished(stage):
+        return Cause.STUCK
     if stage is stats.stages[0]:
         return Cause.SOURCE
-    if not stage.items:
-        return Cause.STUCK
     if head.kind == "decode" and stage.executor == head.executor:
         return Cause.STORAGE if waits_for_storage(head, stats) else Cause.DECODING
     if stage.kind == "model":
@@ -68,7 +89,21 @@ def find_cause(stats: "Stats") -> Cause | None:
         return Cause.EVENT_LOOP
     if holds_the_gil(head, stats):
         return Cause.GIL
-    return Cause.CORES if cores_are_full(stats) else Cause.WORKERS
+    # A stage that mostly waits gains from more workers even when others keep the cores busy.
+    computes = head.cpu_s > 0.2 * head.busy_s or head.cpu_s > 0.4 * usable_cores() * stats.elapsed_s
+    return Cause.CORES if computes and cores_are_full(stats) else Cause.WORKERS
+
+
+def diagnose(stats: "Stats") -> str:
+    name, cause = find_bottleneck(stats), find_cause(stats)
+    if name is None or cause is None:
+        return "The pipeline has not run yet."
+    waits = f"The consumer waits {stats.wait_share:.0%} of the time"
+    if cause is Cause.CONSUMER:
+        return f"{waits}: the consumer is the bottleneck; the loader is fast enough."
+    if cause is Cause.ARRIVALS:
+        return f"{waits}, for {name!r}. {NEXT_STEPS[cause]}"
+    return f"{waits}. The bottleneck is {name!r}. {_next_step(stats[name], stats, cause)}"
 
 
 def waits_for_storage(head: "StageStats", stats: "Stats") -> bool:
@@ -76,26 +111,49 @@ def waits_for_storage(head: "StageStats", stats: "Stats") -> bool:
     return head.tallies.get("read_seconds", 0) > 0.5 * busy_s and head.cpu_s < 0.6 * busy_s
 
 
-def general_advice(stage: "StageStats", stats: "Stats") -> str:
-    head = stats[stage.segment]
-    if not stage.items:
-        return "It has finished no item in this time, so it is very slow or stuck."
-    if stage.executor == "inline":
-        return 'It runs on the event loop, one item at a time: give it executor="thread" and more workers.'
-    if holds_the_gil(head, stats):
-        return 'It holds the GIL, so more threads will not help: give it executor="process" and more workers.'
-    if cores_are_full(stats):
-        return "Every core is busy, so more workers will not help: make its work cheaper, or add cores."
-    return f"Give {head.name!r} more workers than its {head.workers}."
-
-
 def holds_the_gil(stage: "StageStats", stats: "Stats") -> bool:
-    """Tell from the loop's wake-ups: behind a thread that keeps the GIL, nearly all of them come late."""
-    wakes = stage.tallies.get("wakes", 0)
-    late = wakes > 0 and stage.tallies.get("late_wakes", 0) > 0.6 * wakes
-    return stage.executor == "thread" and late and 0.25 < stage.cpu_s / stats.elapsed_s < 1.15
+    if stage.executor != "thread":
+        return False
+    cores = stage.cpu_s / stats.elapsed_s
+    if (samples := stage.tallies.get("gil_samples", 0)) >= _FEWEST_GIL_SAMPLES:
+        return stage.tallies.get("gil_taken", 0) > _NEARLY * samples and 0.03 < cores < 1.3
+    # Where the GIL can't be sampled: several threads are at work, and yet they use just one core.
+    return stage.busy_s > 1.7 * stats.elapsed_s and 0.85 < cores < 1.15 and usable_cores() > 1
 
 
 def cores_are_full(stats: "Stats") -> bool:
     local = sum(stage.cpu_s for stage in stats.stages if stage.executor in ("thread", "process"))
     return local / stats.elapsed_s > 0.8 * usable_cores()
+
+
+def _next_step(stage: "StageStats", stats: "Stats", cause: Cause) -> str:
+    head = stats[stage.segment]
+    if cause is Cause.STUCK:
+        # An inline function is timed only when it returns, so until then it can't be told from the stage before it.
+        inline = [repr(s.name) for s in stats.stages if s.executor == "inline" and s not in (stage, stats.stages[0])]
+        return NEXT_STEPS[cause] + (f" Or {' or '.join(inline)} is holding up the event loop." if inline else "")
+    if advice := stage.advice(stage, stats) if stage.advice else None:
+        return advice
+    return f"Give it more workers than its {head.workers}." if cause is Cause.WORKERS else NEXT_STEPS[cause]
+
+
+def _working_s(head: "StageStats", stats: "Stats") -> float:
+    """Return a segment's time at work, less the start of its processes, which happens once."""
+    starting_s = stats.startup_s if head.executor in ("process", "ray") else 0.0
+    return max(head.working_s - starting_s, head.busy_s / head.workers)
+
+
+def _load(members: list["StageStats"], stats: "Stats") -> float:
+    """Return the share of its capacity that a segment used. An item counts once it is done, so one in hand may not."""
+    head = members[0]
+    if head.executor != "inline" and not _finished(head):
+        return head.working_s / stats.elapsed_s
+    return sum(stage.utilization for stage in members)
+
+
+def _finished(stage: "StageStats") -> bool:
+    return bool(stage.items or stage.busy_s > 1e-3)  # a filter may have kept none
+
+
+def _busiest(members: list["StageStats"]) -> str:
+    return max(members, key=lambda stage: stage.utilization).name

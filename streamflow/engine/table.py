@@ -9,8 +9,9 @@ from streamflow.errors import redact
 if TYPE_CHECKING:
     from streamflow.engine.stats import StageStats, Stats
 
-_HEADER = ("stage", "runs on", "items", "frames/s", "p50", "p99", "busy", "starved", "blocked", "queue")
+_HEADER = ("stage", "runs on", "items", "frames/s", "mean", "p99", "busy", "starved", "blocked", "queue")
 _LISTED_SKIPS = 5
+_NOTABLE_S = 0.2
 _WIDTH = 100
 
 
@@ -21,6 +22,8 @@ def render(stats: "Stats") -> str:
     rate = f", {stats.fps:,.0f} frames/s" if stats.frames else ""
     lines = [f"{stats.name}: {stats.items:,} items in {stats.elapsed_s:.1f} s{rate}"]
     lines += align(rows, left=2)
+    if stats.startup_s > max(_NOTABLE_S, 0.1 * stats.elapsed_s):
+        lines.append(f"The first item took {_duration(stats.startup_s)} of that time.")
     for stage in stats.stages:
         losses = {"errors": stage.errors, "skipped": stage.skips, "dropped": stage.drops}
         notes = [f"{count:,} {what}" for what, count in losses.items() if count]
@@ -56,7 +59,7 @@ def _row(stage: "StageStats", elapsed_s: float) -> tuple[str, ...]:
         stage.executor if stage.executor == "inline" else f"{stage.executor} x{stage.workers}",
         f"{stage.items:,}",
         f"{stage.frames / elapsed_s:,.0f}" if stage.frames else "-",
-        _duration(stage.latency.quantile(0.5)),
+        _duration(stage.latency.mean_s),
         _duration(stage.latency.quantile(0.99)),
         f"{stage.utilization:.0%}",
         f"{stage.starved_s / elapsed_s:.0%}",
