@@ -46,7 +46,7 @@ def _check_names(outputs: str | Sequence[str | None]) -> tuple[str | None, ...]:
     kept = [name for name in names if name is not None]
     if not kept or not all(isinstance(name, str) for name in kept) or len(set(kept)) < len(kept):
         raise UsageError(f"outputs must be a name, or a list of different names, not {outputs!r}")
-    return names  # type: ignore[return-value]
+    return names
 
 
 def _takes_a_node(function: Callable[..., Any]) -> bool:

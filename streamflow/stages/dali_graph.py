@@ -11,6 +11,7 @@ from streamflow.engine.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import Array, Batch, as_tensor, is_array, permute
 from streamflow.stages.collate import ROW_MAJOR
+from streamflow.stages.dali_slicing import exact_frame_steps
 from streamflow.stages.device import SideStream, resolve_device
 from streamflow.system import usable_cores
 
@@ -108,7 +109,8 @@ class _RunGraph(Work):
         with pipeline:
             place, layout = "gpu" if frames.is_cuda else "cpu", _SAMPLE_LAYOUTS.get(frames.ndim)
             node = fn.external_source(name=_INPUT, device=place, layout=layout, no_copy=True)
-            nodes = _name_nodes(self._stage.graph(node), self._stage.outputs)
+            with exact_frame_steps(node):
+                nodes = _name_nodes(self._stage.graph(node), self._stage.outputs)
             # The last output keeps DALI from pruning an input that the graph doesn't use, and then refusing its data.
             pipeline.set_outputs(*nodes.values(), node.shape())
         pipeline.build()
@@ -138,9 +140,10 @@ def _name_nodes(returned: Any, names: tuple[str | None, ...] | None) -> dict[str
 
 def _to_torch(samples: Any, source: Any) -> _Output:
     import torch
+    from torch.utils.dlpack import from_dlpack
 
     def own(tensor: Any) -> Any:
-        shared = torch.from_dlpack(tensor)
+        shared = from_dlpack(tensor)
         # DALI would reuse its GPU memory without waiting for the consumer's stream, and we would reuse the input's.
         borrowed = shared.is_cuda or 0 <= shared.data_ptr() - source.data_ptr() < source.nbytes
         return shared.clone() if borrowed else shared

@@ -95,13 +95,11 @@ def _copy(pipeline: Any, epoch: int) -> Any:
     # Its own seed would repeat the first epoch's shuffle after every `break`.
     seed = int(random.Random(f"{pipeline.seed}/{epoch}").random() * 2**31)
     settings = "num_threads", "device_id", "prefetch_queue_depth", "exec_pipelined", "exec_async", "exec_dynamic"
-    try:
-        recipe = pipeline.serialize()
-    except (TypeError, RuntimeError) as error:
+    if b"ExternalSource" in (recipe := pipeline.serialize()):  # the copy would have nothing to feed it
         raise UsageError(
-            "this DALI pipeline was stopped in mid-epoch or closed, and can't be copied because it calls Python. "
+            "this DALI pipeline has been read before, and one with an external source can't be started again. "
             "Give dali() a function that builds the pipeline"
-        ) from error
+        )
     options = {key: getattr(pipeline, key) for key in settings}
     return nvidia.dali.Pipeline.deserialize(recipe, batch_size=pipeline.max_batch_size, seed=seed, **options)
 

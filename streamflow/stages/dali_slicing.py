@@ -1,0 +1,46 @@
+"""A way round a fault of DALI 2.4: on the CPU, `frames[::4]` of a large sample gives other frames than it names."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+_RIGHT_UP_TO = 15_000  # elements. DALI cuts a larger slice into blocks, and places those without regard to the step
+_patching = threading.RLock()
+
+
+@contextlib.contextmanager
+def exact_frame_steps(frames: Any) -> Iterator[None]:
+    """While a graph is defined, turn each step along what is made of `frames` into `fn.sequence_rearrange`."""
+    from nvidia.dali import fn, types
+    from nvidia.dali.data_node import DataNode
+
+    def subscript(node: Any, key: Any) -> Any:
+        first, *others = key if isinstance(key, tuple) and key else (key,)
+        stepped = isinstance(first, slice) and first.step is not None
+        if not stepped or node.device != "cpu" or not _is_made_of(node, frames):
+            return plain(node, key)
+        numbers = plain(types.Constant(np.arange(_RIGHT_UP_TO, dtype=np.int32)), slice(plain(node.shape(), 0)))
+        picked = fn.sequence_rearrange(node, new_order=plain(numbers, first))
+        return plain(picked, (slice(None), *others)) if others else picked
+
+    with _patching:
+        plain, DataNode.__getitem__ = DataNode.__getitem__, subscript
+        try:
+            yield
+        finally:
+            DataNode.__getitem__ = plain
+
+
+def _is_made_of(node: Any, frames: Any) -> bool:
+    """Tell pixels from shapes and random draws: `sequence_rearrange` refuses those, and they are small enough."""
+    waiting, seen = [node], set()
+    while waiting:
+        if (node := waiting.pop()).name == frames.name:
+            return True
+        if node.name not in seen and node.source is not None and "Shape" not in node.name:
+            seen.add(node.name)
+            waiting += node.source.inputs
+    return False
