@@ -1,7 +1,6 @@
 """The head that sends items to workers and hands their results on."""
 
 import concurrent.futures
-import sys
 import threading
 import time
 from collections import deque
@@ -11,7 +10,9 @@ from typing import Any, Literal
 import anyio.abc
 
 from streamflow.engine.backends import Backend, FuturesBackend
+from streamflow.engine.counters import State
 from streamflow.engine.envelope import HOLE, VALUE, Envelope, Route
+from streamflow.engine.gil import GilProbe
 from streamflow.engine.plan import Plan
 from streamflow.engine.pool import Job, LoopPool, Pool, ThreadPool
 from streamflow.engine.signals import Signal
@@ -71,6 +72,7 @@ class Call(Head):
         self._staged: list[Job] = []
         self._unfinished = 0
         self._cost = 0
+        self._probe = GilProbe(self.stages[0].name, self.stages[0].tallies, self._keeps_consumer_waiting)
         if not ordered:
             plan.lose_order(f"{self.stages[0].name!r} has ordered=False")
 
@@ -82,6 +84,8 @@ class Call(Head):
 
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
         self.pool.start(wake, tasks)
+        if self.work.may_keep_gil and self.stages[0].executor == "thread":
+            self._probe.start()
 
     def pump(self) -> None:
         if self.pool.done:
@@ -132,15 +136,19 @@ class Call(Head):
 
     def stop(self) -> None:
         self.pool.stop()
+        self._probe.stop()
 
     def threads(self) -> dict[threading.Thread, str]:
-        return dict.fromkeys(self.pool.threads, self.work.label)
+        return dict.fromkeys([self._probe.thread, *self.pool.threads], self.work.label)
 
     def finish(self) -> None:
         self.pool.finish()
         # A run is full of cycles, so the frames in it would otherwise wait for the garbage collector.
         self._window.clear()
         self._staged, self.reserve_row = [], None
+
+    def _keeps_consumer_waiting(self) -> bool:
+        return not self.idle and self._plan.ledger.consumer.state is State.STARVED
 
     def _admit(self) -> None:
         window, size = self._window, self.window_size
@@ -187,11 +195,7 @@ class Call(Head):
         return job
 
     def _collect(self) -> None:
-        done, tallies = self.pool.done, self.stages[0].tallies
-        if self._unfinished > len(done):  # a worker has gone on to another job, and may be keeping the GIL
-            tallies["wakes"] += 1
-            lag = time.monotonic() - done[0].finished
-            tallies["late_wakes"] += lag > max(_QUICK_JOB_S, 0.9 * min(sys.getswitchinterval(), self.pool.job_s))
+        done = self.pool.done
         while done:
             self._unfinished -= 1
             self._record(done.popleft())

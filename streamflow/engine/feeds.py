@@ -17,7 +17,6 @@ from streamflow.engine.signals import Signal, ThreadSignal
 from streamflow.engine.steps import Head
 
 _CLEAN_UP_S = 1.0
-_SLOW_SOURCE = "The source is slow to give items: let it give only names, and load them in map(workers=...)."
 
 
 class MemoryFeed(Head):
@@ -47,7 +46,6 @@ class _BufferedFeed(Head):
     def __init__(self, plan: Plan, executor: str) -> None:
         super().__init__(plan.counters)
         self.stages[0].executor = executor
-        self.stages[0].advice = lambda stage, stats: _SLOW_SOURCE
         self._ledger = plan.ledger
         self._buffer = plan.make_queue()
         self._position = plan.start

@@ -186,6 +186,8 @@ class ThreadPool(Pool):
             outcomes: Outcomes = self._backend.run(worker, tasks)
         except BaseException as error:
             outcomes = failure(error, tasks)
+        # The work came last: before it, a process may have had to start.
+        started = max(started, time.monotonic() - sum(outcome.seconds for outcome in outcomes if outcome))
         for job, outcome in zip(jobs, outcomes, strict=True):
             if outcome is not None:
                 _settle_safely(job, outcome, started, track)

@@ -72,7 +72,7 @@ class Run:
                 self._demanded = True
                 self.segments[0].head.demand()
             if not (taken := self.output.take(1)):
-                self._ledger.consumer.enter(State.STARVED)
+                self._ledger.consumer.enter(State.STOPPED if self.output.ended else State.STARVED)
                 return None
             if taken[0].kind is not ROUND:
                 self._ledger.consumer.enter(State.WORKING)

@@ -96,8 +96,10 @@ class Stats:
     @property
     def wait_share(self) -> float:
         """The share of its time that the consumer waited, from the first item on."""
-        span = self.elapsed_s - self.startup_s
-        return min(1.0, max(0.0, (self.consumer_wait_s - self.startup_s) / span)) if span > 0 else 0.0
+        # Just after the first item, the wait for it is all that there is to go by.
+        startup_s = self.startup_s if self.elapsed_s > 1.1 * self.startup_s else 0.0
+        span = self.elapsed_s - startup_s
+        return min(1.0, max(0.0, (self.consumer_wait_s - startup_s) / span)) if span > 0 else 0.0
 
     @property
     def bottleneck(self) -> str | None:
@@ -112,7 +114,8 @@ class Stats:
         """Return the figures for the time between an earlier reading and this one."""
         before = {stage.name: stage for stage in earlier.stages}
         stages = tuple(_minus(stage, before[stage.name]) if stage.name in before else stage for stage in self.stages)
-        return dataclasses.replace(_minus(self, earlier), stages=stages)
+        startup_s = max(0.0, self.startup_s - earlier.elapsed_s)  # it is noted only at its end, all at once
+        return dataclasses.replace(_minus(self, earlier), stages=stages, startup_s=startup_s)
 
     def __getitem__(self, name: str) -> StageStats:
         return {stage.name: stage for stage in self.stages}[name]

@@ -35,6 +35,7 @@ class Work:
     """The part of a stage that runs in workers. Threads share one instance; processes get copies."""
 
     label = "a built-in function"  # named when it gets stuck
+    may_keep_gil = False  # it runs the user's code
     random = False  # wants `Task.seed`
     stateful = False  # wants `Task.lane`, and the items of a lane one at a time
 

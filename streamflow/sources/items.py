@@ -11,11 +11,13 @@ import numpy as np
 
 from streamflow.engine.call import Call, Executor, Workers, check_workers
 from streamflow.engine.counters import StageCounters
+from streamflow.engine.diagnosis import NEXT_STEPS, Cause, cores_are_full, holds_the_gil
 from streamflow.engine.envelope import HOLE, VALUE, Envelope
 from streamflow.engine.feeds import AsyncFeed, MemoryFeed, ThreadFeed
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
 from streamflow.engine.pool import Job
+from streamflow.engine.stats import StageStats, Stats
 from streamflow.engine.work import Task, Work
 from streamflow.errors import UsageError, check_count
 from streamflow.items import SCALARS
@@ -83,6 +85,7 @@ class Source(Stage):
                 plan.add(MemoryFeed(plan, indices.take_items))
             else:
                 plan.add(MemoryFeed(plan, indices.take_groups, StageCounters("indices", "indices")))
+                plan.counters.advice = _advise_on_dataset
                 plan.add(_DatasetCall(plan, _Fetch(items), workers=self.workers, executor=self.executor))
         elif isinstance(items, AsyncIterable) or inspect.isasyncgenfunction(items):
             if shard.world > 1:
@@ -115,6 +118,12 @@ class Source(Stage):
         position, ranks_served = divmod(seen, shard.world)
         if 0 < ranks_served <= shard.rank and position >= start:
             yield _hole(position)
+
+
+def _advise_on_dataset(stage: StageStats, stats: Stats) -> str:
+    if holds_the_gil(stage, stats):
+        return NEXT_STEPS[Cause.GIL]
+    return NEXT_STEPS[Cause.CORES if cores_are_full(stats) else Cause.WORKERS]
 
 
 def _length(items: Any) -> int | None:
@@ -170,6 +179,7 @@ class _Indices:
 
 class _Fetch(Work):
     label = "the dataset"
+    may_keep_gil = True
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset

@@ -136,11 +136,9 @@ def advise(stage: StageStats, stats: Stats) -> str | None:
     head = stats[stage.segment]
     if not head.frames:
         return None
-    busy_s = sum(each.busy_s for each in stats.stages if each.segment == stage.segment)
-    reading = head.tallies.get("read_seconds", 0) / busy_s
-    if reading > 0.5 and head.cpu_s < 0.6 * busy_s:
+    if diagnosis.waits_for_storage(head, stats):
         return (
-            f"Storage is slow: its workers spend {min(1, reading):.0%} of their time waiting for files. "
+            "Storage is slow: its workers spend most of their time waiting for files. "
             "Give it more workers than cores, or bring the videos closer, with cache() or a local copy."
         )
     steps = []

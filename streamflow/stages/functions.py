@@ -80,6 +80,8 @@ class FunctionStage(Stage):
 
 
 class FunctionWork(Work):
+    may_keep_gil = True
+
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = fn
         self.label = f"the function {getattr(fn, '__qualname__', type(fn).__qualname__)}"

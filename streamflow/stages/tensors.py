@@ -143,9 +143,6 @@ class Model(Stage):
 
     def compile(self, plan: Plan) -> None:
         _add_call(plan, _Infer(self.module, self.key, SideStream(plan)))
-        plan.counters.advice = lambda stage, stats: (
-            "The model is the ceiling: give it larger batches, smaller frames or a faster device."
-        )
 
 
 class _Infer(Work):
