@@ -106,12 +106,12 @@ def _histogram(what: str, text: str, names: list[str], rows: list[tuple[list[str
 def _verdicts(readings: list[Reading]) -> Iterator[Metric]:
     text = 'Of the stages and "consumer", 1 for the one that limited the pipeline in its last seconds of running.'
     bottleneck = family("bottleneck", text, ["pipeline", "stage"])
-    cause = family("bottleneck_cause", "1 for the reason why that stage is slow.", ["pipeline", "cause"])
+    cause = family("bottleneck_cause", "1 for the reason why that stage is slow.", ["pipeline", "cause", "next_step"])
     for label, _, recent in readings:
         blamed, why = recent.bottleneck, diagnosis.find_cause(recent)
         for given, name in _labels([*(stage.name for stage in recent.stages), diagnosis.CONSUMER]).items():
             bottleneck.add_metric([label, name], given == blamed)
         for each in diagnosis.Cause:
-            cause.add_metric([label, each.value], each is why)
+            cause.add_metric([label, each.value, diagnosis.NEXT_STEPS[each]], each is why)
     yield bottleneck
     yield cause

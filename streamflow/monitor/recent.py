@@ -25,8 +25,9 @@ class Reading(NamedTuple):
 
 
 def as_label(name: str, taken: Container[str] = ()) -> str:
-    """Return a user's name with no password in it, fit for UTF-8, and numbered if it is taken."""
-    label = redact(name).encode(errors="backslashreplace").decode()
+    """Return a user's name with no password in it, safe to quote in a query, and numbered if it is taken."""
+    # Grafana escapes the quotes of a name that it puts into a query, but neither backslashes nor line breaks.
+    label = "".join(each if each.isprintable() and each != "\\" else "_" for each in redact(name))
     numbered = (f"{label} ({number})" for number in itertools.count(2))
     return next(option for option in itertools.chain([label], numbered) if option not in taken)
 
