@@ -6,14 +6,17 @@ import io
 import pickle
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.engine.buffers import Lease, lease_of
-from streamflow.errors import StreamflowError
+from streamflow.engine.work import Outcome, Outcomes
+from streamflow.errors import StreamflowError, UsageError
 from streamflow.items import as_tensor
+
+T = TypeVar("T")
 
 _SHARED_FROM_BYTES = 32 * 1024
 
@@ -75,15 +78,34 @@ class Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+def dump_outcomes(outcomes: Outcomes, dump: Callable[[Any], T], dumps: Callable[[Any], bytes] = pickle.dumps) -> T:
+    """Return what `dump` makes of `outcomes`. A result that it refuses becomes an error of that task alone."""
+
+    def checked(outcome: Outcome) -> Outcome:
+        try:
+            dump(outcome.value)
+        except Exception as error:
+            return Outcome(error=UsageError(f"the result can't be pickled to leave the worker process: {error}"))
+        return outcome
+
+    for outcome in outcomes:
+        if outcome is not None and outcome.error is not None:
+            outcome.error = PackedError(outcome.error, dumps)  # type: ignore[assignment]
+    try:
+        return dump(outcomes)
+    except Exception:
+        return dump([outcome and checked(outcome) for outcome in outcomes])
+
+
 class PackedError:
     """Unpickles as the error itself, with its traceback as the cause."""
 
-    def __init__(self, error: BaseException) -> None:
+    def __init__(self, error: BaseException, dumps: Callable[[Any], bytes] = pickle.dumps) -> None:
         self._text = "".join(traceback.format_exception(error))
         self._error: Any = error
         for candidate in (error, _WithoutInit(error)):
             try:
-                if str(pickle.loads(pickle.dumps(candidate))) == str(error):
+                if str(pickle.loads(dumps(candidate))) == str(error):
                     self._error = candidate
                     return
             except Exception:

@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import resource
+import shutil
 import signal
 import sys
 import tempfile
@@ -19,8 +20,8 @@ from tests.scale import namespaces
 from tests.soak import cases, census, pipelines
 from tests.soak.trial import Trial, make_footage
 
-HANG_S = 90
-MEMORY_SLACK = 24 * 2**20  # for modules that load late, and what the allocator keeps
+RESIDENT_SLACK_MIB = 64  # malloc keeps some freed memory for each thread that it has seen at once
+HEAP_SLACK_MIB = 6  # modules that load late, and the indexes of changed files
 
 
 def parse_options():
@@ -30,28 +31,30 @@ def parse_options():
     parser.add_argument("--cases", type=int, help="stop after this many")
     parser.add_argument("--case", type=int, help="repeat only the case with this number")
     parser.add_argument("--fault", action="append", choices=cases.FAULTS, help="only this fault (may be repeated)")
+    parser.add_argument("--hang-s", type=int, default=90, help="a case that takes longer has hung")
     parser.add_argument("--verbose", action="store_true", help="print each case")
     return parser.parse_args()
 
 
-def run_case(case, footage):
+def run_case(case, footage, hang_s):
     """Return how the case ended, and what it found."""
 
     def give_up(*_):
-        print(f"HANG in {case}", flush=True)
+        print(f"HANG in {case}", *findings, sep="\n", flush=True)
         faulthandler.dump_traceback()
         os._exit(1)
 
     signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(HANG_S)
+    signal.alarm(hang_s)
     before, findings, ending = census.take(), [], "finding"
     threading.excepthook = lambda details: findings.append("".join(traceback.format_exception(details.exc_value)))
-    with tempfile.TemporaryDirectory(dir=footage) as scratch:
-        try:
-            ending = Trial(case, footage, Path(scratch)).run()
-        except Exception as error:
-            findings.append(str(error) if isinstance(error, AssertionError) else traceback.format_exc())
-        findings += [f"{kind} went from {was} to {now}" for kind, (was, now) in census.leaks_since(before).items()]
+    (scratch := footage / "scratch").mkdir()
+    try:
+        ending = Trial(case, footage, scratch).run()
+    except Exception as error:
+        findings.append(str(error) if isinstance(error, AssertionError) else traceback.format_exc())
+    findings += [f"{kind} went from {was} to {now}" for kind, (was, now) in census.leaks_since(before).items()]
+    shutil.rmtree(scratch)
     signal.alarm(0)
     return ending, findings
 
@@ -65,7 +68,7 @@ def soak(options, footage):
     make_footage(footage)
     for number in range(8):
         pipelines.expected(cases.draw(0, number), footage / "videos")
-    resident = census.resident_bytes()
+    memory = census.memory()
     deadline = time.monotonic() + 60 * options.minutes
     endings, failed = defaultdict(Counter), 0
     numbers = itertools.count() if options.case is None else itertools.repeat(options.case, options.cases or 1)
@@ -77,17 +80,18 @@ def soak(options, footage):
             continue
         if options.verbose:
             print(case, flush=True)
-        ending, findings = run_case(case, footage)
+        ending, findings = run_case(case, footage, options.hang_s)
         endings[case.fault][ending] += 1
         if findings:
             failed += 1
             print(f"FINDING in {case}", *findings, sep="\n", end="\n\n", flush=True)
-    growth = census.resident_bytes() - resident
+    resident, heap = ((now - was) / 2**20 for now, was in zip(census.memory(), memory, strict=True))
     for fault, counts in endings.items():
         print(f"{fault:24}", ", ".join(f"{count} {ending}" for ending, count in sorted(counts.items())))
     total = sum(counts.total() for counts in endings.values())
-    print(f"Seed {options.seed}: {total} cases, {failed} with findings. Resident memory: {growth / 2**20:+.1f} MiB.")
-    return failed == 0 and growth <= MEMORY_SLACK
+    print(f"Seed {options.seed}: {total} cases, {failed} with findings.")
+    print(f"Resident memory grew by {resident:.1f} MiB, and the heap in use by {heap:.1f} MiB.")
+    return failed == 0 and resident <= RESIDENT_SLACK_MIB and heap <= HEAP_SLACK_MIB
 
 
 def main():

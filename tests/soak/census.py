@@ -40,8 +40,23 @@ def leaks_since(before):
         time.sleep(0.02)
 
 
-def resident_bytes():
+class _HeapStatus(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("between", ctypes.c_size_t * 2),
+        ("used", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def memory():
+    """Return the resident bytes, and those that malloc has lent out: a steadier figure, which needs glibc."""
     gc.collect()
-    with contextlib.suppress(AttributeError):  # only glibc keeps freed memory in a way that it can hand back
-        ctypes.CDLL(None).malloc_trim(0)
-    return psutil.Process().memory_info().rss
+    libc, lent = ctypes.CDLL(None), 0
+    if hasattr(libc, "mallinfo2"):
+        libc.malloc_trim(0)
+        libc.mallinfo2.restype = _HeapStatus
+        status = libc.mallinfo2()
+        lent = status.used + status.mapped
+    return psutil.Process().memory_info().rss, lent

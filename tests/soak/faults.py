@@ -47,7 +47,7 @@ def overwrite_file(path, other):
 @contextlib.contextmanager
 def few_open_files(spare):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + spare, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(3, len(os.listdir("/proc/self/fd")) + spare), limits[1]))
     try:
         yield
     finally:

@@ -43,13 +43,13 @@ class Trial:
         self._scratch = scratch
         self._cache = scratch / "cache"
         self._cache.mkdir()
-        self._videos = footage / "videos"
-        if case.fault in FILE_FAULTS:
-            self._videos = shutil.copytree(self._videos, scratch / "videos")
+        self._videos = shutil.copytree(footage / "videos", scratch / "videos", copy_function=os.symlink)
         self._victim = self._videos / f"{case.choice % len(LENGTHS)}.mp4"
+        if case.fault in FILE_FAULTS:
+            faults.replace_file(self._victim, self._victim)  # a copy of its own
         self._other = footage / "others" / self._victim.name
         self._expected = pipelines.expected(case, self._videos)
-        self._strike_at = int(case.moment**2 * len(self._expected))
+        self._strike_at = int(case.moment**3 * len(self._expected))
         self._skipped = {}
         real = [row for row in _flat(self._expected) if row.indices]
         self._fatal_row = real[int(case.moment * len(real))] if real else None
@@ -115,13 +115,13 @@ class Trial:
                 case "close from a thread":
                     yield enter(later(case, self._pipeline.close))
                 case "few open files":
-                    yield lambda: enter(faults.few_open_files(case.choice % 12))
+                    yield lambda: enter(faults.few_open_files(case.choice % 12 - 3))
                 case "vanishing file":
-                    yield self._victim.unlink
+                    yield enter(later(case, self._victim.unlink))
                 case "replaced file":
-                    yield lambda: faults.replace_file(self._victim, self._other)
+                    yield enter(later(case, lambda: faults.replace_file(self._victim, self._other)))
                 case "overwritten file":
-                    yield lambda: faults.overwrite_file(self._victim, self._other)
+                    yield enter(later(case, lambda: faults.overwrite_file(self._victim, self._other)))
                 case _:
                     self._prepare_surroundings(enter)
                     yield lambda: None
