@@ -10,6 +10,8 @@ from streamflow.errors import UsageError
 
 STATE_VERSION = 1
 
+_DAMAGED = "this is not a state from Pipeline.state_dict(), or it is damaged"
+
 
 class Progress:
     def __init__(self) -> None:
@@ -30,7 +32,7 @@ class Progress:
 
     def begin(self, plan: Plan) -> None:
         if not self.begun and self.cursor != 0 and self.saved_ranks not in (None, plan.ranks):
-            raise _mismatch("the number of ranks", self.saved_ranks, plan.ranks)
+            raise _other_ranks(self.saved_ranks, plan.ranks, self.epoch)
         if self.begun:
             self.cursor = 0
         self.epoch, self.begun, self.epoch_was_set, self.saved_ranks = plan.epoch, True, False, None
@@ -62,11 +64,13 @@ class Progress:
         if isinstance(version, int) and version > STATE_VERSION:
             raise UsageError(f"the state has format version {version}, so a newer streamflow saved it: upgrade")
         if version != STATE_VERSION or not _is_whole(state):
-            raise UsageError("this is not a state from Pipeline.state_dict(), or it is damaged")
+            raise UsageError(_DAMAGED)
         _compare(state["stages"], _identity(plan))
+        if isinstance(state["position"], list) and not plan.notes.get("flat maps"):
+            raise UsageError(_DAMAGED)
         # One rank may only mean that torch.distributed is not set up yet, so `begin` checks again.
         if plan.ranks > 1 and state["position"] != 0 and state["ranks"] != plan.ranks:
-            raise _mismatch("the number of ranks", state["ranks"], plan.ranks)
+            raise _other_ranks(state["ranks"], plan.ranks, state["epoch"])
         progress = cls()
         progress.epoch, progress.cursor, progress.saved_ranks = state["epoch"], state["position"], state["ranks"]
         return progress
@@ -83,11 +87,14 @@ def _check_resumable(plan: Plan) -> None:
 
 
 def _is_whole(state: Mapping[str, Any]) -> bool:
-    numbers, cursor = [state.get("epoch"), state.get("ranks")], state.get("position")
+    numbers, cursor = [state.get(key) for key in ("version", "epoch", "ranks")], state.get("position")
     while isinstance(cursor, list) and len(cursor) == 3:
         cursor, *rest = cursor
         numbers += rest
-    return isinstance(state.get("stages"), Mapping) and all(type(n) is int and n >= 0 for n in [*numbers, cursor])
+    stages = state.get("stages")
+    if not isinstance(stages, Mapping) or not all(isinstance(settings, Mapping) for settings in stages.values()):
+        return False
+    return all(type(number) is int and number >= 0 for number in [*numbers, cursor]) and state["ranks"] > 0
 
 
 def _compare(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
@@ -100,5 +107,11 @@ def _compare(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
                 raise _mismatch(f"{key} of {stage}", value, settings.get(key))
 
 
-def _mismatch(what: str, saved: Any, own: Any) -> UsageError:
-    return UsageError(f"the state is from another dataset or configuration: {what} was {saved!r}, and is {own!r} now")
+def _other_ranks(saved: Any, own: int, epoch: int) -> UsageError:
+    cure = f". To go on with the next epoch, leave the state out and call set_epoch({epoch + 1})"
+    return _mismatch("the number of ranks", saved, own, cure)
+
+
+def _mismatch(what: str, saved: Any, own: Any, cure: str = "") -> UsageError:
+    change = f"{what} was {saved!r}, and is {own!r} now"
+    return UsageError(f"the state is from another dataset or configuration: {change}{cure}")

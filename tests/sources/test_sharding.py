@@ -1,0 +1,102 @@
+from collections import Counter
+
+import pytest
+import torch
+
+import streamflow as sf
+from tests.training.numbered import SPACING, all_shown, every_frame, make_dataset, rows, shown, summary
+
+LENGTHS = [40, 5, None, 64, 16, 9, 1]
+SOURCES = {
+    "clips": lambda videos, **options: sf.clips(videos, 8, **options),
+    "shuffled clips": lambda videos, **options: sf.clips(videos, 8, shuffle=True, group_size=3, **options),
+    "streams": lambda videos, **options: sf.streams(videos, 2, 8, shuffle=True, **options),
+}
+
+
+@pytest.fixture(scope="module")
+def videos(tmp_path_factory):
+    return make_dataset(tmp_path_factory.mktemp("videos"), LENGTHS)
+
+
+def read_ranks(loaders):
+    """Return the batches of all ranks, once it is sure that none would wait for another."""
+    lengths, epochs = [len(loader) for loader in loaders], [list(loader) for loader in loaders]
+    assert [len(batches) for batches in epochs] == lengths == lengths[:1] * len(loaders)
+    assert len({tuple(batch.frames.shape for batch in batches) for batches in epochs}) == 1
+    return [batch for batches in epochs for batch in batches]
+
+
+@pytest.mark.parametrize("world", [2, 3, 5])
+@pytest.mark.parametrize("source", SOURCES)
+def test_ranks_get_equal_numbers_of_batches_and_every_frame_once(videos, source, world):
+    stages = sf.decode(on_error="skip") | sf.resize(48, 48) | sf.batch(2)
+    loaders = [SOURCES[source](videos, shard=(rank, world)) | stages for rank in range(world)]
+    for _ in range(2):
+        batches = read_ranks(loaders)
+        assert sorted(all_shown(batches)) == every_frame(LENGTHS)
+        assert all((clip.label == -100) != clip.valid.any() for clip in rows(batches))
+
+
+@pytest.mark.parametrize("sampling", ["random", "keyframe", "uniform", "spaced"])
+def test_the_shards_together_hold_the_clips_of_one_unsharded_epoch(videos, sampling):
+    def loader(shard):
+        source = sf.clips(videos, 4, sampling=sampling, clips_per_video=2, shuffle=True, shard=shard)
+        return source | sf.decode(on_error="skip") | sf.crop(32, 32, mode="three") | sf.flip() | sf.batch(4)
+
+    def real(batches):
+        return [summary(clip) for clip in rows(batches) if clip.valid.any()]
+
+    together = real(read_ranks([loader((rank, 4)) for rank in range(4)]))
+    assert together == real(loader(False))
+    assert Counter(clip["video_id"] for clip in together) == dict.fromkeys([0, 1, 3, 4, 5, 6], 6)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_ranks_with_no_clip_of_their_own_get_padding_of_the_same_shape(videos, source):
+    stages = sf.decode() | sf.resize(48, 48) | sf.batch(2) | sf.to_device("cpu") | sf.normalize(std=1 / 255)
+    batches = read_ranks([SOURCES[source](videos[5:6], shard=(rank, 4)) | stages for rank in range(4)])
+    assert sorted(all_shown(batches)) == [5 * SPACING + frame for frame in range(9)]
+    assert {(batch.frames.dtype, batch.labels.dtype) for batch in batches} == {(torch.float32, torch.int64)}
+
+
+@pytest.mark.parametrize("executor", ["thread", "inline"])
+def test_filter_leaves_padding_so_that_ranks_stay_in_step(videos, executor):
+    stages = sf.decode(on_error="skip") | sf.filter(lambda clip: clip.label == 3, executor=executor) | sf.batch(2)
+    batches = read_ranks([sf.clips(videos, 8, shard=(rank, 4)) | stages for rank in range(4)])
+    assert all_shown(batches) == [3 * SPACING + frame for frame in range(64)]
+    assert {clip.label for clip in rows(batches)} == {3, -100}
+
+
+def test_drop_last_drops_the_same_step_on_every_rank(videos):
+    stages = sf.decode(on_error="skip") | sf.batch(4, drop_last=True)
+    batches = read_ranks([sf.clips(videos, 8, shard=(rank, 3)) | stages for rank in range(3)])
+    assert [len(batch) for batch in batches] == [4, 4, 4]
+
+
+def test_a_rank_gets_other_clips_in_the_next_epoch(videos):
+    loader = sf.clips(videos, 8, shuffle=True, shard=(0, 2)) | sf.decode(on_error="skip")
+    assert len({frozenset(tuple(shown(clip)) for clip in loader) for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize("stage", [sf.flat_map(lambda clip: [clip]), sf.batch(2, timeout_s=1)])
+def test_stages_that_would_put_ranks_out_of_step_are_refused(videos, stage):
+    with pytest.raises(sf.UsageError, match="ranks would get different numbers"):
+        list(sf.clips(videos, 8, shard=(0, 2)) | sf.decode() | stage)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_rank_is_read_from_torch_when_iteration_starts(videos, source):
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # torch's own group of absent ranks
+
+    def epoch(**options):
+        return SOURCES[source](videos, **options) | sf.decode(on_error="skip") | sf.batch(2)
+
+    automatic, whole = epoch(), epoch(shard=False)
+    torch.distributed.init_process_group("fake", rank=1, world_size=3, store=FakeStore())
+    try:
+        assert all_shown(automatic) == all_shown(epoch(shard=(1, 3)))
+        assert sorted(all_shown(whole)) == every_frame(LENGTHS)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert sorted(all_shown(automatic)) == every_frame(LENGTHS)
