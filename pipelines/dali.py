@@ -1,5 +1,6 @@
 """DALI at its best here: NVDEC on a GPU, its own CPU decoder for the codecs that it has, else fed by PyAV."""
 
+import heapq
 import tempfile
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -94,7 +95,7 @@ def pyav_batches(workload):
         for place, index in enumerate(clip.indices):
             while position <= index:
                 frame, position = next(frames), position + 1
-            picture = converter.reformat(frame, format=pixels, threads=1).to_ndarray()
+            picture = converter.reformat(frame, format=pixels, threads=ffmpeg_threads).to_ndarray()
             if out is None:
                 out = np.empty((workload.frames, frame.height, frame.width, workload.frame_shape[2]), np.uint8)
             out[place] = np.atleast_3d(picture)
@@ -114,8 +115,14 @@ def decode(path, start_s, threads):
         start = (stream.start_time or 0) + round(start_s / stream.time_base)
         if start_s:
             file.seek(start, stream=stream)
+        stamps, keyframe = [], None  # some files stamp frames out of order, so each takes the earliest stamp left
         for packet in file.demux(stream):
+            if start_s and packet.size:
+                stamp = packet.dts if packet.pts is None else packet.pts
+                keyframe = stamp if keyframe is None else keyframe
+                if stamp >= keyframe:
+                    heapq.heappush(stamps, stamp)
             try:
-                yield from (frame for frame in packet.decode() if not start_s or frame.pts >= start)
+                yield from (frame for frame in packet.decode() if not stamps or heapq.heappop(stamps) >= start)
             except av.InvalidDataError:
                 continue  # a damaged packet, which a player would pass over too

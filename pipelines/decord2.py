@@ -1,4 +1,4 @@
-"""decord2 as it is mostly used: a `VideoReader` that resizes as it decodes, in DataLoader workers."""
+"""decord2 as it is mostly used: a `VideoReader` in each DataLoader worker."""
 
 import cv2
 import decord
@@ -18,14 +18,15 @@ class Runs(Dataset):
         workload, run = self.workload, self.workload.runs[number]
         path, reader = self.open_files.get(run.slot, (None, None))
         if path != run.path:
-            size = {"width": workload.width, "height": workload.height}
-            reader = decord.VideoReader(run.path, num_threads=workload.decoder_threads, **size)
+            reader = decord.VideoReader(run.path, num_threads=workload.decoder_threads)
             self.open_files[run.slot] = run.path, reader
         if workload.in_order:  # faster than get_batch when no frame is left out
             reader.seek_accurate(run.indices[0])
-            frames = np.stack([reader.next().asnumpy() for _ in run.indices])
+            pictures = (reader.next().asnumpy() for _ in run.indices)
         else:
-            frames = reader.get_batch(run.indices).asnumpy()
+            pictures = reader.get_batch(run.indices).asnumpy()
+        # OpenCV resizes faster than the reader's own `width` and `height` do.
+        frames = np.stack([cv2.resize(picture, (workload.width, workload.height)) for picture in pictures])
         if workload.color == "gray":
             frames = cv2.cvtColor(frames.reshape(-1, workload.width, 3), cv2.COLOR_RGB2GRAY)
         return frames.reshape(-1, workload.frames, *workload.frame_shape)

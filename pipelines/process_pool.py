@@ -7,14 +7,10 @@ def build(workload):
     spans = [visit._asdict() for visit in workload.visits]
     if workload.name == "streams":
         source = sf.streams(spans, slots=workload.batch_size, frames=workload.frames)
-    elif workload.name == "sequences":
-        source = sf.clips(spans, workload.frames, group_size=workload.group_size)
-    elif workload.name == "clips":
-        source = sf.clips(
-            spans, workload.frames, stride=workload.stride, sampling="spaced", group_size=workload.group_size
-        )
     else:
-        source = sf.clips(spans, workload.frames, fps=workload.fps, sampling="spaced", group_size=workload.group_size)
+        spacing = {"fps": workload.fps} if workload.fps else {"stride": workload.stride}
+        sampling = "sequential" if workload.in_order else "spaced"
+        source = sf.clips(spans, workload.frames, sampling=sampling, group_size=workload.group_size, **spacing)
     loader = (
         source
         | sf.decode(color=workload.color, workers=workload.workers, executor="process")

@@ -7,6 +7,15 @@ import cv2
 import numpy as np
 
 CONVERSIONS = {"rgb": cv2.COLOR_BGR2RGB, "gray": cv2.COLOR_BGR2GRAY}
+FULL_RANGE = ((np.arange(256) - 16) * 255 / 219).round().clip(0, 255).astype(np.uint8)
+
+
+def open_video(path, workload):
+    capture = cv2.VideoCapture(path, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, workload.decoder_threads])
+    if workload.color == "gray" and capture.get(cv2.CAP_PROP_CODEC_PIXEL_FORMAT) == cv2.VideoWriter.fourcc(*"I420"):
+        # This gives the Y plane alone. OpenCV calls that unsupported, and can't tell its range: most video is limited.
+        capture.set(cv2.CAP_PROP_CONVERT_RGB, 0)
+    return capture
 
 
 def work(workload, worker, rows, filled, released, changed):
@@ -22,15 +31,18 @@ def work(workload, worker, rows, filled, released, changed):
                 changed.wait()
         path, capture, position = open_files.get(clip.slot, (None, None, 0))
         if path != clip.path:
-            capture = cv2.VideoCapture(clip.path, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, workload.decoder_threads])
-            position = 0
+            capture, position = open_video(clip.path, workload), 0
         if position != clip.indices[0]:
             capture.set(cv2.CAP_PROP_POS_FRAMES, position := clip.indices[0])
         for frame, index in zip(rows[batch % len(rows), row], clip.indices, strict=True):
             while position <= index:
                 capture.grab()
                 position += 1
-            cv2.cvtColor(cv2.resize(capture.retrieve()[1], frame.shape[1::-1]), CONVERSIONS[workload.color], dst=frame)
+            small = cv2.resize(capture.retrieve()[1], (workload.width, workload.height))
+            if small.ndim == 2:
+                cv2.LUT(small, FULL_RANGE, dst=frame)
+            else:
+                cv2.cvtColor(small, CONVERSIONS[workload.color], dst=frame)
         open_files[clip.slot] = clip.path, capture, position
         filled[batch % len(rows)].release()
 

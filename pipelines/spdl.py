@@ -22,11 +22,11 @@ def build(workload):
         return spdl.io.to_numpy(spdl.io.convert_frames(frames)).reshape(-1, *workload.frame_shape)
 
     def read_window(run):
-        window = run.times[0] - MARGIN_S, run.times[-1] + MARGIN_S
+        start_s = max(0, run.times[0] - MARGIN_S)
         wanted, places = np.unique(np.subtract(run.indices, run.indices[0]), return_inverse=True)
         select = "" if workload.in_order else "select='" + "+".join(f"eq(n,{n})" for n in wanted) + "',"
-        graph = f"trim=start={window[0]}:end={window[1]},{select}{shrink}"
-        packets = spdl.io.demux_video(run.path, timestamp=(max(0, window[0]), window[1] + REORDER_S))
+        graph = f"trim=start={start_s},{select}{shrink}"
+        packets = spdl.io.demux_video(run.path, timestamp=(start_s, run.times[-1] + REORDER_S))
         frames = to_array(
             spdl.io.decode_packets(packets, filter_desc=graph, decode_config=config, num_frames=len(wanted))
         )

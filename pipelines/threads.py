@@ -5,10 +5,7 @@ import streamflow as sf
 
 def build(workload):
     # A training script would name a folder here. The benchmark names spans, so that all loaders read the same clips.
-    spans = [
-        {"path": v.path, "label": v.label, "start_frame": v.start_frame, "end_frame": v.end_frame}
-        for v in workload.visits
-    ]
+    spans = [visit._asdict() for visit in workload.visits]
     if workload.name == "streams":
         source = sf.streams(spans, slots=workload.batch_size, frames=workload.frames)
     else:

@@ -18,7 +18,9 @@ def build(workload):
     def read(run):
         path, decoder = open_files.get(run.slot, (None, None))
         if path != run.path or run.slot is None:
-            decoder = VideoDecoder(run.path, **options)
+            # "approximate" saves a scan of the file, but numbers frames rightly only at a constant rate.
+            mode = "approximate" if run.path in workload.constant_rate else "exact"
+            decoder = VideoDecoder(run.path, seek_mode=mode, **options)
             open_files[run.slot] = run.path, decoder
         if not on_cpu:
             clips = np.reshape(run.indices, (-1, workload.frames)).tolist()

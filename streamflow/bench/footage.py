@@ -49,6 +49,10 @@ class Source(NamedTuple):
     height: int
     rate: float
 
+    @property
+    def has_constant_rate(self) -> bool:
+        return bool(np.allclose(self.times, np.arange(len(self.times)) / self.rate, rtol=0, atol=1e-6))
+
 
 @dataclass(frozen=True)
 class Recipe:

@@ -25,7 +25,7 @@ class Launcher:
             raise UsageError("the benchmark needs fork(): run it on Linux, macOS or WSL")
         search_path = json.dumps([os.path.abspath(entry) for entry in sys.path])
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, search_path],
+            [sys.executable, "-P", "-u", "-c", _START, search_path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -102,7 +102,7 @@ def serve() -> None:
             os.close(opener)
             _isolate(folder)
             run_trial(folder, gate)
-            return
+            os._exit(0)  # the loader is closed, and taking torch apart would cost as much as a short run
         os.close(gate)
         print(run, file=answers)
         with os.fdopen(opener, "wb", 0) as door:

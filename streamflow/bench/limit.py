@@ -57,7 +57,7 @@ def build(workload: Workload) -> Iterator[None]:
     def work() -> None:
         spare: dict[Any, Any] = {}
         while (number := _add(taken, 1)) < len(jobs):
-            for count in _decode(jobs[number], load_index(jobs[number].path), spare):
+            for count in decode(jobs[number], load_index(jobs[number].path), spare):
                 for _ in range((_add(frames, count) % in_a_batch + count) // in_a_batch):
                     batch_done.release()
 
@@ -75,7 +75,7 @@ def build(workload: Workload) -> Iterator[None]:
             worker.terminate()
 
 
-def _decode(stretch: Stretch, index: VideoIndex, spare: dict[Any, Any]) -> Iterator[int]:
+def decode(stretch: Stretch, index: VideoIndex, spare: dict[Any, Any]) -> Iterator[int]:
     """Decode a stretch, and yield the numbers of wanted frames as they are done."""
     setup = index.decoder
     with (

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from streamflow.bench.cases import DEFAULTS
+from streamflow.bench.footage import ENCODERS
+from streamflow.bench.items import COLLATES, DATASETS
 
-CODECS = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mjpeg")
 OPT_INS = ("keyframe", "prepare", "cache", "fixed", "exporter")
-ITEMS = ("memory", "getitems", "sha256", "python")
 REPORTS = {"json": "json", "csv": "csv", "markdown": "md", "html": "html", "svg": "svg", "log": "log"}
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {
@@ -24,8 +24,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "overhead": {
         "workload": ["items"],
-        "item": list(ITEMS),
-        "collate": ["sum", "concatenate"],
+        "item": list(DATASETS),
+        "collate": list(COLLATES),
         "batch_size": [4, 32],
         "workers": [1, 4],
         "step": [0.0, 0.005],
@@ -78,7 +78,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add("--trim", type=_span, metavar="START:END", help="keep these seconds of each video")
     add("--length", type=_number(float), metavar="SECONDS", help="cut or loop each video to this length")
     add("--scale", type=_size, metavar="WxH", help="scale each video to this size")
-    add("--codec", choices=CODECS, help="(default when re-encoding: h264, at x264's defaults)")
+    add("--codec", type=_one_of(*ENCODERS), help=f"{', '.join(ENCODERS)} (default: h264, at x264's defaults)")
     add("--keyframes", type=_number(int), metavar="N", help="a keyframe every N frames")
     add("--copies", type=_number(int), default=1, metavar="N", help="copy the videos until there are N files")
 
@@ -98,8 +98,8 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add("--prefetch", **count, help="batches kept ready; DALI's prefetch_queue_depth (default: 2)")
     add("--initial-fill", **count, help="the initial_fill of DALI's reader (default: 16)")
     add("--step", **_list(_number(float, zero=True)), help="seconds of sleep that stand in for a training step")
-    add("--item", **_list(_one_of(*ITEMS)), help=f"in items: {', '.join(ITEMS)}")
-    add("--collate", **_list(_one_of("sum", "concatenate")), help="in items: sum or concatenate")
+    add("--item", **_list(_one_of(*DATASETS)), help=f"in items: {', '.join(DATASETS)}")
+    add("--collate", **_list(_one_of(*COLLATES)), help="in items: sum or concatenate")
 
     add = parser.add_argument_group("timing").add_argument
     add("--seconds", type=_number(float), default=3.0, help="the least that one run is timed (default: 3)")
@@ -130,7 +130,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
 
 def _list(parse: Callable[[str], Any]) -> dict[str, Any]:
     def parse_each(text: str) -> list[Any]:
-        return list(dict.fromkeys(parse(part.strip()) for part in text.split(",")))
+        return list(dict.fromkeys(parse(part.strip()) for part in text.rstrip(", ").split(",")))
 
     return {"type": parse_each, "metavar": "LIST"}
 
@@ -150,9 +150,10 @@ def _number(kind: type[float], *, zero: bool = False) -> Callable[[str], float]:
 
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        if text not in choices:
-            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}")
-        return text
+        for choice in choices:
+            if text.lower() == choice.lower():
+                return choice
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}")
 
     return parse
 
@@ -164,7 +165,7 @@ def _matched(pattern: str, text: str, example: str) -> re.Match[str]:
 
 
 def _size(text: str) -> tuple[int, int]:
-    match = _matched(r"([1-9]\d{0,3})[x×]([1-9]\d{0,3})", text, "1280x720")
+    match = _matched(r"([1-9]\d{0,3}) ?[xX×:] ?([1-9]\d{0,3})", text, "1280x720")
     return int(match[1]), int(match[2])
 
 

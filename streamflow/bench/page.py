@@ -17,7 +17,7 @@ section { background: #fff; border: 1px solid #e4e7ec; border-radius: 8px; margi
 h1 { font-size: 26px; margin: 0 } h2 { font-size: 19px } h3, summary { font-size: 14px; font-weight: 600 }
 summary { cursor: pointer; margin: 14px 0 } header p, .notes, dt, th { color: #5b6575 } header p { margin: 4px 0 0 }
 ul { padding-left: 20px } li, dd { overflow-wrap: anywhere } .notes { font-size: 13px; margin: 8px 0 }
-.verdict li:first-child { font-weight: 600 }
+.headline { font-weight: 600; overflow-wrap: anywhere }
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 460px), 1fr)); gap: 8px 24px }
 .plots svg { width: 100%; height: auto }
 .scroll { overflow-x: auto } table { border-collapse: collapse; width: 100%; font-size: 13px }
@@ -37,14 +37,14 @@ def as_html(results: Results, changes: Sequence[str] = ()) -> str:
     for contest, rows in results.contests().items():
         figures = "".join(plot.svg() for plot in _plots(contest, rows))
         tables = "".join(map(_table, contest_tables(contest, rows)))
-        sections.append(
-            _section(contest, f'{_list(sentences[contest], "verdict")}<div class="plots">{figures}</div>{tables}')
-        )
+        headline, rest = "".join(map(escape, sentences[contest][:1])), _list(sentences[contest][1:], "")
+        body = f'<p class="headline">{headline}</p><div class="plots">{figures}</div>{rest}{tables}'
+        sections.append(_section(contest, body))
     about = "".join(f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in facts(results).items())
     sections.append(_section("How it was measured", f"<dl>{about}</dl>"))
     machine = results.machine
     subtitle = f"{machine['CPU']}, {machine['cores']} cores, GPU: {machine['GPU']}. {results.started[:10]}."
-    subtitle += " Blue bars are streamflow's; error bars are one deviation." + " Interrupted." * (not results.complete)
+    subtitle += " Error bars are one deviation." + " Interrupted." * (not results.complete)
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f'<title>Video loader benchmark</title><link rel="icon" href="data:,"><style>{_STYLE}</style><main>'

@@ -86,6 +86,7 @@ class Plan:
             name=name,
             videos=[source.path for source in sources],
             codecs=sorted({source.codec for source in sources}),
+            constant_rate=frozenset(source.path for source in sources if source.has_constant_rate),
             stride=numbers.get("stride", 1),
             fps=numbers.get("fps"),
             slow_stride=numbers.get("slow_stride"),

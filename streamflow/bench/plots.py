@@ -8,7 +8,7 @@ from typing import NamedTuple
 from streamflow.bench.results import Results, Row, best_rows
 from streamflow.bench.verdict import limit_for
 
-WIDTH, LEFT, RIGHT, TOP, ROW = 560, 160, 76, 48, 24
+WIDTH, LEFT, RIGHT, TOP, ROW = 560, 176, 68, 48, 24
 INK, MUTED, GRID, OURS, PEER, WAIT = "#1c2330", "#5b6575", "#e4e7ec", "#2166c9", "#9aa4b2", "#dd6b20"
 LINES = ("#dd6b20", "#1a9850", "#8e44ad", "#c0392b", "#8c6d31", "#d6409f", "#0f9aa8", "#5b6575", "#a3a800")
 
@@ -40,7 +40,8 @@ def throughput(contest: str, rows: list[Row]) -> Plot:
     for place, row in enumerate(racers):
         y, low, high = _middle(place), x(max(0, row.rate - row.deviation)), x(row.rate + row.deviation)
         marks.append(_bar(LEFT, x(row.rate), y, OURS if row.ours else PEER, f"{row.loader} {row.setting}"))
-        marks += [_line(low, y, high, y, INK), *(_line(end, y - 3, end, y + 3, INK) for end in (low, high))]
+        if row.deviation:
+            marks += [_line(low, y, high, y, INK), *(_line(end, y - 3, end, y + 3, INK) for end in (low, high))]
         marks.append(_text(WIDTH - 8, y + 4, f"{row.rate:,.0f}", anchor="end"))
     return Plot(f"{contest}: {racers[0].unit}/s", bottom + 30, marks)
 
@@ -129,7 +130,7 @@ def throughput_figure(results: Results) -> str:
         for n, plot in enumerate(plots)
     )
     bottom, machine = math.ceil(len(plots) / across) * height + 16, results.machine
-    caption = f"Blue: streamflow. Mean ± deviation. {machine['CPU']}, {machine['cores']} cores, GPU: {machine['GPU']}."
+    caption = f"Mean ± deviation. {machine['CPU']}, {machine['cores']} cores, GPU: {machine['GPU']}."
     body += _text(14, bottom, caption, colour=MUTED)
     return _svg(across * (WIDTH + 20) - 8, bottom + 14, "Throughput of video loaders", body) + "\n"
 
@@ -147,7 +148,8 @@ def _rows_frame(rows: Sequence[Row], x: Scale, ticks: Sequence[float]) -> tuple[
     bottom = TOP + ROW * len(rows)
     marks = [_line(x(tick), TOP - 2, x(tick), bottom, GRID) for tick in ticks]
     marks += [_text(x(tick), bottom + 16, _short(tick), anchor="middle", colour=MUTED) for tick in ticks]
-    marks += [_text(LEFT - 8, _middle(n) + 4, _cut(row.loader, 23), anchor="end") for n, row in enumerate(rows)]
+    names = [_cut("streamflow " * row.ours + row.loader, 24) for row in rows]
+    marks += [_text(LEFT - 8, _middle(place) + 4, name, anchor="end") for place, name in enumerate(names)]
     return marks, bottom
 
 

@@ -132,13 +132,24 @@ def load_results(path: Path) -> Results:
         if (version := stored.pop("version")) != VERSION:
             raise UsageError(f"{path}: these results are in format {version}, and this streamflow reads {VERSION}")
         rows = [Row(**{**row, "samples": [Sample(**one) for one in row["samples"]]}) for row in stored.pop("rows")]
-        return Results(**stored, rows=rows)
+        results = Results(**stored, rows=rows)
+        if not _is_whole(results):
+            raise KeyError
+        return results
     except UsageError:
         raise
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from error
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise UsageError(f"{path}: this is not a file that the benchmark's --json wrote") from error
+
+
+def _is_whole(results: Results) -> bool:
+    return (
+        {"CPU", "cores", "GPU"} <= results.machine.keys()
+        and {"seconds", "warmup", "repeats", "model", "device"} <= results.settings.keys()
+        and all(sample.rate > 0 and sample.waits_s for row in results.rows for sample in row.samples)
+    )
 
 
 def load_joined(paths: Sequence[Path]) -> Results:

@@ -49,7 +49,7 @@ def facts(results: Results) -> dict[str, str]:
 def contest_tables(contest: str, rows: list[Row]) -> list[Table]:
     """Return the like-for-like table, then that of the opt-in rows if there are any."""
     unit, peer = rows[0].unit, best_peer(rows)
-    columns: dict[str, Callable[[Row], str]] = {f"{unit}/s": lambda row: f"{row.rate:,.0f} ± {row.deviation:,.0f}"}
+    columns: dict[str, Callable[[Row], str]] = {f"{unit}/s": _speed}
     if unit == "items":
         columns["µs an item"] = lambda row: f"{1e6 / row.rate:,.2f}"
     if any(row.role == "limit" and row.counts for row in rows):
@@ -101,7 +101,7 @@ def overview(results: Results) -> Table | None:
         if row is None or not row.counts:
             return row.status if row else ""
         ratio = f" ({times(row.rate / peer.rate)})" if peer else ""
-        return f"{row.rate:,.0f} ± {row.deviation:,.0f}{ratio}" + f" at {row.setting}" * bool(row.setting)
+        return _speed(row) + ratio + f" at {row.setting}" * bool(row.setting)
 
     loaders = dict.fromkeys(row.loader for row in rows if row.role != "opt-in")
     cells = [[loader, *(cell(loader, rows) for rows in contests.values())] for loader in loaders]
@@ -167,6 +167,10 @@ def _shape(rows: list[Row]) -> str:
     clips = f"{value('batch_size')} {'slots' if rows[0].workload == 'streams' else 'clips'}"
     picture = f"{value('color')} {value('height')}×{value('width')}"
     return f"{clips} × {value('frames')} frames{spacing}, {picture}, {numbers[0].get('layout', 'BTHWC')}"
+
+
+def _speed(row: Row) -> str:
+    return f"{row.rate:,.0f}" + f" ± {row.deviation:,.0f}" * (len(row.samples) > 1)
 
 
 def _slowdown(row: Row, rows: list[Row]) -> str:

@@ -125,7 +125,8 @@ def run_trial(folder: Path, gate: int) -> None:
             absent = isinstance(error, ModuleNotFoundError)
             outcome.status = "not installed" if absent else "crashed"
             lines = redact(str(error)).strip().splitlines()
-            outcome.problem = ": ".join([type(error).__name__, *lines[:1]])[:300]
+            relayed = any("Traceback (most recent call last)" in line for line in lines)  # from a worker process
+            outcome.problem = (lines[-1] if relayed else ": ".join([type(error).__name__, *lines[:1]]))[:300]
         (folder / "outcome.new").write_bytes(pickle.dumps(outcome))
         os.replace(folder / "outcome.new", folder / "outcome")
         os.read(gate, 1)  # the command first takes its last reading of memory and metrics

@@ -6,6 +6,7 @@ from streamflow.bench.ratios import Ratio, ratio_of, times
 from streamflow.bench.results import Results, Row, best_rows
 
 NO_GPU = "No GPU was used, so this is DALI's CPU path, and it tells nothing of NVDEC."
+_FAIR_SHARE = 0.85
 
 
 def verdict(results: Results) -> dict[str, list[str]]:
@@ -15,8 +16,10 @@ def verdict(results: Results) -> dict[str, list[str]]:
         best = best_rows(rows)
         racers = [row for row in best if row.races]
         lines = [*_standing(best), *_opt_in(best), *_with_model(rows, racers)]
-        for subject in _subjects(racers):
-            lines += _against_each(subject, racers)
+        subjects = _subjects(racers)
+        for place, subject in enumerate(subjects):
+            lines += _against_each(subject, [row for row in racers if row not in subjects[:place]])
+        lines += _crowding(rows, int(results.machine["cores"]))
         if results.settings["device"] == "cpu" and any(row.loader == "dali" and row.counts for row in racers):
             lines.append(NO_GPU)
         sentences[contest] = lines
@@ -34,7 +37,8 @@ def limit_for(row: Row, rows: list[Row]) -> Row | None:
 
 def _subjects(racers: list[Row]) -> list[Row]:
     named = [row for row in racers if row.role == "named"]
-    return named or [row for row in racers if row.loader == "dali" and row.counts] or racers[:1]
+    usual = [row for name in ("dali", "threads") for row in racers if row.loader == name and row.counts]
+    return named or (usual + racers)[:1]
 
 
 def _name(row: Row) -> str:
@@ -75,6 +79,15 @@ def _standing(best: list[Row]) -> list[str]:
     if ours and peer and ours not in _subjects(racers):
         lines.append(_comparison(ours, peer, f"the best peer, {_name(peer)}"))
     return lines
+
+
+def _crowding(rows: list[Row], cores: int) -> list[str]:
+    """The limit keeps every core busy, so what it didn't get went to something else."""
+    limits = [sample for row in rows if row.role == "limit" and row.counts for sample in row.samples]
+    seconds = sum(sample.seconds for sample in limits)
+    if seconds < 1 or (used := sum(sample.cpu_s for sample in limits) / seconds) >= _FAIR_SHARE * cores:
+        return []
+    return [f"Don't trust these figures: the limit got only {used:.1f} of {cores} cores, so the machine was busy."]
 
 
 def _opt_in(best: list[Row]) -> list[str]:

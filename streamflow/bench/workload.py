@@ -32,6 +32,7 @@ class Workload:
     name: str
     videos: list[str]
     codecs: list[str]
+    constant_rate: frozenset[str]  # the videos whose frames are evenly spaced in time
     batch_size: int
     frames: int
     stride: int

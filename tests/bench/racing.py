@@ -39,8 +39,8 @@ class Run(NamedTuple):
     errors: str
     results: Results | None
 
-    def row(self, loader, contest=None):
-        (row,) = (row for row in self.results.rows if row.loader == loader and contest in (None, row.contest))
+    def row(self, loader, workload=None):
+        (row,) = (row for row in self.results.rows if row.loader == loader and workload in (None, row.workload))
         return row
 
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from streamflow.bench.loaders import ITEM_LOADERS
+from streamflow.bench.options import parse_options
 from streamflow.bench.results import load_results
 from tests.bench.racing import SHORT, SMALL, bench, write_loader
 
@@ -57,6 +58,11 @@ def test_bad_input_gets_a_clear_error(tmp_path, arguments, words):
     run = bench(tmp_path, *arguments)
     assert run.status == 2
     assert words in run.errors
+
+
+def test_flags_are_read_as_people_type_them():
+    options = parse_options(["--workers", "1, 4,4,", "--scale", "1280X720", "--codec", "VP9", "--color", "RGB"], None)
+    assert (options.workers, options.scale, options.codec, options.color) == ([1, 4], (1280, 720), "vp9", ["rgb"])
 
 
 def test_an_interrupted_sweep_keeps_its_results_leaves_nothing_and_goes_on(tmp_path, videos):

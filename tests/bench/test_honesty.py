@@ -1,15 +1,31 @@
+import re
+
 import psutil
 import pytest
 
 from streamflow.bench.ratios import ratio_of
-from streamflow.bench.verdict import verdict
 from tests.bench.racing import SMALL, bench, write_loader
 
+# It keeps to a timetable, so a wake-up that a busy machine delays costs it no speed.
+PACED = """
+    batches = right(workload, 0)
+    yield next(batches)
+    start = time.monotonic()
+    for number, batch in enumerate(batches, 1):
+        time.sleep(max(0, start + number * {pause} - time.monotonic()))
+        yield batch
+"""
 PREFETCHING = """
     batches = right(workload, 0)
     yield from list(itertools.islice(batches, 12))
     for batch in batches:
         time.sleep(0.04)
+        yield batch
+"""
+BURSTS = """
+    open(__file__ + ".group", "w").write(str(workload.group_size))
+    for number, batch in enumerate(right(workload, 0)):
+        time.sleep(0.15 if number % workload.group_size == 0 else 0)
         yield batch
 """
 WRONG = {
@@ -48,10 +64,10 @@ FINE = {
 @pytest.fixture(scope="module")
 def paced(tmp_path_factory, videos):
     folder = tmp_path_factory.mktemp("paced")
-    steady = write_loader(folder, "steady", "return right(workload, 0.04)")
-    files = [steady, steady, write_loader(folder, "halved", "return right(workload, 0.08)")]
+    steady = write_loader(folder, "steady", PACED.format(pause=0.05))
+    files = [steady, steady, write_loader(folder, "halved", PACED.format(pause=0.1))]
     files.append(write_loader(folder, "prefetching", PREFETCHING))
-    timing = ["--repeats", 3, "--seconds", 0.3, "--warmup", 0.1]
+    timing = ["--repeats", 3, "--seconds", 0.5, "--warmup", 0.15]
     return bench(folder, *files, "--no-baselines", "--videos", videos, *SMALL, *timing)
 
 
@@ -66,16 +82,24 @@ def rogues(tmp_path_factory, videos):
 
 
 def test_a_loader_raced_against_itself_shows_no_meaningful_difference(paced):
-    (sentence,) = (
-        line for line in verdict(paced.results)["streams"] if line.startswith("steady runs") and "(2)" in line
-    )
-    assert "no meaningful difference" in sentence
-    assert sentence in paced.printed
+    assert re.search(r"steady.* runs at .* the speed of steady.*: no meaningful difference", paced.printed)
+    assert ratio_of(paced.row("steady").rates, paced.row("steady (2)").rates).value == pytest.approx(1, rel=0.1)
     assert paced.status == 0
 
 
 def test_a_loader_slowed_by_a_known_factor_gets_that_factor(paced):
-    assert ratio_of(paced.row("steady").rates, paced.row("halved").rates).value == pytest.approx(2, rel=0.25)
+    assert ratio_of(paced.row("steady").rates, paced.row("halved").rates).value == pytest.approx(2, rel=0.1)
+    assert paced.row("halved").rate == pytest.approx(40 / 0.1, rel=0.1)
+    assert re.search(r"steady runs at .* the speed of halved: meaningfully faster", paced.printed)
+
+
+def test_a_loader_that_delivers_a_group_at_once_is_timed_over_whole_groups(tmp_path, videos):
+    file = write_loader(tmp_path, "bursts", BURSTS)
+    clips = ["--workload", "clips", "--clips-per-video", 4, "--batch-size", 1, "--seconds", 0.2]
+    (sample,) = bench(tmp_path, file, "--no-baselines", "--videos", videos, *SMALL, *clips).row("bursts").samples
+    group = int((tmp_path / "bursts.py.group").read_text())
+    assert group > 4
+    assert sample.batches % group == sample.delivered_batches % group == 0
 
 
 def test_prefetched_batches_do_not_count(paced):
@@ -125,7 +149,7 @@ def test_what_a_loader_prints_goes_to_the_log_alone_and_passwords_nowhere(rogues
 
 def test_a_loader_that_hangs_is_stopped_with_its_processes(tmp_path, videos):
     file = write_loader(tmp_path, "hangs", HANGS)
-    run = bench(tmp_path, file, "--no-baselines", "--videos", videos, "--timeout", 3, "--log", tmp_path / "log")
+    run = bench(tmp_path, file, "--no-baselines", "--videos", videos, "--timeout", 2, "--log", tmp_path / "log")
     assert (run.row("hangs").status, run.status) == ("hung", 1)
     assert "in build" in (tmp_path / "log").read_text()
     pid = int((tmp_path / "hangs.py.pid").read_text())

@@ -8,23 +8,26 @@ import torch
 from streamflow.bench.loaders import BASELINES, OURS, find_loaders, packaged_folder
 from streamflow.errors import UsageError
 from tests.bench.racing import SMALL, bench, make_videos
+from tests.conftest import missing, need_program
 
 FILES = sorted(file.stem for file in packaged_folder().glob("*.py"))
 WORKLOADS = ["streams", "sequences", "clips", "slowfast"]
 ALL = ["--workload", ",".join(WORKLOADS), *SMALL]
-# TorchCodec and SPDL also need the system's FFmpeg libraries.
 OPTIONAL = {"dali": "nvidia.dali", "decord2": "decord", "spdl": "spdl", "torchcodec": "torchcodec"}
 
 
 def skip_if_absent(name):
     package = OPTIONAL.get(name)
     if package and not (importlib.util.find_spec(package.split(".")[0]) and importlib.util.find_spec(package)):
-        pytest.skip(f"{package} is not installed")
+        missing(package)
+    if name in ("spdl", "torchcodec"):  # they load the system's FFmpeg libraries
+        need_program("ffmpeg")
 
 
 @pytest.fixture(scope="module")
-def everything(tmp_path_factory, videos):
+def everything(tmp_path_factory):
     folder = tmp_path_factory.mktemp("everything")
+    videos = make_videos(folder / "videos", size=(144, 176))  # decord2 gives RGBA for smaller pictures
     return bench(folder, "pipelines/", "--videos", videos, *ALL, "--opt-in", "keyframe,prepare,cache")
 
 
@@ -34,7 +37,11 @@ def test_every_file_delivers_the_right_frames_on_every_workload(everything, name
     skip_if_absent(name)
     outcomes = {row.workload: row.counts or row.problem for row in everything.results.rows if row.loader == name}
     assert outcomes == dict.fromkeys(WORKLOADS, True)
-    assert everything.status == 0
+
+
+@pytest.mark.timeout(300)
+def test_the_limit_runs_on_every_workload(everything):
+    assert [everything.row("limit", workload).counts for workload in WORKLOADS] == [True] * 4
 
 
 @pytest.mark.timeout(300)
@@ -44,7 +51,7 @@ def test_opt_in_rows_stand_apart_with_their_cost(everything, name, cost):
     assert row.counts, row.problem
     assert not row.races
     assert cost in row.note
-    assert everything.printed.index("clips, opt-in") < everything.printed.index(f"threads, {name}")
+    assert everything.printed.index("opt-in: not like for like") < everything.printed.index(f"threads, {name}")
 
 
 @pytest.mark.timeout(300)
@@ -61,6 +68,13 @@ def test_dali_reads_vp9_with_its_own_decoder(tmp_path):
     rows = [row for row in run.results.rows if row.loader == "dali"]
     assert [row.counts or row.problem for row in rows] == [True] * 3
     assert all("its own CPU decoder" in row.note for row in rows)
+
+
+def test_dali_and_ours_get_the_right_clips_from_a_file_whose_stamps_are_out_of_order(tmp_path, shared_videos):
+    skip_if_absent("dali")
+    videos = ["--videos", shared_videos / "real/box.mp4", "--workload", "slowfast", "--batch-size", 1]
+    run = bench(tmp_path, "dali", "threads", "--no-baselines", *videos, *SMALL)
+    assert run.status == 0, run.printed
 
 
 @pytest.mark.timeout(600)

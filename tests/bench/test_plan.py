@@ -48,10 +48,19 @@ def test_a_slowfast_clip_spans_the_same_seconds_at_any_rate():
 
 def test_each_group_holds_so_many_clips_of_each_of_its_files():
     workload = plan("clips", MANY, clips_per_video=8).workload(160)
-    assert workload.group_size == 64
-    for first in range(0, len(workload.clips), 64):
-        paths = [clip.path for clip in workload.clips[first : first + 64]]
+    size = workload.group_size
+    assert size >= 16
+    for first in range(0, len(workload.clips) - size + 1, size):
+        paths = [clip.path for clip in workload.clips[first : first + size]]
         assert {paths.count(path) for path in paths} == {8}
+
+
+def test_any_stretch_of_random_clips_costs_about_the_same():
+    copies = [source(f"{n} of {n % 3}", 257)._replace(origin=str(n % 3)) for n in range(128)]
+    clips = plan("clips", copies).workload(32).clips
+    assert len({clip.path for clip in clips}) == 128
+    means = np.convolve([clip.indices[0] for clip in clips], np.ones(24) / 24, "valid")
+    assert 88 < means.min() <= means.max() < 112  # independent draws would have a deviation of 12
 
 
 def test_the_keyframe_row_starts_every_clip_on_one():

@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -95,6 +96,37 @@ def test_compare_says_when_the_machine_differs():
     old, new = (results_of(row_of("threads", STEADY)) for _ in range(2))
     new.machine["cores"] = "64"
     assert "cores was 2" in compare(old, new).lines[0]
+
+
+def test_the_verdict_warns_when_the_limit_did_not_get_the_cores():
+    rows = row_of("threads", STEADY), row_of("limit", STEADY, role="limit")
+    assert "the limit got only 1.5 of 2 cores" in verdict(results_of(*rows))["streams"][-1]
+    for sample in rows[1].samples:
+        sample.cpu_s = 1.95
+    assert "busy" not in " ".join(verdict(results_of(*rows))["streams"])
+
+
+def test_results_of_several_commands_make_one_report_unless_they_clash(tmp_path):
+    first, second = (results_of(row_of("threads", scaled(factor))) for factor in (1, 2))
+    files = saved(tmp_path / "1.json", first), saved(tmp_path / "2.json", second)
+    assert "an earlier file holds streams too" in bench(tmp_path, "--load", *files).errors
+    second.rows[0].contest = "sequences"
+    saved(files[1], second)
+    assert re.search(r"threads +1,000 ± 10 +2,000 ± 20", bench(tmp_path, "--load", *files).printed)
+    second.machine["cores"] = "64"
+    saved(files[1], second)
+    assert "2.json: its machine" in bench(tmp_path, "--load", *files).errors
+
+
+def test_results_in_format_1_still_open(tmp_path):
+    """Users keep such files for --compare, so this one is never written again."""
+    stored = Path(__file__).with_name("results_v1.json")
+    run = bench(tmp_path, "--load", stored, "--compare", stored, "--out", tmp_path)
+    assert run.status == 0
+    for row in json.loads(stored.read_text())["rows"]:
+        assert run.row(row["loader"]).rates == [sample["units"] / sample["seconds"] for sample in row["samples"]]
+    assert "3 of 3 rows did not change" in run.printed
+    assert "bare decoding" in (tmp_path / "bench.html").read_text()
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format": "other"}', '{"format": "streamflow-bench", "version": 99}'])

@@ -7,6 +7,7 @@ import torch
 
 from streamflow.bench import ModelThroughput
 from streamflow.errors import StreamflowError, UsageError
+from tests.conftest import need_module
 
 
 class Recorder(torch.nn.Module):
@@ -72,7 +73,7 @@ def test_misuse_is_named():
 
 
 def test_it_attaches_to_an_ignite_engine_and_detaches_on_exit():
-    engine = pytest.importorskip("ignite.engine").Engine(lambda engine, batch: None)
+    engine = need_module("ignite.engine").Engine(lambda engine, batch: None)
     model, data = Recorder(), [(torch.tensor([float(number)]), "label") for number in range(5)]
     with ModelThroughput(model, iterations=5, max_batches=2).attach(engine) as meter:
         engine.run(data)
