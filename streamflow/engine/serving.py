@@ -64,16 +64,19 @@ class _Server:
         self._inbox = inbox
         self._max_pending = max_pending
         self._pending: set[_Request] = set()
+        self._loop = asyncio.get_running_loop()
         self._count = 0
         self._closed: BaseException | None = None
 
     async def infer(self, item: Any) -> Any:
         if self._closed is not None:
             raise StreamflowError("the stages are no longer served") from self._closed
+        if asyncio.get_running_loop() is not self._loop:
+            raise UsageError("call this on the event loop that serves it, as with asyncio.run_coroutine_threadsafe")
         if len(self._pending) >= self._max_pending:
             self._inbox.stages[0].drops += 1
             raise OverloadedError(f"{self._max_pending} requests are waiting already: try again later")
-        request = _Request(item, self._count, time.monotonic(), asyncio.get_running_loop().create_future())
+        request = _Request(item, self._count, time.monotonic(), self._loop.create_future())
         self._count += 1
         envelope = self._send(request)
         self._pending.add(request)
@@ -120,7 +123,10 @@ class _Server:
                     self._resolve(request, error=failure)
             else:  # nothing says which request spoiled the batch, so each goes again by itself
                 for request in requests:
-                    self._send(request, alone=True)
+                    if request.answer.done():
+                        self._pending.discard(request)
+                    else:
+                        self._send(request, alone=True)
             return
         for request, result in zip(requests, results, strict=True):
             self._resolve(request, result)

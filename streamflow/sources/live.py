@@ -3,11 +3,10 @@
 import itertools
 import math
 import numbers
-import os
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
@@ -60,8 +59,7 @@ def live(
         for camera_name, location in cameras.items():
             source.add(camera_name, location)
     else:
-        several = isinstance(cameras, Iterable) and not isinstance(cameras, str | bytes | os.PathLike)
-        for location in cameras if several else [cameras]:  # type: ignore[union-attr, list-item]
+        for location in _as_list(cameras):
             source.add(parse_address(location).name, location)
     return Pipeline(source)
 
@@ -133,11 +131,14 @@ class Live(Stage):
         return figures
 
 
-def _advise(stage: StageStats, stats: Stats) -> str:
+def _advise(stage: StageStats, stats: Stats) -> str | None:
     down = [name for name, figures in stats.sources.items() if not figures["up"]] if stats.running else []
-    if down:
-        return f"It waits for cameras, and {', '.join(map(repr, down))} sent nothing: status() says why."
-    return "It waits for the cameras' next frames, which is normal: nothing after it holds them up."
+    return f"No frames come from {', '.join(map(repr, down))}: status() says why." if down else None
+
+
+def _as_list(cameras: Any) -> list[Any]:
+    several = isinstance(cameras, Iterable) and not isinstance(cameras, str | bytes)
+    return list(cameras) if several else [cameras]
 
 
 def _above_zero(name: str, value: float) -> float:

@@ -1,0 +1,163 @@
+"""The live benchmark: streamflow beside one OpenCV thread for each camera. Run `python -m streamflow.bench.live`."""
+
+import argparse
+import contextlib
+import multiprocessing
+import shutil
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import av
+
+from streamflow.bench.live_cameras import Publisher, RtspServer
+from streamflow.bench.live_trial import READERS, Figures, Trial, run_trial
+from streamflow.bench.machine import describe_machine, installed_versions
+from streamflow.bench.ratios import ratio_of
+from streamflow.bench.sample import camera_bit_rate, scene
+from streamflow.errors import StreamflowError, UsageError
+
+Runs = dict[tuple[str, str], list[Figures]]  # by consumer and reader
+
+_WIDTH, _HEIGHT, _RATE = 640, 360, 15
+_KEYFRAMES, _FRAMES = 15, 60
+_TOO_SLOW = 5
+_MOST_AGE_S, _MOST_LAG_S = 0.005, 0.010
+_OURS, _PEER = READERS
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m streamflow.bench.live", description=__doc__)
+    parser.add_argument("--cameras", type=int, default=8, help="how many, each 360p H.264 at 15 fps (default 8)")
+    parser.add_argument("--source", choices=("rtsp", "files"), default="rtsp", help="rtsp needs mediamtx on the PATH")
+    parser.add_argument("--size", type=int, default=224, help="the side of the RGB frames; 0 keeps 360p (default 224)")
+    parser.add_argument("--interpolation", choices=("area", "bilinear"), default="area", help="of that resize")
+    parser.add_argument("--consumer", choices=("fast", "slow", "both"), default="both")
+    parser.add_argument("--seconds", type=float, default=10, help="the length of each timed run (default 10)")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each reader, in turns (default 3)")
+    options = parser.parse_args(argv)
+    if min(options.cameras, options.repeats) < 1 or options.size < 0 or not 0.1 <= options.seconds <= 86400:
+        parser.error("--cameras and --repeats must be from 1 up, --size from 0, and --seconds from 0.1")
+    try:
+        runs = _race(options)
+    except StreamflowError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    print(f"{options.cameras} cameras ({options.source}), H.264 {_WIDTH}×{_HEIGHT} at {_RATE} fps")
+    print(f"Resized with {options.interpolation} interpolation" if options.size else "Not resized")
+    print(f"Medians of {options.repeats} runs of {options.seconds:g} s, each in a new process")
+    print(", ".join(f"{key} {value}" for key, value in (describe_machine([]) | _versions()).items()))
+    print("", *table(runs), "", *verdicts(runs, _slow_step_s(options.cameras)), sep="\n")
+    return 0
+
+
+def _slow_step_s(cameras: int) -> float:
+    return _TOO_SLOW / (cameras * _RATE)
+
+
+def _versions() -> dict[str, str]:
+    return {name: version for name, version in installed_versions().items() if name in ("Python", "PyAV", "OpenCV")}
+
+
+def _race(options: argparse.Namespace) -> Runs:
+    steps = {"fast": 0.0, "slow": _slow_step_s(options.cameras)}
+    look = options.size or None, options.interpolation
+    runs: Runs = {}
+    with _cameras(options.cameras, options.source) as cameras:
+        for repeat in range(options.repeats):
+            for consumer in steps if options.consumer == "both" else [options.consumer]:
+                for reader in list(READERS)[:: -1 if repeat % 2 else 1]:
+                    trial = Trial(reader, cameras, *look, steps[consumer], options.seconds)
+                    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                        runs.setdefault((consumer, reader), []).append(process.submit(run_trial, trial).result())
+    return runs
+
+
+@contextlib.contextmanager
+def _cameras(count: int, source: str) -> Iterator[dict[str, str]]:
+    names = [f"camera-{number}" for number in range(count)]
+    program = shutil.which("mediamtx")
+    if source == "rtsp" and program is None:
+        raise UsageError("mediamtx, the RTSP server, is not on the PATH. Install it, or pass --source files")
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        video = _film(folder / "camera.mp4")
+        if source == "files" or program is None:
+            yield dict.fromkeys(names, str(video))
+            return
+        server = stack.enter_context(RtspServer(program, folder))
+        for number, name in enumerate(names):
+            stack.enter_context(Publisher(server.url(name), video, rate=_RATE, phase=number / count))
+        yield {name: server.url(name) for name in names}
+
+
+def _film(path: Path) -> Path:
+    """Encode as a camera does: no B-frames, and a steady bit rate."""
+    options = {
+        "preset": "veryfast",
+        "bf": "0",
+        "g": str(_KEYFRAMES),
+        "b": str(camera_bit_rate((_WIDTH, _HEIGHT), _RATE)),
+    }
+    with av.open(f"file:{path}", "w") as file:
+        stream: Any = file.add_stream("libx264", _RATE, options)
+        stream.width, stream.height, stream.thread_count = _WIDTH, _HEIGHT, 1
+        for picture in scene(0, _FRAMES, (_WIDTH, _HEIGHT)):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
+        file.mux(stream.encode(None))
+    return path
+
+
+def _median(runs: list[Figures], field: str) -> float:
+    return float(statistics.median(getattr(run, field) for run in runs))
+
+
+def table(runs: Runs) -> list[str]:
+    columns = {
+        "decoded/s": ("decoded_fps", 1),
+        "delivered/s": ("delivered_fps", 1),
+        "age p50 ms": ("age_p50_s", 1e3),
+        "age p99 ms": ("age_p99_s", 1e3),
+        "loop lag p99 ms": ("lag_p99_s", 1e3),
+        "CPU % of a core": ("cores", 100),
+        "MiB grown": ("grown_bytes", 2**-20),
+    }
+    lines = [f"consumer  {'reader':<14}  {'RGB':<7}  " + "  ".join(columns)]
+    for (consumer, reader), each in runs.items():
+        cells = (f"{_median(each, field) * unit:{len(title)}.1f}" for title, (field, unit) in columns.items())
+        height, width, _ = each[0].shape
+        lines.append(f"{consumer:<8}  {reader:<14}  {f'{width}×{height}':<7}  " + "  ".join(cells))
+    return lines
+
+
+def verdicts(runs: Runs, slow_step_s: float) -> list[str]:
+    """Hold streamflow's figures against its targets."""
+    lines = []
+
+    def judge(what: str, seconds: float, most_s: float) -> None:
+        lines.append(
+            f"{'met' if seconds < most_s else 'MISSED'}: {what} is {seconds * 1e3:.1f} ms, against {most_s * 1e3:.0f}"
+        )
+
+    if fast := runs.get(("fast", _OURS)):
+        judge("with a fast consumer, the median age", _median(fast, "age_p50_s"), _MOST_AGE_S)
+        ours, peer = ([run.cores / run.decoded_fps for run in runs["fast", reader]] for reader in READERS)
+        ratio = ratio_of(ours, peer)
+        lines.append(f"{'met' if ratio.value < 1 else 'MISSED'}: CPU time for each frame is {ratio} that of {_PEER}")
+    if slow := runs.get(("slow", _OURS)):
+        judge(
+            f"with a consumer {_TOO_SLOW} times too slow, age at p99",
+            _median(slow, "age_p99_s"),
+            slow_step_s + 2 / _RATE,
+        )
+    lag_s = max(_median(each, "lag_p99_s") for (_, reader), each in runs.items() if reader == _OURS)
+    judge("the loop's lag at p99", lag_s, _MOST_LAG_S)
+    return lines
+
+
+if __name__ == "__main__":
+    sys.exit(main())

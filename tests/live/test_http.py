@@ -1,0 +1,139 @@
+"""`live` against HTTP servers, good and bad."""
+
+import asyncio
+import contextlib
+import http.server
+import threading
+import time
+
+import av
+import av.container.core
+import pytest
+
+import streamflow as sf
+from tests.footage import make_video
+from tests.live.watching import number_of, read, seconds_to_stop, until
+
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
+
+
+class Handler(http.server.SimpleHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(time.monotonic())
+        with contextlib.suppress(ConnectionError):
+            if self.path == "/mute":
+                self.server.closing.wait()
+            elif self.path == "/mjpeg":
+                self.send_pictures()
+            else:
+                super().do_GET()
+
+    def send_pictures(self):
+        self.send_response(200)
+        self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=cut")
+        self.end_headers()
+        with av.open(f"{self.directory}/pictures.avi") as file:
+            for packet in (each for each in file.demux() if each.size):
+                self.wfile.write(b"--cut\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % packet.size)
+                self.wfile.write(bytes(packet) + b"\r\n")
+                time.sleep(0.01)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def web(tmp_path):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), lambda *args: Handler(*args, directory=tmp_path)) as server:
+        server.requests, server.closing = [], threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+async def test_an_mjpeg_camera_is_read_and_connected_to_again(web, tmp_path):
+    make_video(tmp_path / "pictures.avi", 30, codec="mjpeg")
+    pipeline = sf.live({"a": f"{web.url}/mjpeg"}, when_full="block") | sf.decode()
+    async with pipeline.open() as clips:
+        seen = await read(clips, 31)
+    assert [(number_of(clip), clip.first) for clip in seen] == [(n % 30, n % 30 == 0) for n in range(31)]
+    assert seen[29].times[0] == pytest.approx(seen[29].extras["arrival"] - seen[0].extras["arrival"], abs=0.05)
+    assert pipeline.status()["a"].reconnections == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.mp4", {"movflags": "faststart"}), ("a.m3u8", {"hls_time": "0.1", "hls_list_size": "0"})]
+)
+def test_a_recording_on_the_web_plays_in_real_time_to_its_end(web, tmp_path, name, options):
+    make_video(tmp_path / name, 40, rate=100, container_options=options)
+    start = time.monotonic()
+    assert [number_of(clip) for clip in sf.live(f"{web.url}/{name}", when_full="block") | sf.decode()] == [*range(40)]
+    assert time.monotonic() - start >= 0.39
+
+
+async def test_attempts_back_off_and_are_logged_once(web, caplog):
+    cameras = sf.live({"a": f"{web.url}/gone"})
+    async with cameras.open() as clips:
+        waiting = asyncio.ensure_future(anext(clips))
+        await until(lambda: len(web.requests) >= 3)
+        waiting.cancel()
+        assert "404" in cameras.status()["a"].error and "No frames come from 'a'" in cameras.stats().diagnosis
+    first, second, third = web.requests[:3]
+    assert second - first > 0.18 and third - second > 0.37
+    assert caplog.text.count("Camera 'a' is down") == 1
+
+
+async def test_a_server_that_never_answers_times_out_and_holds_up_no_other(web, short):
+    pipeline = sf.live({"mute": f"{web.url}/mute", "good": short}, loop=True, connect_timeout_s=0.3) | sf.decode()
+    async with pipeline.open() as clips:
+        assert {clip.path for clip in await read(clips, 5)} == {"good"}
+        await until(lambda: pipeline.status()["mute"].error == "no answer within 0.3 s.")
+
+
+async def test_stopping_or_removing_in_mid_connect_ends_the_thread(web):
+    def threads():
+        return [thread for thread in threading.enumerate() if thread.name.startswith("streamflow-camera")]
+
+    cameras = sf.live({"a": f"{web.url}/mute"}, connect_timeout_s=100)
+    assert await seconds_to_stop(cameras, lambda: web.requests) < 2
+    assert not threads()
+    async with cameras.open():
+        await until(lambda: len(web.requests) == 2)
+        cameras.remove("a")
+        await until(lambda: not threads())
+    assert av.container.core.time is time
+
+
+async def test_stopping_a_camera_leaves_the_hosts_own_time_outs_alone(web):
+    cameras = sf.live(f"{web.url}/mute")
+    start = time.monotonic()
+    own = asyncio.create_task(asyncio.to_thread(av.open, f"{web.url}/mute", timeout=1))
+    await seconds_to_stop(cameras, lambda: len(web.requests) == 2)
+    with pytest.raises(av.ExitError):
+        await own
+    assert time.monotonic() - start >= 1
+
+
+def test_a_local_playlist_opens_no_connection(web, tmp_path):
+    (playlist := tmp_path / "a.m3u8").write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{web.url}/a.ts\n")
+    with pytest.raises(sf.VideoError, match="playlist"):
+        list(sf.live(playlist))
+    assert not web.requests
+
+
+async def test_a_playlist_on_the_web_opens_no_local_file(web, tmp_path):
+    private = make_video(tmp_path / "private.ts")
+    (tmp_path / "a.m3u8").write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nfile:{private}\n#EXT-X-ENDLIST\n")
+    cameras = sf.live({"a": f"{web.url}/a.m3u8"})
+    async with cameras.open():
+        await until(lambda: cameras.status()["a"].state not in ("stopped", "connecting"))
+        assert (cameras.status()["a"].state, cameras.status()["a"].frames) == ("reconnecting", 0)
+
+
+async def test_an_absent_device_is_waited_for():
+    cameras = sf.live({"usb": "/dev/video-absent"})
+    async with cameras.open():
+        await until(lambda: cameras.status()["usb"].state == "reconnecting")
+        assert "No such file" in cameras.status()["usb"].error

@@ -1,0 +1,147 @@
+"""`live` against a real RTSP server."""
+
+import asyncio
+import logging
+import signal
+import traceback
+
+import pytest
+from prometheus_client import CollectorRegistry, generate_latest
+
+import streamflow as sf
+from streamflow.bench.live_cameras import Publisher, RtspServer, free_port
+from tests.conftest import need_program
+from tests.footage import frame_numbers, make_video
+from tests.live.watching import number_of, read, read_until, seconds_to_stop, until
+
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
+
+RATE = 50
+QUICK = {"max_backoff_s": 0.3, "connect_timeout_s": 3}
+LIKE_A_CAMERA = {"bf": "0", "x264-params": "repeat-headers=1"}
+
+
+@pytest.fixture(scope="module")
+def videos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cameras")
+    return [
+        make_video(folder / f"{start}.mp4", 50, size=size, rate=RATE, gop=10, start=start, options=LIKE_A_CAMERA)
+        for start, size in {0: (64, 96), 1000: (96, 128)}.items()
+    ]
+
+
+@pytest.fixture
+def server(tmp_path):
+    with RtspServer(need_program("mediamtx"), tmp_path) as running:
+        yield running
+
+
+def is_unbroken(numbers):
+    return [(number - numbers[0]) % 50 for number in numbers] == list(range(len(numbers)))
+
+
+def count_from_one():
+    seen = []
+    return lambda clip: (seen.append(None), clip.replace(label=len(seen)))[1]
+
+
+async def test_it_comes_back_after_the_server_is_killed_and_begins_anew(server, videos):
+    cameras = sf.live({"door": server.url("door")}, **QUICK)
+    pipeline = cameras | sf.decode() | sf.window(6) | sf.stateful(count_from_one)
+    with Publisher(server.url("door"), videos[0], rate=RATE):
+        async with pipeline.open() as clips:
+            before = await read(clips, 5)
+            assert cameras.status()["door"].state == "live"
+            server.kill()
+            await until(lambda: "refused" in (cameras.status()["door"].error or ""))
+            assert cameras.status()["door"].state == "reconnecting" and not pipeline.stats().sources["door"]["up"]
+            await asyncio.to_thread(server.start)
+            after = await read_until(clips, lambda clip: clip.first)
+            status = cameras.status()["door"]
+    assert [clip.label for clip in before] == [1, 2, 3, 4, 5] and after[-1].label == 1
+    assert all(is_unbroken(frame_numbers(clip.frames)) for clip in before + after)
+    assert (status.state, status.error, status.reconnections) == ("live", None, 1)
+
+
+async def test_a_silent_camera_times_out_and_holds_up_no_other(server, videos):
+    cameras = sf.live({name: server.url(name) for name in "ab"}, read_timeout_s=1.5, **QUICK)
+    pipeline = cameras | sf.decode() | sf.batch(2, timeout_s=0.01) | sf.unbatch()
+    with Publisher(server.url("a"), videos[0], rate=RATE), Publisher(server.url("b"), videos[0], rate=RATE) as b:
+        async with pipeline.open() as clips:
+            await read_until(clips, lambda clip: all(each.delivered for each in cameras.status().values()))
+            b.silent = True
+            meanwhile = await read_until(clips, lambda clip: cameras.status()["b"].state == "reconnecting")
+            assert "no video for 1.5 s" in cameras.status()["b"].error
+            assert sum(clip.path == "a" for clip in meanwhile) > 15
+            b.silent = False
+            await read_until(clips, lambda clip: clip.path == "b" and clip.first)
+    assert cameras.status()["b"].reconnections == 1
+
+
+async def test_a_refused_password_is_reported_but_never_shown(server, videos, caplog, capfd):
+    def restart(password):
+        publisher = {"user": "any", "permissions": [{"action": "publish"}]}
+        server.kill()
+        server.start(
+            authInternalUsers=[publisher, {"user": "me", "pass": password, "permissions": [{"action": "read"}]}]
+        )
+
+    caplog.set_level(logging.DEBUG)
+    restart("other")
+    pipeline = sf.live(server.url("door").replace("//", "//me:hunter2@"), max_backoff_s=0.3) | sf.decode()
+    failing = pipeline | sf.map(lambda clip: 1 / 0)
+    registry = CollectorRegistry()
+    registry.register(sf.metrics_collector(pipeline))
+    with Publisher(server.url("door"), videos[0], rate=RATE):
+        async with pipeline.open() as clips:
+            await until(lambda: "password was refused" in (pipeline.status()[server.url("door")].error or ""))
+            shown = [pipeline.status(), pipeline.stats(), pipeline.explain(), pipeline, generate_latest(registry)]
+            await asyncio.to_thread(restart, "hunter2")
+            shown += await read(clips, 3)
+        with pytest.raises(ZeroDivisionError) as caught:
+            async with failing.open() as clips:
+                await read(clips, 1)
+    shown += [caplog.text, capfd.readouterr(), traceback.format_exception(caught.value)]
+    assert "password was refused" in caplog.text and server.url("door") in repr(shown)
+    assert "hunter2" not in repr(shown)
+
+
+async def test_a_new_resolution_starts_new_windows_in_the_same_batches(server, videos):
+    stages = sf.decode() | sf.resize(64, 64, keep_original=True) | sf.window(4) | sf.batch(2) | sf.unbatch()
+    pipeline = sf.live({"a": server.url("a")}, when_full="block", **QUICK) | stages
+    with Publisher(server.url("a"), *videos, rate=RATE):
+        async with pipeline.open() as clips:
+            seen = await read_until(clips, lambda clip: number_of(clip) < 1000)
+            seen += await read_until(clips, lambda clip: number_of(clip) >= 1000)
+    assert seen[-1].first and frame_numbers(seen[-1].frames) == [1000, 1001, 1002, 1003]
+    for clip in seen:
+        assert clip.extras["original"].shape[1:3] == ((64, 96) if number_of(clip) < 1000 else (96, 128))
+    assert pipeline.status()["a"].reconnections == 0
+
+
+async def test_stopping_is_quick_and_leaves_no_thread_when_the_server_freezes(server, videos, recwarn):
+    reading, connecting = (sf.live({"a": server.url("a")}, read_timeout_s=60, connect_timeout_s=60) for _ in range(2))
+
+    def frozen():
+        status = reading.status()["a"]
+        if status.state == "live":
+            server.process.send_signal(signal.SIGSTOP)
+        return status.state == "live" and status.since_last_frame_s > 0.3
+
+    with Publisher(server.url("a"), videos[0], rate=RATE):
+        assert await seconds_to_stop(reading, frozen) < 2
+        assert await seconds_to_stop(connecting, lambda: connecting.status()["a"].since_last_frame_s > 0.3) < 2
+        server.kill()
+    assert not [each for each in recwarn if "has not returned" in str(each.message)]
+
+
+async def test_hls_comes_at_its_own_pace_and_not_in_bursts(server, videos):
+    port = free_port()
+    server.kill()
+    server.start(hls=True, hlsAddress=f"127.0.0.1:{port}", hlsVariant="mpegts", hlsAlwaysRemux=True)
+    pipeline = sf.live(f"http://127.0.0.1:{port}/a/index.m3u8", when_full="block", max_backoff_s=0.3) | sf.decode()
+    with Publisher(server.url("a"), videos[0], rate=RATE):
+        async with pipeline.open() as clips:
+            seen = await read(clips, 40)
+    assert is_unbroken([number_of(clip) for clip in seen])
+    assert seen[-1].extras["arrival"] - seen[0].extras["arrival"] > 0.5 * 39 / RATE

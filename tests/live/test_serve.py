@@ -1,0 +1,157 @@
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+import streamflow as sf
+from tests.footage import frame_numbers
+from tests.live.watching import until
+
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
+
+
+class Doubler:
+    """Works on a batch once its gate is open, and fails on a negative number."""
+
+    def __init__(self, *, shut=False):
+        self.batches = []
+        self.gate = threading.Event()
+        if not shut:
+            self.gate.set()
+
+    def __call__(self, numbers):
+        self.batches.append(numbers.tolist())
+        assert self.gate.wait(30)
+        if (numbers < 0).any():
+            raise ValueError("negative")
+        return 2 * numbers
+
+
+async def test_many_tasks_are_batched_and_each_gets_its_own_answer():
+    stages = sf.batch(8, timeout_s=0.05) | sf.model(lambda rows: {"sum": rows.sum(1)})
+    async with stages.serve() as infer:
+        answers = await asyncio.gather(*(infer(np.full(3, n)) for n in range(100)))
+    assert [answer["sum"].item() for answer in answers] == list(range(0, 300, 3))
+    assert 13 <= stages.stats()["model"].items < 50
+
+
+async def test_a_lone_request_waits_for_no_others():
+    stages = sf.batch(8) | sf.map(Doubler())
+    async with stages.serve() as infer:
+        assert await asyncio.wait_for(infer(21), 30) == 42
+        await asyncio.sleep(0.3)
+    assert "keep up" in stages.stats().diagnosis
+
+
+async def test_a_slow_stage_is_named_as_the_bottleneck():
+    async def slow(item):
+        await asyncio.sleep(0.1)
+
+    stages = sf.map(slow, name="slow")
+    async with stages.serve() as infer:
+        await asyncio.gather(*map(infer, range(4)))
+    assert stages.stats().bottleneck == "slow"
+
+
+async def test_a_videos_bytes_are_sampled_as_clips_would(short, small):
+    shrink = sf.decode() | sf.resize(32, 32)
+    expected = list(sf.clips([short, small], 4, sampling="uniform") | shrink)
+    async with (sf.clips(frames=4, sampling="uniform") | shrink | sf.batch(4, timeout_s=0.05)).serve() as infer:
+        items = short.read_bytes(), b"not a video", small.read_bytes(), b"", {"a": 1}, expected[0].frames
+        answers = await asyncio.gather(*map(infer, items), return_exceptions=True)
+    assert [type(answer) for answer in answers] == [
+        sf.Clip,
+        sf.VideoError,
+        sf.Clip,
+        sf.VideoError,
+        sf.UsageError,
+        sf.Clip,
+    ]
+    for answer, clip in zip([answers[0], answers[2], answers[5]], [*expected, expected[0]], strict=True):
+        assert np.array_equal(answer.frames, clip.frames)
+    assert frame_numbers(answers[0].frames) == answers[0].indices.tolist()
+
+
+async def test_a_request_that_spoils_its_batch_fails_alone():
+    async with (sf.batch(4, timeout_s=0.05) | sf.map(Doubler())).serve() as infer:
+        answers = await asyncio.gather(*map(infer, [1, -2, 3, 4, 5]), return_exceptions=True)
+        assert isinstance(answers.pop(1), ValueError) and answers == [2, 6, 8, 10]
+        shapes = await asyncio.gather(infer(np.ones(2)), infer(np.ones(3)))
+        assert [answer.tolist() for answer in shapes] == [[2, 2], [2, 2, 2]]
+
+
+async def test_a_cancelled_request_harms_no_other_and_frees_its_place():
+    doubler = Doubler(shut=True)
+    async with (sf.batch(3, timeout_s=5) | sf.map(doubler)).serve(max_pending=3) as infer:
+        requests = [asyncio.ensure_future(infer(n)) for n in (1, -2, 3)]
+        await until(lambda: doubler.batches)
+        requests[1].cancel()
+        await asyncio.sleep(0)
+        doubler.gate.set()
+        assert await asyncio.gather(requests[0], requests[2]) == [2, 6]
+        assert [-2] not in doubler.batches
+        assert await asyncio.gather(*map(infer, range(3))) == [0, 2, 4]
+
+
+async def test_overload_is_refused_at_once_and_passes():
+    doubler = Doubler(shut=True)
+    stages = sf.batch(2) | sf.map(doubler)
+    async with stages.serve(max_pending=4) as infer:
+        accepted = asyncio.gather(*map(infer, range(4)))
+        await until(lambda: doubler.batches)
+        with pytest.raises(sf.OverloadedError):
+            await infer(4)
+        doubler.gate.set()
+        assert await accepted == [0, 2, 4, 6]
+        assert await infer(5) == 10
+    assert stages.stats()["requests"].drops == 1
+
+
+async def test_a_slow_request_holds_up_no_other():
+    async def wait(event):
+        await event.wait()
+        return event
+
+    never, now = asyncio.Event(), asyncio.Event()
+    now.set()
+    async with sf.map(wait, workers=2).serve() as infer:
+        slow = asyncio.ensure_future(infer(never))
+        await asyncio.sleep(0)
+        assert await asyncio.wait_for(infer(now), 30) is now
+    with pytest.raises(sf.StreamflowError, match="ended before this request"):
+        await slow
+    with pytest.raises(sf.StreamflowError, match="no longer served"):
+        await infer(now)
+
+
+async def test_a_wrong_number_of_results_is_an_error_for_all_and_never_anothers_answer():
+    async with (sf.batch(2, timeout_s=5) | sf.map(lambda numbers: numbers[:1])).serve() as infer:
+        answers = await asyncio.gather(infer(1), infer(2), return_exceptions=True)
+    assert all("must give 2 results" in str(answer) for answer in answers)
+
+
+async def test_a_filtered_request_is_answered_with_none():
+    async with (sf.filter(lambda n: n % 2) | sf.batch(2) | sf.map(Doubler())).serve() as infer:
+        assert await asyncio.gather(*map(infer, range(4))) == [None, 2, None, 6]
+
+
+async def test_closing_the_stages_answers_those_who_wait():
+    stages = sf.map(lambda event: event) | sf.batch(2, timeout_s=60)
+    async with stages.serve() as infer:
+        waiting = asyncio.ensure_future(infer(1))
+        await asyncio.sleep(0.01)
+        await asyncio.to_thread(stages.close)
+        with pytest.raises(sf.StreamflowError, match="closed"):
+            await asyncio.wait_for(waiting, 30)
+
+
+async def test_misuse_is_refused_and_the_stages_can_be_served_again():
+    stages = sf.map(abs)
+    for _ in range(2):
+        async with stages.serve() as infer:
+            assert await infer(-1) == 1
+            with pytest.raises(sf.UsageError, match="event loop that serves"):
+                await asyncio.to_thread(asyncio.run, infer(1))
+            with pytest.raises(sf.UsageError, match="served already"):
+                await stages.serve().__aenter__()
