@@ -55,13 +55,8 @@ def find_bottleneck(stats: "Stats") -> str | None:
     segments: dict[str, list[StageStats]] = {}
     for stage in stats.stages:
         segments.setdefault(stage.segment, []).append(stage)
-    # A source that waits for cameras or callers always seems at work. It is to blame only if nothing else is.
-    if (source := stats.stages[0]).kind in _PACED_FROM_OUTSIDE:
-        others = [members[1:] if members[0] is source else members for members in segments.values()]
-        loads = {_load(members, stats): members for members in others if members}
-        if max(loads, default=0) < (_NEARLY / 2 if source.drops else _NEARLY):
-            return source.name
-        return _busiest(loads[max(loads)])
+    if stats.stages[0].kind in _PACED_FROM_OUTSIDE:
+        return _behind_arrivals(list(segments.values()), stats)
     # Segments before the slow one are blocked and those after it are starved, so it alone keeps working. But while an
     # inline function has the event loop, the others can't say that they are done; then time spent on items decides.
     most_s = max(_working_s(members[0], stats) for members in segments.values())
@@ -126,6 +121,18 @@ def cores_are_full(stats: "Stats") -> bool:
     return local / stats.elapsed_s > 0.8 * usable_cores()
 
 
+def _behind_arrivals(segments: list[list["StageStats"]], stats: "Stats") -> str:
+    """A source that waits for cameras or callers always seems at work, so it is named only if all else keeps up."""
+    source = stats.stages[0]
+    later = [members for members in (segments[0][1:], *segments[1:]) if members]
+    loads = {_busiest(members): _load(members, stats) for members in later}
+    # Fresh frames go through in rounds, in which the stages and the consumer take turns. Then their times add up.
+    in_turns = loads | {CONSUMER: 1 - stats.wait_share}
+    if source.drops > 0.05 * source.items and sum(in_turns.values()) > _NEARLY:
+        return max(in_turns, key=in_turns.__getitem__)
+    return max(loads, key=loads.__getitem__) if max(loads.values(), default=0) > _NEARLY else source.name
+
+
 def _next_step(stage: "StageStats", stats: "Stats", cause: Cause) -> str:
     head = stats[stage.segment]
     if cause is Cause.STUCK:
@@ -134,7 +141,11 @@ def _next_step(stage: "StageStats", stats: "Stats", cause: Cause) -> str:
         return NEXT_STEPS[cause] + (f" Or {' or '.join(inline)} is holding up the event loop." if inline else "")
     if advice := stage.advice(stage, stats) if stage.advice else None:
         return advice
-    return f"Give it more workers than its {head.workers}." if cause is Cause.WORKERS else NEXT_STEPS[cause]
+    if cause is not Cause.WORKERS:
+        return NEXT_STEPS[cause]
+    in_rounds = stats.stages[0].kind == "live" and stats.stages[0].drops
+    how = ", and a batch() after it, so that they have several frames to work on" if in_rounds else ""
+    return f"Give it more workers than its {head.workers}{how}."
 
 
 def _working_s(head: "StageStats", stats: "Stats") -> float:

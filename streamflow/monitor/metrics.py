@@ -1,13 +1,16 @@
 """Readings as Prometheus metrics."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
 from streamflow.engine import diagnosis
 from streamflow.engine.stats import LATENCY_BOUNDS_S, Latency
+from streamflow.errors import redact
 from streamflow.monitor.recent import Reading, Watcher, as_label
 
 # Name after `streamflow_`, the field of the reading, and the help text. Counters are the names that end in `_total`.
@@ -43,6 +46,10 @@ _SOURCE = (
     ("source_frame_age_seconds", "frame_age_s", "Age of the camera's last delivered frame at its delivery."),
     ("source_silence_seconds", "since_last_frame_s", "Time since the camera's last frame."),
 )
+_ADDRESS = re.compile(
+    r"://|^(?!/dev/)/|\.(mp4|m4v|mov|mkv|webm|avi|m?ts|mpe?g|m?jpe?g|flv|wmv|og[gv]|gif|3gp|h26[45])$", re.I
+)
+_HOST = re.compile(r"://(?:[^/]*@)?([\w.-]+)")
 _BOUNDS = (*map(floatToGoString, LATENCY_BOUNDS_S), "+Inf")
 
 
@@ -69,7 +76,8 @@ def _families(readings: list[Reading]) -> Iterator[Metric]:
     stages, sources = [], []
     for label, total, _ in readings:
         stages += [([label, name], total[given]) for given, name in _labels([s.name for s in total.stages]).items()]
-        sources += [([label, name], total.sources[given]) for given, name in _labels(list(total.sources)).items()]
+        cameras = _labels(list(total.sources), _without_address)
+        sources += [([label, name], total.sources[given]) for given, name in cameras.items()]
     for table, names, rows in (
         (_PIPELINE, ["pipeline"], [(labels, vars(total)) for labels, total in pipelines]),
         (_STAGE, ["pipeline", "stage"], [(labels, vars(stage)) for labels, stage in stages]),
@@ -88,11 +96,19 @@ def _families(readings: list[Reading]) -> Iterator[Metric]:
     yield from _verdicts(readings)
 
 
-def _labels(names: list[str]) -> dict[str, str]:
+def _labels(names: list[str], shown: Callable[[str], str] = str) -> dict[str, str]:
     labels: dict[str, str] = {}
     for name in names:
-        labels[name] = as_label(str(name), labels.values())
+        labels[name] = as_label(shown(name), labels.values())
     return labels
+
+
+def _without_address(camera: str) -> str:
+    """A camera with no name goes by its file or URL, whose path may hold a key. Keep only what tells them apart."""
+    if not _ADDRESS.search(camera):
+        return camera
+    host = _HOST.search(redact(camera))
+    return f"{host[1] if host else 'file'}-{zlib.crc32(ascii(redact(camera)).encode()) & 0xFFFF:04x}"
 
 
 def _histogram(what: str, text: str, names: list[str], rows: list[tuple[list[str], Latency]]) -> Metric:

@@ -1,0 +1,100 @@
+"""The counters that every view reads are true."""
+
+import dataclasses
+import time
+
+import anyio
+import pytest
+
+import streamflow as sf
+from tests.monitor.watching import DELAY_S, same, sleep
+
+
+@pytest.mark.parametrize(("executor", "fuse"), [("thread", True), ("thread", False), ("process", True)])
+def test_each_stage_counts_under_its_own_name_over_all_epochs(video, executor, fuse):
+    stages = sf.decode(executor=executor, workers=2) | sf.resize(32, 48, name="shrink") | sf.flip() | sf.batch(5)
+    with (sf.clips(video, 4) | stages).configure(fuse=fuse) as pipeline:
+        frames = sum(int(batch.valid.sum()) for _ in range(2) for batch in pipeline)
+    stats = pipeline.stats()
+    assert (stats.frames, stats.items, sum(stats.latency.counts)) == (frames, 4, 4) == (80, 4, 4)
+    assert [stage.name for stage in stats.stages] == ["clips", "decode", "shrink", "flip", "batch"]
+    assert [stage.items for stage in stats.stages] == [20, 20, 20, 20, 4]
+    for stage in stats.stages[1:]:
+        assert stage.frames == 80
+        assert sum(stage.latency.counts) == stage.items
+        assert stage.working_s + stage.starved_s + stage.blocked_s <= stats.elapsed_s + 0.01
+    assert stats["shrink"].bytes == stats["batch"].bytes == 80 * 32 * 48 * 3
+    assert 0 < stats["shrink"].busy_s <= stats["shrink"].worker_s
+    assert 0 < stats["decode"].busy_s <= stats["decode"].worker_s
+
+
+class SlowToStart:
+    def __reduce__(self):
+        return _start_slowly, ()
+
+    def __call__(self, item):
+        return sleep(item)
+
+
+def _start_slowly():
+    time.sleep(1.0)
+    return SlowToStart()
+
+
+def test_the_start_of_a_process_is_neither_work_nor_the_bottleneck():
+    quick, slow = (
+        sf.map(SlowToStart(), executor="process", name="quick"),
+        sf.map(lambda item: sleep(sleep(sleep(item)))),
+    )
+    with sf.source(range(8)) | quick | slow as pipeline:
+        assert list(pipeline) == list(range(8))
+    stats = pipeline.stats()
+    assert stats.startup_s > 1.0
+    assert 8 * DELAY_S <= stats["quick"].busy_s < 1.0
+    assert stats.bottleneck == "map"
+    assert "The first item took" in str(stats)
+
+
+def test_the_time_between_epochs_is_not_counted():
+    pipeline = sf.source(range(5)) | sf.map(sleep)
+    list(pipeline)
+    first = pipeline.stats()
+    time.sleep(0.05)
+    assert pipeline.stats() == first
+    assert not first.running
+    began = time.monotonic()
+    list(pipeline)
+    second = pipeline.stats().since(first)
+    assert (second.items, second["map"].items) == (5, 5)
+    assert 5 * DELAY_S <= second["map"].busy_s <= second.elapsed_s <= time.monotonic() - began
+
+
+def test_the_wait_is_the_one_that_the_consumer_sees():
+    pipeline, waited_s = sf.source(range(8)) | sf.map(lambda item: sleep(sleep(sleep(item)))), 0.0
+    asked = time.monotonic()
+    for item in pipeline:
+        waited_s += time.monotonic() - asked
+        sleep(item)
+        asked = time.monotonic()
+    stats = pipeline.stats()
+    assert stats.consumer_wait_s == pytest.approx(waited_s, rel=0.3)
+    assert stats.elapsed_s - stats.consumer_wait_s >= 8 * DELAY_S
+
+
+@pytest.mark.anyio
+async def test_a_consumer_that_has_had_the_last_item_is_not_waiting():
+    pipeline = sf.source(range(3)) | sf.map(same)
+    async with pipeline.open() as items:
+        assert [item async for item in items] == [0, 1, 2]
+        before = pipeline.stats()
+        await anyio.sleep(0.05)
+        assert pipeline.stats().consumer_wait_s == before.consumer_wait_s
+
+
+def test_a_window_that_holds_the_end_of_a_long_start_does_not_blame_the_consumer():
+    pipeline = sf.source(range(2)) | sf.map(sleep)
+    list(pipeline)
+    starting = dataclasses.replace(pipeline.stats(), elapsed_s=18.0, consumer_wait_s=18.0, startup_s=0.0)
+    started = dataclasses.replace(starting, elapsed_s=23.0, consumer_wait_s=22.4, startup_s=20.0)
+    assert started.since(starting).wait_share == pytest.approx(0.8)
+    assert dataclasses.replace(started, elapsed_s=20.01, consumer_wait_s=20.0).wait_share > 0.99

@@ -1,0 +1,88 @@
+"""Stages with a known cost, and ways to read what the monitor says of them."""
+
+import hashlib
+import http.client
+import time
+from urllib.parse import urlsplit
+
+from prometheus_client.parser import text_string_to_metric_families
+
+DELAY_S = 0.02
+ENDLESS = range(10**9)
+_BLOCK = bytes(16 * 2**20)
+
+
+def sleep(item):
+    time.sleep(DELAY_S)
+    return item
+
+
+def keep_the_gil(item):
+    end = time.thread_time() + DELAY_S
+    while time.thread_time() < end:
+        sum(range(2000))
+    return item
+
+
+def compute_without_the_gil(item):
+    hashlib.sha256(_BLOCK).digest()
+    return item
+
+
+def same(item):
+    return item
+
+
+def read_for(pipeline, seconds, *, step_s=0.0, fewest=10):
+    """Read for `seconds` after the first item, and return the stats."""
+    end = None
+    for count, _ in enumerate(pipeline):
+        end = end or time.monotonic() + seconds
+        if step_s:
+            time.sleep(step_s)
+        if time.monotonic() > end and count >= fewest:
+            break
+    pipeline.close()
+    return pipeline.stats()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
+def get(url):
+    """Return the status and the text. Unlike `urllib`, this never goes through a proxy."""
+    parts = urlsplit(url)
+    connection = http.client.HTTPConnection(parts.hostname, parts.port, timeout=30)
+    try:
+        connection.request("GET", f"{parts.path}?{parts.query}")
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+    finally:
+        connection.close()
+
+
+class Scrape:
+    def __init__(self, text):
+        self.text = text
+        self.samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+    def select(self, name, **labels):
+        return [s for s in self.samples if s.name == f"streamflow_{name}" and labels.items() <= s.labels.items()]
+
+    def value(self, name, **labels):
+        (sample,) = self.select(name, **labels)
+        return sample.value
+
+    def labels(self, name, label, *, value=None, **labels):
+        return [sample.labels[label] for sample in self.select(name, **labels) if value in (None, sample.value)]
+
+
+def scrape(server):
+    status, text = get(server.url)
+    assert status == 200
+    return Scrape(text)
