@@ -83,6 +83,7 @@ class Call(Head):
         return plan.counters.name
 
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
+        self._wake = wake
         self.pool.start(wake, tasks)
         if self.work.may_keep_gil and self.stages[0].executor == "thread":
             self._probe.start()
@@ -107,6 +108,8 @@ class Call(Head):
             if self._hand_on(job, chunk):
                 window.remove(job)
                 self._cost -= job.cost
+                if not chunk:  # nothing came of it, so nothing else would refill the window
+                    self._wake.set()
         if held:
             self.pool.release(held)
         return chunk

@@ -1,5 +1,6 @@
 """The consumer's side of a run: a plain iterator over a loop of its own, or an async one on the caller's."""
 
+import _thread
 import asyncio
 import contextlib
 import threading
@@ -12,6 +13,8 @@ from streamflow.engine.run import Run
 from streamflow.engine.session import Session
 from streamflow.engine.signals import Signal, ThreadSignal, in_thread
 
+_FINALIZER_S = 0.01
+
 
 def iterate(session: Session) -> Iterator[Any]:
     """Yield one epoch. As a generator it claims that epoch only at the first `next`, and cleans up when dropped."""
@@ -23,7 +26,7 @@ def iterate(session: Session) -> Iterator[Any]:
         run = session.begin()
         try:
             readable = run.output.readable = ThreadSignal()
-            run.loop_thread = threading.Thread(target=anyio.run, args=(run.execute,), name="streamflow", daemon=True)
+            run.loop_thread = threading.Thread(target=_run_loop, args=(run,), name="streamflow", daemon=True)
             run.loop_thread.start()
             while True:
                 ended = run.output.closed
@@ -38,8 +41,26 @@ def iterate(session: Session) -> Iterator[Any]:
                 else:
                     readable.wait()
             progress.finish()
+        except GeneratorExit:
+            _end_in_finalizer(session, run)
+            raise
         finally:
             session.end(run)
+
+
+def _run_loop(run: Run) -> None:
+    try:
+        anyio.run(run.execute)
+    except BaseException as error:  # a loop needs descriptors, which may have run out
+        run.abort(error)
+
+
+def _end_in_finalizer(session: Session, run: Run) -> None:
+    """After a `break`, Python would swallow a Ctrl-C that came during the clean-up, so press it again."""
+    try:
+        session.end(run)
+    except KeyboardInterrupt:
+        threading.Timer(_FINALIZER_S, _thread.interrupt_main).start()
 
 
 @contextlib.asynccontextmanager

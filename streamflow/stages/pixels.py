@@ -18,7 +18,7 @@ from streamflow.video.geometry import Crop, CropMode, Flip, Resize, Size, Transf
 from streamflow.video.limits import MAX_FRAME_PIXELS
 from streamflow.video.recipe import PixelStage
 
-Interpolation = Literal["area", "bilinear", "bicubic", "nearest"]
+Interpolation = Literal["area", "bilinear", "fast_bilinear", "bicubic", "nearest"]
 
 
 def resize(

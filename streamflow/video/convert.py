@@ -24,6 +24,7 @@ COLORS = {"rgb": "rgb24", "bgr": "bgr24", "gray": "gray"}
 INTERPOLATIONS = {
     "area": int(Interpolation.AREA),
     "bilinear": int(Interpolation.BILINEAR),
+    "fast_bilinear": int(Interpolation.FAST_BILINEAR),  # doesn't filter against aliasing
     "bicubic": int(Interpolation.BICUBIC),
     "nearest": int(Interpolation.POINT),
 }

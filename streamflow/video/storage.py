@@ -1,5 +1,6 @@
 """The bytes of one version of a video, read by ranges."""
 
+import errno
 import hashlib
 import os
 import stat
@@ -8,7 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from typing import BinaryIO
 
-from streamflow.errors import VideoError
+from streamflow.errors import StreamflowError, VideoError, redact
 
 CHANGED = "the file changed while it was being read."
 
@@ -106,7 +107,11 @@ class FileObject(Storage):
         pass
 
 
-def unreadable(name: str, error: Exception) -> VideoError:
+def unreadable(name: str, error: Exception) -> StreamflowError:
+    if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+        # Not a VideoError: the file may well be sound, so it must not be skipped.
+        advice = "Use fewer workers or slots, or raise the process's limits (ulimit)."
+        return StreamflowError(redact(f"{name} can't be opened: {getattr(error, 'strerror', error)}. {advice}"))
     if isinstance(error, FileNotFoundError):
         return VideoError(name, "there is no such file.")
     if isinstance(error, IsADirectoryError):

@@ -95,6 +95,13 @@ def test_pieces_join_and_are_reused():
     assert list(sf.source([2]) | piece) == [8]
 
 
+@pytest.mark.parametrize("executor", ["thread", "inline"])
+def test_stages_that_drop_nearly_everything_still_end(executor):
+    numbers = sf.source(range(500))
+    assert list(numbers | sf.filter(lambda n: n == 499, executor=executor)) == [499]
+    assert list(numbers | sf.flat_map(lambda n: [n] * (n == 499), executor=executor)) == [499]
+
+
 def test_an_endless_flat_map_streams():
     assert list(itertools.islice(sf.source([7]) | sf.flat_map(itertools.count), 1000)) == list(range(7, 1007))
 

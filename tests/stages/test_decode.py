@@ -1,5 +1,6 @@
 import logging
 import os
+import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,6 +123,23 @@ def test_a_skipped_file_keeps_its_row_and_is_listed_and_counted(videos, broken, 
     assert list(pipeline.stats().skipped) == broken
     assert pipeline.stats()["decode"].skips == 4
     assert len(caplog.records) == 2
+
+
+def test_running_out_of_descriptors_is_not_blamed_on_a_file(videos):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    def exhaust(request):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        return request
+
+    pipeline = sf.clips(videos, 4, sampling="random") | sf.map(exhaust) | sf.decode(on_error="skip")
+    try:
+        for _ in ("in a worker", "before the loop has started"):
+            with pytest.raises((sf.StreamflowError, OSError), match="Too many open files"):
+                list(pipeline)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert not pipeline.stats().skipped
 
 
 def test_skipping_stops_at_its_budget(videos, broken):
