@@ -27,8 +27,13 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THR
 _GRACE_S = 0.3
 
 
+class _NotStarted(WorkerError):
+    """No task is to blame for this."""
+
+
 class WorkerProcess:
     def __init__(self, buffers: SharedBuffers) -> None:
+        self.started = False
         self.has_work = False
         self.busy = False
         self._buffers = buffers
@@ -58,12 +63,14 @@ class WorkerProcess:
             raise UsageError(f"the item can't be pickled for a worker process: {error}") from error
         self.busy = True
         try:
+            self.started = self.started or self._connection.recv() == ("started",)
             self._connection.send(("run", None if self.has_work else work, payload))
             while (message := self._connection.recv())[0] == "lease":
                 memory, offset = self._lease(message[1]).block
                 self._connection.send((offset, memory.size))
         except (EOFError, OSError):
-            raise WorkerError(f"worker process {self._process.pid} {self._cause_of_death()}") from None
+            death = f"worker process {self._process.pid} {self._cause_of_death()}"
+            raise (WorkerError(death) if self.started else _NotStarted(f"{death} as it started")) from None
         except BaseException:
             self.kill()  # it waits for an answer that will not come
             raise
@@ -116,7 +123,8 @@ class WorkerProcess:
         if code >= 0:
             return f"exited with status {code}"
         hint = ", perhaps by the system for lack of memory" if code == -signal.SIGKILL else ""
-        return f"was killed by {signal.Signals(-code).name}{hint}"
+        names = {each.value: each.name for each in signal.Signals}
+        return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"
 
 
 class Crew:
@@ -140,18 +148,23 @@ class Crew:
                 try:
                     known = self.members[worker] = WorkerProcess(self._buffers)
                 except OSError as error:
-                    raise WorkerError(f"can't start a worker process: {error}") from error
+                    raise _NotStarted(f"can't start a worker process: {error}") from error
             return known
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             members, self.members = list(self.members.values()), {}
-        for member in members:
-            member.hang_up()
-        deadline = time.monotonic() + _GRACE_S
-        for member in members:
-            member.reap(deadline)
+        try:
+            for member in members:
+                member.hang_up()
+            deadline = time.monotonic() + _GRACE_S
+            for member in members:
+                member.reap(deadline)
+        except BaseException:  # Ctrl-C
+            for member in members:
+                member.reap(0)
+            raise
 
 
 class ProcessBackend(Backend):
@@ -180,6 +193,8 @@ class ProcessBackend(Backend):
         # The death may have had nothing to do with this task, so it gets one more try, alone.
         try:
             outcomes = self._call(worker, tasks[:1])
+        except _NotStarted:
+            raise
         except WorkerError as error:
             outcomes = [self.work.after_crash(tasks[0], error)]
         return outcomes + [None] * (len(tasks) - 1)

@@ -50,6 +50,7 @@ class Worker:
         self._script_loaded = False
 
     def serve(self) -> None:
+        self._connection.send(("started",))
         while True:
             match self._connection.recv():
                 case ("prepare", surroundings, script):

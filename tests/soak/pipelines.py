@@ -59,9 +59,20 @@ def is_wanted(clip):
     return (zlib.crc32(os.path.basename(clip.path).encode()) + clip.indices[0]) % 5 != 0
 
 
+def is_rare(clip):
+    return not is_wanted(clip)
+
+
 def twice(clip):
     yield clip
     yield invert(clip)
+
+
+def if_rare(clip):
+    return [clip] * is_rare(clip)
+
+
+FUNCTIONS = {"map": (invert, invert), "filter": (is_wanted, is_rare), "flat_map": (twice, if_rare)}
 
 
 def fail_on(row, error, clip):
@@ -102,7 +113,7 @@ def build(case, videos, *, cache=None, futures=None, fatal_row=None):
         elif step.kind == "stateful":
             pipeline |= sf.stateful(InOrder, workers=step.workers)
         elif step.kind != "failing":
-            function = {"map": invert, "filter": is_wanted, "flat_map": twice}[step.kind]
+            function = FUNCTIONS[step.kind][case.choice // 11 % 2]
             pipeline |= getattr(sf, step.kind)(function, ordered=step.ordered, **options(step))
         elif fatal_row is not None:
             failing = functools.partial(fail_on, fatal_row, ERRORS[case.choice % len(ERRORS)])

@@ -1,51 +1,14 @@
-import base64
-import re
 import socket
-import subprocess
-import sys
-import threading
-import time
-import zlib
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import streamflow as sf
 from streamflow.errors import VideoError
 from streamflow.video import Video, identity, remote
+from tests.conftest import need_module
 from tests.footage import frame_numbers, make_video
+from tests.video.http_server import serving
 from tests.video.kinds import PADDED
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Serves `server.content`, with one of `server.faults` for each request while they last."""
-
-    def do_GET(self):
-        server, content = self.server, self.server.content
-        fault = server.faults.pop(0) if server.faults else None
-        server.requests += 1
-        if server.login and self.headers["Authorization"] != f"Basic {base64.b64encode(server.login).decode()}":
-            fault = 401
-        if isinstance(fault, int):
-            return self.send_error(fault)
-        if fault == "stall":
-            return server.closing.wait(5)
-        start, last = map(int, re.findall(r"\d+", self.headers["Range"])) if server.ranges else (0, len(content))
-        body = content[start : last + 1]
-        self.send_response(206 if server.ranges else 200)
-        if server.ranges:
-            self.send_header("Content-Range", f"bytes {start}-{start + len(body) - 1}/{len(content)}")
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{zlib.crc32(content)}"')
-        self.end_headers()
-        with suppress(OSError):
-            while fault == "drip" and not server.closing.wait(0.02):
-                self.wfile.write(b"\0")
-            server.sent += len(body)
-            self.wfile.write(body[: len(body) // 2] if fault == "hang up" else body)
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture(scope="module")
@@ -63,17 +26,8 @@ def small_blocks_and_short_waits(monkeypatch):
 
 @pytest.fixture
 def server(content):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.daemon_threads = False
-        vars(server).update(content=content, faults=[], ranges=True, login=None, requests=0, sent=0)
-        server.closing = threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}/a b.mp4"
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
+    with serving(content) as server:
         yield server
-        server.closing.set()
-        server.shutdown()
-        thread.join()
 
 
 def read(url, indices):
@@ -147,57 +101,32 @@ def test_an_unknown_scheme_is_refused():
         Video("nonesuch://bucket/a.mp4")
 
 
-@pytest.fixture(scope="module")
-def s3_endpoint():
-    pytest.importorskip("s3fs")
-    pytest.importorskip("moto")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while process.poll() is None:
-                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                    break
-                time.sleep(0.05)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.kill()
+@pytest.mark.parametrize("source", [sf.clips, lambda videos, frames: sf.streams(videos, 1, frames)])
+def test_a_pipeline_gets_every_frame_past_passing_faults(source, server):
+    server.faults = [503, "slow", "hang up", None, None] * 3
+    clips = list(source([server.url], 50) | sf.decode(workers=1))
+    assert [number for clip in clips for number in frame_numbers(clip.frames)] == list(range(400))
+    assert server.faults == []
 
 
-def use_endpoint(endpoint, monkeypatch):
-    fsspec = pytest.importorskip("fsspec")
-    pytest.importorskip("s3fs")
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    settings = {
-        "key": "test",
-        "secret": "test",
-        "endpoint_url": endpoint,
-        "client_kwargs": {"region_name": "eu-west-1"},
-    }
-    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
-    return fsspec.filesystem("s3")
+def test_a_pipeline_names_or_skips_a_url_that_keeps_failing(server):
+    server.faults = [500] * 100
+    source = sf.clips([server.url], 2, sampling="random")
+    with pytest.raises(VideoError, match="failed 4 times: HTTP 500"):
+        list(source | sf.decode())
+    skipping = source | sf.decode(on_error="skip")
+    assert [clip.valid.any() for clip in skipping] == [False]
+    assert "HTTP 500" in skipping.stats().skipped[server.url]
 
 
-def test_object_storage_is_read_by_ranges(s3_endpoint, content, monkeypatch):
-    s3 = use_endpoint(s3_endpoint, monkeypatch)
-    s3.mkdir("videos")
-    s3.pipe("videos/a.mp4", content)
-    fetched, fetch = [], remote.FsspecFile._fetch
-    monkeypatch.setattr(remote.FsspecFile, "_fetch", lambda *call: fetched.append(call[2] - call[1]) or fetch(*call))
-    with Video("s3://videos/a.mp4") as video:
-        assert frame_numbers(video.read([300, 2])) == [300, 2]
-        assert 0 < sum(fetched) < len(content) / 2
-        s3.pipe("videos/a.mp4", content[::-1])
-        with pytest.raises(VideoError, match="changed"):
-            video.read([150])
-    with pytest.raises(VideoError, match=r"s3://videos/b\.mp4: there is no such file"):
-        Video("s3://videos/b.mp4")
-
-
+# The tests against a real S3 server are in tests/scale.
 def test_object_storage_that_never_answers_times_out(monkeypatch):
+    need_module("s3fs")
     monkeypatch.setattr(remote, "TIMEOUT_S", 0.2)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        use_endpoint(f"http://127.0.0.1:{silent.getsockname()[1]}", monkeypatch)
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        settings = {"key": "a", "secret": "b", "endpoint_url": endpoint, "client_kwargs": {"region_name": "eu-west-1"}}
+        monkeypatch.setitem(need_module("fsspec").config.conf, "s3", settings)
         with pytest.raises(VideoError, match="failed 4 times"):
             Video("s3://videos/a.mp4")

@@ -15,6 +15,10 @@ os.environ |= {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes Ray's nodes use the loopback address
     "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ACCESS_KEY_ID": "reader",
+    "AWS_SECRET_ACCESS_KEY": "s3cret",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:8333",  # any port is free, since the network is ours alone
+    "AWS_DEFAULT_REGION": "us-east-1",
     "no_proxy": "*",
 }
 
@@ -28,8 +32,8 @@ def videos(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def head(tmp_path_factory):
-    """A cluster whose head node, like a GPU host, has no CPU to spare. Its workers crash on opening `deadly.mp4`."""
+def cluster(tmp_path_factory):
+    """Two nodes with a CPU each, and a head node with none, like a GPU host. Workers crash on opening `deadly.mp4`."""
     import ray
     from ray.cluster_utils import Cluster
 
@@ -37,6 +41,8 @@ def head(tmp_path_factory):
     quick_to_notice = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
     cluster = Cluster()
     cluster.add_node(num_cpus=0, include_dashboard=False, _system_config=quick_to_notice)
+    cluster.add_node(num_cpus=1)
+    cluster.add_node(num_cpus=1)
     ray.init(address=cluster.address)
     yield cluster
     ray.shutdown()

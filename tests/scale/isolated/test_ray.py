@@ -50,7 +50,16 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-def test_a_cluster_with_no_cpus_is_an_error_and_can_be_left(head, videos, monkeypatch, recwarn):
+@pytest.fixture
+def another_job(cluster):
+    group = ray.util.placement_group([{"CPU": 1}] * 2)
+    assert group.wait(60)
+    wait_until(lambda: not ray.available_resources().get("CPU"))
+    yield
+    ray.util.remove_placement_group(group)
+
+
+def test_a_cluster_with_no_free_cpu_is_an_error_and_can_be_left(another_job, videos, monkeypatch, recwarn):
     pipeline = loader(sf.clips(videos), executor="ray")
 
     async def give_up():
@@ -61,15 +70,8 @@ def test_a_cluster_with_no_cpus_is_an_error_and_can_be_left(head, videos, monkey
         asyncio.run(give_up())
     assert not [each for each in recwarn if "has not returned" in str(each.message)]
     monkeypatch.setattr(ray_crew, "CAPACITY_TIMEOUT_S", 0.3)
-    with pytest.raises(sf.WorkerError, match="0 of the cluster's 0 are free"):
+    with pytest.raises(sf.WorkerError, match="0 of the cluster's 2 are free"):
         list(pipeline)
-
-
-@pytest.fixture(scope="module")
-def cluster(head):
-    head.add_node(num_cpus=1)
-    head.add_node(num_cpus=1)
-    return head
 
 
 class TestBesideAnIdleLoader:
@@ -184,7 +186,8 @@ def test_work_on_a_killed_actor_and_a_killed_node_is_done_again(cluster, videos)
         raylet = node.all_processes["raylet"][0].process.pid
         next(actor for actor in actors() if actor.ppid() != raylet).send_signal(signal.SIGKILL)
         got += read(itertools.islice(batches, 8))
-        assert len(doomed := [actor for actor in actors() if actor.ppid() == raylet]) == 2
+        doomed = [actor for actor in actors() if actor.ppid() == raylet]
+        assert len(doomed) == 2
         for actor in doomed:
             actor.suspend()  # or they would finish the epoch before they notice that their node has gone
         cluster.remove_node(node, allow_graceful=False)
@@ -240,6 +243,15 @@ def test_a_pipeline_survives_a_new_connection_between_epochs(cluster):
         assert list(pipeline) == [0, 1, 2]
 
 
+def test_workers_that_cannot_import_streamflow_say_so(cluster, tmp_path):
+    (tmp_path / "xxhash.py").write_text("raise ImportError('not on this node')")
+    ray.shutdown()
+    ray.init(address=cluster.address, runtime_env={"env_vars": {"PYTHONPATH": str(tmp_path)}})
+    with pytest.raises(sf.WorkerError, match=r"(?s)Is streamflow installed on every node.*not on this node"):
+        list(sf.source([1]) | sf.map(abs, executor="ray"))
+
+
+# This one ends the cluster, so it comes last.
 def test_with_no_cluster_the_error_says_how_to_get_one(cluster):
     ray.shutdown()
     cluster.shutdown()
