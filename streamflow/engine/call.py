@@ -178,7 +178,7 @@ class Call(Head):
 
     def _make_job(self, envelope: Envelope) -> Job:
         out = None
-        if self.reserve_row is not None and envelope.kind in (VALUE, HOLE):
+        if self.reserve_row is not None and envelope.kind in (VALUE, HOLE) and not envelope.stand_in:
             envelope.row = self.reserve_row()
             out = envelope.row.frames
         seed = (envelope.seed or f"{self._plan.seed}/{envelope.start}") if self.work.random else ""
@@ -209,6 +209,9 @@ class Call(Head):
         job.ready = True
         if outcome.skipped is not None:
             envelope.kind = HOLE
+        if envelope.stand_in:
+            envelope.kind = envelope.kind if outcome.error is None else HOLE
+            return
         if outcome.error is not None:
             self._fail(envelope, outcome.error, outcome.failed_stage)
         for subject, warning in outcome.warnings or ():
@@ -246,7 +249,7 @@ class Call(Head):
         envelope, outcome = job.envelope, job.outcome
         if outcome is not None and envelope.kind is VALUE:
             envelope.value, envelope.frames, envelope.nbytes = outcome.value, job.frames, job.nbytes
-        elif outcome is not None and outcome.skipped is not None:
+        elif outcome is not None and outcome.skipped is not None and not envelope.stand_in:
             # Counted on the way out, so that the budget runs out at the same item with any number of workers.
             self.stages[0].skips += 1
             if (error := self.on_skip(*outcome.skipped)) is not None:

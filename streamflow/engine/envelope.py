@@ -54,6 +54,7 @@ class Envelope:
     members: list["Envelope"] | None = None  # the items of a batch, without their values
     reply: Any = None  # whoever waits for this item in `serve`
     alone = False  # goes into a batch of its own
+    stand_in = False  # only shows what padding must look like, in a run with no real item. It has no position
 
     def __init__(self, value: Any, position: int, arrival: float) -> None:
         self.value = value

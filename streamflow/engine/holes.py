@@ -22,6 +22,8 @@ class FillHoles(Operator):
         for envelope in chunk:
             if envelope.kind is VALUE:
                 self._last = [envelope.value]
+            if envelope.stand_in:
+                continue
             if envelope.kind is HOLE:
                 self._waiting.append(envelope)
             if self._waiting and (self._last or envelope.kind is not HOLE):

@@ -14,8 +14,8 @@ from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
 from streamflow.engine.steps import Apply
 from streamflow.errors import UsageError, check_choice, check_count
-from streamflow.sources.catalog import find_videos
-from streamflow.sources.footage import Footage, make_sampler
+from streamflow.sources.catalog import Entry, find_videos
+from streamflow.sources.footage import FEW_CLIPS, Footage, make_sampler
 from streamflow.sources.manifest_labels import Classes
 from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation
 from streamflow.video.inputs import is_video
@@ -91,7 +91,7 @@ class ClipOfEach(Stage):
 class Clips(Stage):
     kind = "clips"
     is_source = True
-    offers = ("classes",)
+    offers = ("classes", "videos")
 
     footage: Footage
     step: int
@@ -106,11 +106,19 @@ class Clips(Stage):
     def classes(self) -> tuple[str, ...] | None:
         return self.footage.classes
 
+    @property
+    def videos(self) -> Sequence[Entry]:
+        return self.footage.entries
+
     def compile(self, plan: Plan) -> None:
         shard = begin_epoch(plan, self.shard, self.seed)
         views = plan.notes["views"] = max((stage.views for stage in plan.upcoming), default=1)
         epoch = _Epoch(self, shard, plan.seed, views)
-        if epoch.in_order:
+        # What is left for this rank may be nothing but padding and broken files.
+        if (plan.start or shard.world > 1) and (epoch.in_order or shard.size(epoch.total()) - plan.start <= FEW_CLIPS):
+            view, own = 0 if views > 1 else None, epoch.envelopes(plan.start)
+            plan.add(ThreadFeed(plan, lambda: self.footage.with_stand_in(plan, own, view), "indexing a file"))
+        elif epoch.in_order:
             plan.add(ThreadFeed(plan, lambda: epoch.envelopes(plan.start), "indexing a file"))
         else:
             envelopes = filter(None, epoch.envelopes(plan.start))

@@ -1,5 +1,6 @@
 """What `clips` and `streams` share: a dataset, how it is sampled, and the length of each video."""
 
+import contextlib
 import math
 import numbers
 from collections import deque
@@ -15,6 +16,7 @@ from streamflow.engine.envelope import HOLE, Envelope
 from streamflow.engine.plan import Plan
 from streamflow.errors import UsageError, VideoError, check_count
 from streamflow.sources.catalog import Catalog
+from streamflow.sources.sharding import stand_ins
 from streamflow.system import usable_cores
 from streamflow.video.index import VideoIndex
 from streamflow.video.index_store import load_index
@@ -22,6 +24,7 @@ from streamflow.video.request import ClipRequest, Segment
 from streamflow.video.sampling import Sampler, Span
 
 _UNKNOWN = -1
+FEW_CLIPS = 256  # more than these in a row are hardly all of broken files
 _SLOW_INDEXING = (
     "Files are being indexed for the first time, one after another. `streamflow probe` does that ahead, in parallel."
 )
@@ -61,6 +64,31 @@ class Footage:
         envelope = Envelope(ClipRequest("", self.sampler, label=self.entries[0].label, first=False), position, now)
         envelope.kind = HOLE
         return envelope
+
+    def with_stand_in(
+        self, plan: Plan, envelopes: Iterator[Envelope | None], view: int | None = None
+    ) -> Iterator[Envelope | None]:
+        """Pass on a run's requests. If none of the first few can be read, a stand-in goes before them."""
+        held: list[Envelope] = []
+        readable = False
+        with contextlib.closing(envelopes):  # type: ignore[type-var]
+            for envelope in envelopes:
+                if envelope is not None:
+                    held.append(envelope)
+                    readable = envelope.kind is not HOLE and self.length(envelope.value.video_id) > 0
+                if readable or len(held) == FEW_CLIPS:
+                    break
+                yield None
+            if held and not readable:
+                yield from stand_ins(plan, lambda: self._specimen(view=view))
+            yield from held
+            yield from envelopes
+
+    def _specimen(self, **details: Any) -> ClipRequest | None:
+        """Return a request for some clip that can be read, to model padding on."""
+        sampler = replace(self.sampler, mode="spaced", when_short="pad")
+        readable = (video_id for video_id in range(min(len(self), FEW_CLIPS)) if self.length(video_id))
+        return next((replace(self.request(video_id, **details), sampler=sampler) for video_id in readable), None)
 
     def look_up(self, video_id: int) -> tuple[VideoIndex, Span] | None:
         """Return None for a file that can't be read: `decode` reports that, where `on_error` applies."""

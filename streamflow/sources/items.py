@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from streamflow.engine.stats import StageStats, Stats
 from streamflow.engine.work import Task, Work
 from streamflow.errors import UsageError, check_count
 from streamflow.items import SCALARS
-from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation
+from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation, stand_ins
 
 _IN_MEMORY = (list, tuple, range, np.ndarray)
 _FETCHED_TOGETHER = 32  # by `__getitems__`, where no batch says otherwise
@@ -92,7 +92,7 @@ class Source(Stage):
                 raise plan.refuse("an async iterable can't be sharded: give each rank its own")
             plan.add(AsyncFeed(plan, self._iterable))
         else:
-            plan.add(ThreadFeed(plan, lambda: self._envelopes(shard, plan.start), "the source's iterator"))
+            plan.add(ThreadFeed(plan, lambda: self._envelopes(shard, plan), "the source's iterator"))
 
     def _iterable(self) -> Any:
         items = self.items
@@ -104,12 +104,13 @@ class Source(Stage):
             self.used_up = True
         return items if isinstance(items, Iterable | AsyncIterable) else items()
 
-    def _envelopes(self, shard: Shard, start: int) -> Iterator[Envelope | None]:
-        iterator, seen = iter(self._iterable()), 0
+    def _envelopes(self, shard: Shard, plan: Plan) -> Iterator[Envelope | None]:
+        iterator, seen, start, passed_over = iter(self._iterable()), 0, plan.start, None
         try:
             for seen, item in enumerate(iterator, 1):
                 position, rank = divmod(seen - 1, shard.world)
                 mine = rank == shard.rank and position >= start
+                passed_over = item if position == start and not mine and rank < shard.rank else None
                 yield Envelope(item, position, time.monotonic()).carry(item) if mine else None
                 del item
         finally:
@@ -117,6 +118,7 @@ class Source(Stage):
                 iterator.close()
         position, ranks_served = divmod(seen, shard.world)
         if 0 < ranks_served <= shard.rank and position >= start:
+            yield from stand_ins(plan, lambda: passed_over)
             yield _hole(position)
 
 
@@ -156,13 +158,13 @@ class _Indices:
         for envelope in chunk:
             if type(envelope.value) not in SCALARS:
                 envelope.carry(envelope.value)
-        return chunk or self._padding()
+        return chunk or self._padding(lambda: items[0])
 
     def take_groups(self, most: int) -> list[Envelope]:
         size = (self._plan.batch_size or _FETCHED_TOGETHER) if hasattr(self._items, "__getitems__") else 1
         start, now, indices = self._position, time.monotonic(), self._next(most * size)
         chunk = [Envelope(list(indices[at : at + size]), start + at, now) for at in range(0, len(indices), size)]
-        return chunk or self._padding()
+        return chunk or self._padding(lambda: [0])
 
     def _next(self, most: int) -> Sequence[int]:
         if self._own is None:
@@ -172,9 +174,10 @@ class _Indices:
         self._position += len(indices)
         return indices
 
-    def _padding(self) -> list[Envelope]:
+    def _padding(self, first_item: Callable[[], Any]) -> list[Envelope]:
         start, self._position = self._position, self._shard.size(len(self._items))
-        return [_hole(position) for position in range(start, self._position)]
+        holes = [_hole(position) for position in range(start, self._position)]
+        return stand_ins(self._plan, first_item) + holes if holes and start == self._plan.start else holes
 
 
 class _Fetch(Work):
@@ -201,6 +204,9 @@ class _DatasetCall(Call):
         group = job.envelope
         if group.kind is not VALUE or job.outcome is None:
             return super()._hand_on(job, chunk)
+        if group.stand_in:
+            chunk.append(group.carry(job.outcome.value[0]))
+            return True
         assert isinstance(group.start, int)
         positions = itertools.count(group.start)
         chunk += [Envelope(item, next(positions), group.arrival).carry(item) for item in job.outcome.value]

@@ -2,11 +2,14 @@
 
 import hashlib
 import sys
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from streamflow.engine.envelope import Envelope
+from streamflow.engine.holes import FillHoles
 from streamflow.engine.plan import Plan
 from streamflow.errors import UsageError, check_count
 
@@ -47,6 +50,18 @@ def begin_epoch(plan: Plan, shard: ShardOption, seed: int) -> Shard:
         own = Shard(distributed.get_rank(), distributed.get_world_size())
     plan.seed, plan.ranks, plan.has_holes = f"{seed}/{plan.epoch}", own.world, own.world > 1
     return own
+
+
+def stand_ins(plan: Plan, make: Callable[[], Any]) -> list[Envelope]:
+    """Return what a run with no real item sends first, so that its padding looks like that of the other ranks."""
+    fills = any(isinstance(step, FillHoles) for step in plan.steps)
+    # These two make new items of it, which would pass for real ones.
+    regroups = any(stage.kind in ("flat_map", "window") for stage in plan.ledger.stages.values())
+    if not fills or regroups or (value := make()) is None:
+        return []
+    envelope = Envelope(value, plan.start, time.monotonic())
+    envelope.stand_in = True
+    return [envelope]
 
 
 def permutation(count: int, seed: str | None) -> Sequence[int]:

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from streamflow.engine.feeds import ThreadFeed
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
 from streamflow.errors import check_count
-from streamflow.sources.catalog import find_videos
+from streamflow.sources.catalog import Entry, find_videos
 from streamflow.sources.footage import Footage, make_sampler
 from streamflow.sources.manifest_labels import Classes
 from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation
@@ -63,7 +63,7 @@ class Visit(NamedTuple):
 class Streams(Stage):
     kind = "streams"
     is_source = True
-    offers = ("classes",)
+    offers = ("classes", "videos")
 
     footage: Footage
     slots: int
@@ -79,10 +79,14 @@ class Streams(Stage):
     def classes(self) -> tuple[str, ...] | None:
         return self.footage.classes
 
+    @property
+    def videos(self) -> Sequence[Entry]:
+        return self.footage.entries
+
     def compile(self, plan: Plan) -> None:
         shard = begin_epoch(plan, self.shard, self.seed)
         seed = plan.seed
-        plan.add(ThreadFeed(plan, lambda: self._envelopes(shard, seed, plan.start), "indexing a file"))
+        plan.add(ThreadFeed(plan, lambda: self._epoch(plan, shard, seed), "indexing a file"))
         settings = "slots", "start_frame", "random_start", "max_frames", "shuffle", "seed"
         self.footage.declare(plan, **{key: getattr(self, key) for key in settings})
         plan.count = lambda: self.slots * self._count_steps(shard, seed)
@@ -107,6 +111,10 @@ class Streams(Stage):
             step, slot = free[0]
             heapq.heapreplace(free, (step + steps, slot))
             yield Visit(slot, video_id, step, steps, Stretch(start, stop, length))
+
+    def _epoch(self, plan: Plan, shard: Shard, seed: str) -> Iterator[Envelope | None]:
+        envelopes = self._envelopes(shard, seed, plan.start)
+        return self.footage.with_stand_in(plan, envelopes) if plan.start or shard.world > 1 else envelopes
 
     def _envelopes(self, shard: Shard, seed: str, start: int) -> Iterator[Envelope | None]:
         if shard.world > 1:

@@ -143,7 +143,7 @@ class _InlineFilter(Operator):
         passed = []
         for envelope in chunk:
             try:
-                kept = envelope.kind is not VALUE or bool(self._fn(envelope.value))
+                kept = envelope.kind is not VALUE or envelope.stand_in or bool(self._fn(envelope.value))
             except (Exception, SystemExit) as error:
                 self.stage.errors += 1
                 kept = bool(envelope.fail(error, self.stage.name))
@@ -163,7 +163,8 @@ class _FilterCall(Call):
         return int(job.outcome.value)
 
     def _hand_on(self, job: Job, chunk: list[Envelope]) -> bool:
-        kept = job.envelope.kind is not VALUE or (job.outcome is not None and job.outcome.value)
+        judged = job.envelope.kind is VALUE and not job.envelope.stand_in
+        kept = not judged or (job.outcome is not None and job.outcome.value)
         chunk += [job.envelope] if kept else _reject(job.envelope, _keeps_places(self._plan))
         return True
 

@@ -38,7 +38,8 @@ def test_the_very_next_item_follows_from_every_place_in_two_epochs(videos, kind)
     for done, state in stops[: ends[1] + 2]:
         # After an epoch's last item comes the whole next epoch.
         epoch_end = next(end for end in ends if end > done)
-        assert len(text := json.dumps(state)) < 1000
+        text = json.dumps(state)
+        assert len(text) < 1000
         fresh = KINDS[kind](videos)
         fresh.load_state_dict(json.loads(text))
         assert fresh.state_dict() == state

@@ -1,7 +1,9 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.data import Subset
 
 import streamflow as sf
 from tests.training.numbered import SPACING, all_shown, every_frame, make_dataset, rows, shown, summary
@@ -58,6 +60,27 @@ def test_ranks_with_no_clip_of_their_own_get_padding_of_the_same_shape(videos, s
     batches = read_ranks([SOURCES[source](videos[5:6], shard=(rank, 4)) | stages for rank in range(4)])
     assert sorted(all_shown(batches)) == [5 * SPACING + frame for frame in range(9)]
     assert {(batch.frames.dtype, batch.labels.dtype) for batch in batches} == {(torch.float32, torch.int64)}
+
+
+@pytest.mark.parametrize("executor", ["thread", "inline"])
+@pytest.mark.parametrize("source", ["clips", "shuffled clips", "random"])
+def test_padding_looks_like_what_the_users_stages_make_on_a_rank_with_nothing_to_read(videos, source, executor):
+    make = SOURCES.get(source, lambda videos, **options: sf.clips(videos, 8, sampling="random", **options))
+    pairs = sf.filter(lambda clip: clip.label == 1, executor=executor) | sf.map(lambda clip: (clip.frames, clip.label))
+    seen = []
+    for rank in range(3):
+        loader = make(videos[1:3], shard=(rank, 3)) | sf.decode(on_error="skip") | pairs | sf.batch(2)
+        ((frames, labels),) = loader
+        seen += (real := labels[labels != -100].tolist())
+        assert frames.shape[1:] == (8, 64, 96, 3) and frames.any() == bool(real)
+        assert loader.stats()["decode"].items == loader.stats()["map"].items == len(real)
+    assert seen == [1]
+
+
+@pytest.mark.parametrize("items", [[(np.ones(2), 5)], Subset([(np.ones(2), 5)], [0]), lambda: [(np.ones(2), 5)]])
+def test_a_rank_with_no_item_of_a_dataset_gets_padding_like_an_item(items):
+    loader = sf.source(items, shard=(1, 2)) | sf.map(lambda pair: (np.tile(pair[0], 2), pair[1])) | sf.batch(2)
+    assert [(samples.tolist(), labels.tolist()) for samples, labels in loader] == [([[0, 0, 0, 0]], [-100])]
 
 
 @pytest.mark.parametrize("executor", ["thread", "inline"])

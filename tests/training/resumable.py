@@ -48,6 +48,12 @@ KINDS = {
     "streams": lambda videos: sf.streams(videos, 2, 5, random_start=True, max_frames=18, shuffle=True) | frames(),
     "sharded streams": lambda videos: sf.streams(videos, 2, 5, shuffle=True, shard=(1, 2)) | frames(),
     "unbatched streams": lambda videos: sf.streams(videos, 3, 12) | frames() | sf.unbatch(),
+    "a broken file last": lambda videos: (
+        sf.clips(videos[:3], 4, sampling="random") | sf.decode(on_error="skip") | sf.resize(short_side=32) | sf.batch(1)
+    ),
+    "an idle rank": lambda videos: (
+        sf.streams(videos[:2], 1, 8, shard=(1, 2)) | sf.decode() | sf.map(lambda clip: clip.indices) | sf.batch()
+    ),
     "filter": lambda videos: sf.clips(videos, 5) | sf.filter(lambda request: request.number % 3 < 2) | frames(2),
     "flat_map": lambda videos: (
         sf.clips(videos, 8) | sf.decode(on_error="skip") | sf.flat_map(single_frames) | sf.batch(5)
