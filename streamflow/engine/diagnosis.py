@@ -34,7 +34,7 @@ class Cause(enum.Enum):
 
 NEXT_STEPS = {
     Cause.CONSUMER: "The loader is fast enough.",
-    Cause.ARRIVALS: "The stages keep up with the frames or requests as they arrive.",
+    Cause.ARRIVALS: "The stages wait for input, so the cameras or callers set the pace.",
     Cause.STUCK: "It has finished no item in this time, so it is very slow or stuck.",
     Cause.SOURCE: "The source is slow to give items: let it give only names, and load them in map(workers=...).",
     Cause.STORAGE: "Storage is slow: use more workers than cores, cache(), or a local copy.",
@@ -97,13 +97,16 @@ def diagnose(stats: "Stats") -> str:
     if cause is Cause.CONSUMER:
         return f"{waits}: the consumer is the bottleneck; the loader is fast enough."
     if cause is Cause.ARRIVALS:
-        return f"{waits}, for {name!r}. {NEXT_STEPS[cause]}"
+        return f"{waits}, for {name!r}. {_next_step(stats[name], stats, cause)}"
     return f"{waits}. The bottleneck is {name!r}. {_next_step(stats[name], stats, cause)}"
 
 
 def waits_for_storage(head: "StageStats", stats: "Stats") -> bool:
     busy_s = sum(each.busy_s for each in stats.stages if each.segment == head.segment)
-    return head.tallies.get("read_seconds", 0) > 0.5 * busy_s and head.cpu_s < 0.6 * busy_s
+    read_s, open_cpu_s = head.tallies.get("read_seconds", 0), head.tallies.get("open_cpu_seconds", 0)
+    # Opening a file is also computing, which busy cores or a busy GIL stretch as much as they stretch the rest.
+    stretch = max(1.0, (busy_s - read_s) / max(head.cpu_s - open_cpu_s, 1e-9))
+    return read_s - stretch * open_cpu_s > 0.5 * busy_s and head.cpu_s < 0.6 * busy_s
 
 
 def holds_the_gil(stage: "StageStats", stats: "Stats") -> bool:

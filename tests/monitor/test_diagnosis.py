@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import re
+import shutil
 import sys
 import threading
 import time
@@ -73,6 +74,14 @@ def test_slow_storage_is_not_taken_for_slow_decoding(slow_storage, workers):
     stats = read_for(sf.clips(urls, 4, sampling="random") | sf.decode(workers=workers) | sf.resize(32, 32), 60)
     assert verdict(stats) == ("decode", Cause.STORAGE)
     assert "Storage is slow" in stats.diagnosis
+
+
+@pytest.mark.parametrize("workers", [1, 6])
+def test_opening_many_small_local_files_is_not_taken_for_slow_storage(video, tmp_path, workers):
+    for number in range(300):
+        shutil.copy(video, tmp_path / f"{number}.mp4")
+    stats = read_for(sf.clips(tmp_path, 2, sampling="keyframe") | sf.decode(workers=workers) | sf.batch(4), 0.5)
+    assert verdict(stats) == ("decode", Cause.DECODING)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the GIL is sampled on Linux only")
