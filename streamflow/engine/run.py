@@ -1,5 +1,6 @@
 """One epoch of a pipeline: its tasks, its way out to the consumer, and its end."""
 
+import atexit
 import os
 import threading
 import time
@@ -8,6 +9,7 @@ from typing import Any
 
 import anyio
 
+from streamflow.engine.call import Call
 from streamflow.engine.counters import State
 from streamflow.engine.envelope import ERROR, ROUND, Envelope
 from streamflow.engine.plan import Plan
@@ -16,6 +18,7 @@ from streamflow.engine.signals import Signal
 from streamflow.engine.tuner import tune
 
 _STOP_S = 1.0
+_EXIT_S = 60.0
 
 
 class Run:
@@ -119,7 +122,11 @@ class Run:
         stuck = set()
         for head in heads:
             for thread, label in head.threads().items():
-                if not _has_ended(thread, deadline):
+                if _has_ended(thread, deadline):
+                    continue
+                if isinstance(head, Call) and head.work.always_returns:
+                    _wait_at_exit(thread)
+                else:
                     stuck.add(f"{label}, in stage {head.stages[0].name!r},")
         if self.loop_thread is not None and not _has_ended(self.loop_thread, deadline + 0.2):
             on_loop = [stage.name for stage in self._ledger.stages.values() if stage.executor in ("inline", "async")]
@@ -136,6 +143,13 @@ class Run:
         self._ledger.consumer.enter(State.STOPPED)
         for segment in self.segments:
             segment.clock.enter(State.STOPPED)
+
+
+def _wait_at_exit(thread: threading.Thread) -> None:
+    if threading.main_thread().is_alive():
+        atexit.register(thread.join, _EXIT_S)
+    else:
+        thread.join(_EXIT_S)
 
 
 def _has_ended(thread: threading.Thread, deadline: float) -> bool:

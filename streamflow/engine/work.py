@@ -36,6 +36,7 @@ class Work:
 
     label = "a built-in function"  # named when it gets stuck
     may_keep_gil = False  # it runs the user's code
+    always_returns = False  # and must, before Python exits: torch aborts the process if its thread is cut off
     random = False  # wants `Task.seed`
     stateful = False  # wants `Task.lane`, and the items of a lane one at a time
 

@@ -77,6 +77,7 @@ class Normalize(Stage):
 
 class _Normalize(Work):
     label = "normalizing"
+    always_returns = True
 
     def __init__(self, stage: Normalize, stream: SideStream) -> None:
         self._gain = (1 / (255 * np.array(stage.std))).astype(np.float32)
@@ -146,6 +147,8 @@ class Model(Stage):
 
 
 class _Infer(Work):
+    always_returns = True
+
     def __init__(self, module: Any, key: str, stream: SideStream) -> None:
         self.label = f"the model {type(module).__qualname__}"
         self._module = module

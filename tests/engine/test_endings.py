@@ -163,6 +163,18 @@ def test_a_stuck_function_does_not_block_exit(tmp_path):
     assert process.returncode == 0
 
 
+@pytest.mark.parametrize("ending", ["items.close()", ""])
+def test_exit_waits_for_a_model_in_mid_forward(tmp_path, ending):
+    script = f"""
+        import threading, time
+        running = threading.Event()
+        items = iter(sf.source(range(2)) | sf.model(lambda n: n and (running.set(), time.sleep(2), print("done"))))
+        next(items), running.wait()
+        {ending}
+    """
+    assert start_script(tmp_path, script).communicate(timeout=60) == ("done\n", "")
+
+
 @pytest.mark.parametrize("ending", ["ctrl-c", "kill", "exit"])
 def test_workers_end_with_their_parent(tmp_path, ending):
     script = """
