@@ -1,6 +1,7 @@
 """One connection to a live stream, from opening it to its decoded pictures."""
 
 import contextlib
+import errno
 import threading
 import time
 from collections.abc import Generator, Iterator, Mapping
@@ -144,7 +145,7 @@ def _connect(address: Address, settings: StreamSettings) -> InputContainer:
             address.target,
             "r",
             format=None if network else "v4l2",
-            options={**(_NETWORK_OPTIONS if network else {}), **settings.options},
+            options={**(_network_options() if network else {}), **settings.options},
             timeout=(settings.connect_timeout_s, settings.read_timeout_s),
             metadata_errors="replace",
         )
@@ -154,7 +155,17 @@ def _connect(address: Address, settings: StreamSettings) -> InputContainer:
         cause = f"the user name or password was refused ({error.strerror})."
     except av.FFmpegError as error:
         cause = f"it can't be opened ({error.strerror})."
+        if error.errno == errno.EIO and address.target.startswith(("https", "rtsps")):
+            cause += ' If its certificate is self-signed, give live() options={"ca_file": path}.'
     raise VideoError(address.name, cause)  # out here, so that FFmpeg's error, which holds the password, isn't chained
+
+
+def _network_options() -> dict[str, str]:
+    import ssl  # slow to import
+
+    # FFmpeg checks no certificate unless it is told to, and PyAV's build doesn't know where this system keeps its own.
+    trusted = ssl.get_default_verify_paths().cafile
+    return _NETWORK_OPTIONS | {"tls_verify": "1"} | ({"ca_file": trusted} if trusted else {})
 
 
 def _packets(

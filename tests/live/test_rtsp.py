@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import subprocess
 import traceback
 
 import pytest
@@ -145,3 +146,25 @@ async def test_hls_comes_at_its_own_pace_and_not_in_bursts(server, videos):
             seen = await read(clips, 40)
     assert is_unbroken([number_of(clip) for clip in seen])
     assert seen[-1].extras["arrival"] - seen[0].extras["arrival"] > 0.5 * 39 / RATE
+
+
+@pytest.mark.parametrize("scheme", ["rtsps", "https"])
+async def test_a_certificate_must_be_trusted(server, videos, tmp_path, scheme):
+    key, certificate, port = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem"), free_port()
+    request = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=localhost".split()
+    names = ["-addext", "subjectAltName=DNS:localhost"]
+    subprocess.run([need_program("openssl"), *request, *names, "-keyout", key, "-out", certificate], check=True)
+    if scheme == "rtsps":
+        kind, path, settings = "rtsp", "a", {"rtspEncryption": "optional", "rtspsAddress": f"127.0.0.1:{port}"}
+    else:
+        kind, path, settings = "hls", "a/index.m3u8", {"hlsEncryption": True, "hlsAddress": f"127.0.0.1:{port}"}
+        settings |= {"hls": True, "hlsVariant": "mpegts", "hlsAlwaysRemux": True}
+    server.kill()
+    server.start(**settings, **{f"{kind}ServerKey": key, f"{kind}ServerCert": certificate})
+    camera = {"a": f"{scheme}://localhost:{port}/{path}"}
+    with Publisher(server.url("a"), videos[0], rate=RATE):
+        async with sf.live(camera, options={"ca_file": certificate}, max_backoff_s=0.3).open() as frames:
+            await read(frames, 1)
+        async with (wary := sf.live(camera)).open():
+            await until(lambda: wary.status()["a"].state in ("live", "reconnecting"))
+            assert "certificate" in (wary.status()["a"].error or "")
