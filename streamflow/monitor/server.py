@@ -84,7 +84,7 @@ class _Server(socketserver.TCPServer):
     def hang_up(self) -> None:
         for thread, connection in self._connections.items():
             with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+                connection.shutdown(socket.SHUT_RD)  # an answer that is under way still goes out
             thread.join(1.0)
 
     def _answer(self, request: socket.socket, client_address: Any) -> None:

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,8 @@ from prometheus_client import CollectorRegistry, Counter, generate_latest
 import streamflow as sf
 from streamflow.monitor import recent
 from streamflow.monitor.exporter import local_rank
-from tests.monitor.watching import DELAY_S, ENDLESS, Scrape, get, read_for, same, scrape, sleep
+from streamflow.monitor.server import MetricsServer
+from tests.monitor.watching import DELAY_S, ENDLESS, Scrape, get, read_for, same, scrape, sleep, wait_until
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -97,18 +99,24 @@ def test_the_bottleneck_follows_the_last_seconds_and_outlasts_the_epoch(monkeypa
     def stage(name):
         return sf.map(lambda item: sleep(item) if slow.stage == name else item, name=name)
 
+    def blames(name):
+        return collected(collector).labels("bottleneck", "stage", value=1) == [name]
+
     pipeline = (sf.source(ENDLESS) | stage("first") | stage("second")).configure(prefetch=1)
-    collector, items = sf.metrics_collector(pipeline), iter(pipeline)
-    for slow.stage, count in (("first", 70), ("second", 35)):
-        for _ in range(count):
-            next(items)
-            page = collected(collector)
-        assert page.labels("bottleneck", "stage", value=1) == [slow.stage]
-    items.close()
+    collector = sf.metrics_collector(pipeline)
+    reader = threading.Thread(target=lambda: all(slow.stage for _ in pipeline))
+    reader.start()
+    try:
+        wait_until(lambda: blames("first") and pipeline.stats().elapsed_s > 1.2)
+        slow.stage = "second"
+        wait_until(lambda: blames("second"))
+        assert pipeline.stats().bottleneck == "first"
+    finally:
+        slow.stage = None
+        reader.join()
     page = collected(collector)
     assert page.labels("bottleneck", "stage", value=1) == ["second"]
     assert page.labels("bottleneck_cause", "cause", value=1) == ["workers"]
-    assert pipeline.stats().bottleneck == "first"
 
 
 def test_errors_and_skips_are_counted_but_no_file_is_named(video, tmp_path):
@@ -173,6 +181,17 @@ def test_closing_frees_the_port_and_hangs_up_on_a_silent_client():
     server.close()
     with sf.serve_metrics(port=server.port) as again:
         assert get(again.url)[0] == 200
+
+
+def test_closing_lets_an_answer_under_way_go_out():
+    asked, answers = threading.Event(), []
+    server = MetricsServer({"/metrics": lambda: asked.set() or time.sleep(0.4) or b"last"}, "127.0.0.1", 0)
+    client = threading.Thread(target=lambda: answers.append(get(server.url)))
+    client.start()
+    assert asked.wait(30)
+    server.close()
+    client.join()
+    assert answers == [(200, "last")]
 
 
 def test_each_rank_adds_its_number_to_the_port(monkeypatch):
