@@ -128,6 +128,8 @@ class Live(Stage):
         for each in figures.values():
             each["up"] = int(each.pop("state") == "live")
             del each["error"]
+            if not each["delivered"]:
+                del each["frame_age_s"]
         return figures
 
 

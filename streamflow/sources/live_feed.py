@@ -156,10 +156,13 @@ class LiveFeed(Head):
         envelope = Envelope(clip, self._position, arrivals[-1])
         envelope.lane, envelope.frames, envelope.nbytes = lane, len(frames), clip.nbytes
         self._position += 1
-        decoding_s = mailbox.reader.decoding_s
+        seconds = mailbox.reader.decoding_s - mailbox.counted_s  # dropped frames were decoded too
+        mailbox.counted_s += seconds
         for stage in self.stages:
-            stage.count([envelope], decoding_s - mailbox.counted_s)
-            mailbox.counted_s = decoding_s
+            stage.count([envelope], seconds if stage is self.stages[0] else 0.0)
+        if tracer := self._plan.ledger.tracer:
+            own_s = frames[-1].decoding_s
+            tracer(self.stages[0].name, f"camera {camera.number}", arrivals[-1] - own_s, own_s, envelope.start)
         return envelope
 
     def _end_round(self) -> Envelope:

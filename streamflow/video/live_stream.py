@@ -120,6 +120,8 @@ def _open_file(address: Address) -> Iterator[_Input]:
         yield _Input(demuxer.stream, demuxer.packets(), recorded=True, paced=True)
         if demuxer.damage:
             raise VideoError(address.name, f"the rest of the file is damaged ({demuxer.damage}).")
+        if (entries := demuxer.stream.index_entries) and entries[-1].pos + entries[-1].size > file.size:
+            raise VideoError(address.name, "the file was cut short: its index lists more frames than it holds.")
 
 
 @contextlib.contextmanager

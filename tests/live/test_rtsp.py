@@ -151,7 +151,7 @@ async def test_hls_comes_at_its_own_pace_and_not_in_bursts(server, videos):
 @pytest.mark.parametrize("scheme", ["rtsps", "https"])
 async def test_a_certificate_must_be_trusted(server, videos, tmp_path, scheme):
     key, certificate, port = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem"), free_port()
-    request = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=localhost".split()
+    request = ["req", "-x509", "-nodes", "-newkey", "rsa:2048", "-subj", "/CN=localhost"]
     names = ["-addext", "subjectAltName=DNS:localhost"]
     subprocess.run([need_program("openssl"), *request, *names, "-keyout", key, "-out", certificate], check=True)
     if scheme == "rtsps":

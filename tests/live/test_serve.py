@@ -41,7 +41,7 @@ async def test_a_lone_request_waits_for_no_others():
     async with stages.serve() as infer:
         assert await asyncio.wait_for(infer(21), 30) == 42
         await asyncio.sleep(0.3)
-    assert "keep up" in stages.stats().diagnosis
+    assert stages.stats().bottleneck == "requests"
 
 
 async def test_a_slow_stage_is_named_as_the_bottleneck():

@@ -142,7 +142,7 @@ def test_counts_go_on_from_run_to_run(short):
 def test_waiting_for_cameras_is_called_normal(short):
     pipeline = sf.live(short, fps=10) | sf.decode()
     assert list(pipeline)
-    assert pipeline.stats().bottleneck == "live" and "keep up" in pipeline.stats().diagnosis
+    assert pipeline.stats().bottleneck == "live" and "set the pace" in pipeline.stats().diagnosis
 
 
 def test_a_broken_file_spares_the_others_and_is_raised_at_their_end(short, tmp_path, caplog):
@@ -154,6 +154,15 @@ def test_a_broken_file_spares_the_others_and_is_raised_at_their_end(short, tmp_p
             numbers += frame_numbers(clip.frames)
     assert numbers == list(range(40))
     assert pipeline.status()["bad"].state == "failed" and "Camera 'bad' has failed" in caplog.text
+
+
+def test_a_file_that_was_cut_short_plays_and_then_says_so(tmp_path):
+    path = make_video(tmp_path / "cut.mp4", 40, rate=200, container_options={"movflags": "faststart"})
+    path.write_bytes(path.read_bytes()[:-1500])
+    pipeline = sf.live({"a": path}) | sf.decode()
+    with pytest.raises(sf.VideoError, match="cut short"):
+        list(pipeline)
+    assert 0 < pipeline.status()["a"].frames < 40
 
 
 @pytest.mark.parametrize(
