@@ -14,18 +14,22 @@ from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
 CPU_CODECS = {"vp8", "vp9", "mjpeg"}
 GPU_CODECS = CPU_CODECS | {"h264", "hevc", "av1", "mpeg4"}
-FED_BY_PYAV = "PyAV decodes, since DALI can't decode these codecs here; DALI resizes (external_source)"
+
+
+def needs_pyav(workload):
+    return not set(workload.codecs) <= (CPU_CODECS if workload.device == "cpu" else GPU_CODECS)
 
 
 def describe(workload):
-    if not set(workload.codecs) <= (CPU_CODECS if workload.device == "cpu" else GPU_CODECS):
-        return FED_BY_PYAV
+    decoder, scaler = ("its own CPU decoder", "nearest") if workload.device == "cpu" else ("NVDEC", "bilinear")
+    if needs_pyav(workload):
+        return f"PyAV decodes, since DALI can't decode these codecs here (external_source); DALI scales ({scaler})"
     operator = "fn.experimental.readers.video" if workload.in_order else "fn.decoders.video"
-    return f"{'its own CPU decoder' if workload.device == 'cpu' else 'NVDEC'} ({operator})"
+    return f"{decoder} ({operator}); DALI scales ({scaler})"
 
 
 def build(workload):
-    on_gpu, fed = workload.device != "cpu", describe(workload) == FED_BY_PYAV
+    on_gpu, fed = workload.device != "cpu", needs_pyav(workload)
     # One reader for each slot: with an interleaved file list, DALI would rebuild its decoder for every clip.
     by_slot = workload.name == "streams" and not fed
     pipeline = Pipeline(
@@ -45,7 +49,9 @@ def build(workload):
             else:
                 encoded, indices = fn.external_source(encoded_batches(workload), num_outputs=2)
                 videos = [fn.decoders.video(encoded, frames=indices, device="mixed" if on_gpu else "cpu")]
-            videos = [fn.resize(video, size=workload.frame_shape[:2], antialias=False) for video in videos]
+            # On the CPU, DALI's bilinear filter costs as much as decoding, and nearest an eighth of that.
+            scaler = {"interp_type": types.INTERP_LINEAR if on_gpu else types.INTERP_NN, "antialias": False}
+            videos = [fn.resize(video, size=workload.frame_shape[:2], **scaler) for video in videos]
             if workload.color == "gray" and not fed:
                 videos = [fn.color_space_conversion(v, image_type=types.RGB, output_type=types.GRAY) for v in videos]
             pipeline.set_outputs(fn.stack(*videos) if by_slot else videos[0])

@@ -15,7 +15,7 @@ def build(workload):
     loader = (
         source
         | sf.decode(color=workload.color, workers="auto" if workload.auto_workers else workload.workers)
-        | sf.resize(workload.height, workload.width)
+        | sf.resize(workload.height, workload.width, workload.interpolation)
     )
     if workload.cache:
         loader |= sf.cache(workload.cache, max_bytes=8 * 2**30)

@@ -132,7 +132,10 @@ def _heats(
         heat += [enter(MODEL_ALONE, plan)] * bool(options.model)
         heats.append(heat + opt_in_entries(options.opt_in, plan, scratch))
     if options.opt_in and not any(e.row.role == "opt-in" for heat in heats for e in heat):
-        raise UsageError("--opt-in keyframe, prepare and cache need --workload clips, and fixed needs no --workers")
+        raise UsageError(
+            "--opt-in gives no row here: keyframe, prepare and cache need --workload clips, fast needs streams or"
+            " sequences, and fixed needs no --workers"
+        )
     return heats
 
 

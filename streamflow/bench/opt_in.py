@@ -28,6 +28,9 @@ def opt_in_entries(names: Sequence[str], plan: Plan, scratch: Path) -> list[Entr
     if case.workload == "clips" and one_clip_each:
         makers = {"keyframe": _keyframe, "prepare": _prepared, "cache": _cached}
         entries += [make(plan, Path(tempfile.mkdtemp(dir=scratch))) for name, make in makers.items() if name in names]
+    if "fast" in names and case.workload in ("streams", "sequences"):
+        cost = "scales with fast_bilinear, which aliases like the peers' scalers"
+        entries.append(enter(_threads("fast"), replace(plan, interpolation="fast_bilinear"), note=cost))
     if "fixed" in names and not case.numbers["workers"] and case.workload != "slowfast" and one_clip_each:
         cores = usable_cores()
         for workers in sorted({max(1, cores // 2), cores, 2 * cores}):
@@ -77,7 +80,7 @@ def _cached(plan: Plan, folder: Path) -> Entry:
         raise UsageError("--opt-in cache: these videos are too long to cache here. Shorten them with --length")
     start = time.perf_counter()
     for _ in (
-        sf.clips([source.path for source in sources], frames=1, shard=False)
+        sf.clips([source.path for source in sources], frames=16, shard=False)
         | sf.decode(color=numbers["color"])
         | sf.resize(numbers["height"], numbers["width"])
         | sf.cache(folder, max_bytes=2 * _MOST_CACHED_BYTES)

@@ -11,7 +11,7 @@ from streamflow.bench.cases import DEFAULTS
 from streamflow.bench.footage import ENCODERS
 from streamflow.bench.items import COLLATES, DATASETS
 
-OPT_INS = ("keyframe", "prepare", "cache", "fixed", "exporter")
+OPT_INS = ("keyframe", "prepare", "cache", "fast", "fixed", "exporter")
 REPORTS = {"json": "json", "csv": "csv", "markdown": "md", "html": "html", "svg": "svg", "log": "log"}
 PRESETS: dict[str, dict[str, Any]] = {
     "classic": {

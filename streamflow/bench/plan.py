@@ -31,6 +31,7 @@ class Plan:
     seed: int = 0
     on_keyframes: bool = False
     cache: str | None = None
+    interpolation: str = "area"
 
     @property
     def batch_units(self) -> int:
@@ -96,6 +97,7 @@ class Plan:
             auto_workers=numbers["workers"] is None,
             group_size=self.group_size(),
             cache=self.cache,
+            interpolation=self.interpolation,
             clips=clips,
             runs=_runs(clips, sources) if name == "sequences" else clips,
             visits=visits,

@@ -16,7 +16,7 @@ from streamflow.bench.loaders import Loader
 from streamflow.bench.plan import Plan
 from streamflow.bench.results import Row
 from streamflow.bench.runner import Reading, supervise
-from streamflow.bench.trial import Job, Outcome
+from streamflow.bench.trial import LONGEST_STRETCH, Job, Outcome
 from streamflow.errors import redact
 
 log = logging.getLogger("streamflow.bench")
@@ -62,7 +62,7 @@ class Race:
             (turn, entry, heat)
             for heat in heats
             for turn in range(self.repeats)
-            for entry in (*heat[turn % len(heat) :], *heat[: turn % len(heat)])
+            for entry in (reversed(heat) if turn % 2 else heat)  # there and back, so that a steady drift cancels
         ]
         with tqdm(turns, unit="run", leave=False, disable=not show_progress) as bar:
             for turn, entry, heat in bar:
@@ -72,7 +72,9 @@ class Race:
                     self.after_run()
 
     def _take_sample(self, entry: Entry, heat: Sequence[Entry]) -> None:
-        row, duration = entry.row, self.warmup_s + self.seconds * (2 if self.model else 1)
+        row = entry.row
+        stretch = LONGEST_STRETCH if row.workload == "sequences" else 1
+        duration = self.warmup_s + self.seconds * (stretch + bool(self.model))
         pace = next((other.row.rate for other in heat if other.row.role == "limit" and other.row.samples), 1000.0)
         spare = _FEWEST_BATCHES + 4 * entry.plan.period()
         entry.batches = entry.batches or spare + math.ceil(2 * pace * duration / entry.plan.batch_units)

@@ -34,7 +34,9 @@ class Ratio(NamedTuple):
 
 
 def times(value: float) -> str:
-    return f"{value:.{2 if 0.1 <= value < 10 else 3 if value < 0.1 else 1 if value < 100 else 0}f}×"
+    if value < 0.1:
+        return f"{np.format_float_positional(value, 2, fractional=False, trim='-')}×"
+    return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}×"
 
 
 def ratio_of(these: Sequence[float], those: Sequence[float]) -> Ratio:
@@ -47,6 +49,16 @@ def ratio_of(these: Sequence[float], those: Sequence[float]) -> Ratio:
         return Ratio(value, value, value)
     freedom = sum(errors) ** 2 / (errors[0] ** 2 / (len(these) - 1) + errors[1] ** 2 / (len(those) - 1))
     margin = math.exp(t_quantile(freedom) * math.sqrt(sum(errors)))
+    return Ratio(value, value / margin, value * margin)
+
+
+def paired_ratio(these: Sequence[float], those: Sequence[float]) -> Ratio:
+    """Return the same for runs made in turns. The interval is over each turn's ratio, so what slows a turn cancels."""
+    if len(these) != len(those) or len(these) < 2:
+        return ratio_of(these, those)
+    value = statistics.fmean(these) / statistics.fmean(those)
+    spread = statistics.stdev(math.log(this / that) for this, that in zip(these, those, strict=True))
+    margin = math.exp(t_quantile(len(these) - 1) * spread / math.sqrt(len(these)))
     return Ratio(value, value / margin, value * margin)
 
 

@@ -41,6 +41,8 @@ def facts(results: Results) -> dict[str, str]:
         + f"; each batch goes through a training step of the model {settings['model']}"
         * bool(settings["model"])
     )
+    if source:
+        lines["Scaling"] = "streamflow antialiases (area); the packaged peers use faster scalers that don't"
     if results.notes or not results.complete:
         lines["Notes"] = " ".join(results.notes + ["The benchmark was interrupted."] * (not results.complete))
     return lines

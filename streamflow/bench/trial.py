@@ -20,8 +20,11 @@ from streamflow.bench.loaders import Loader, import_place
 from streamflow.bench.results import Sample
 from streamflow.bench.workload import ItemWorkload, Workload
 from streamflow.errors import redact
+from streamflow.system import usable_cores
 
 FEWEST_TIMED_BATCHES = 4
+LONGEST_STRETCH = 4  # times --seconds
+_ROUNDS = 10
 _MOST_WAITS = 1000
 # The places in the file through which a run shows its progress.
 DELIVERED, TIMED_UNITS, WAIT_S, MEASURED_S, CPU_AT_START, PLACES = range(6)
@@ -39,6 +42,12 @@ class Job:
     model: str | None = None
     export: bool = False
     period: int = 1  # a loader may deliver this many batches in one burst, so timing starts and ends between them
+
+    def batches_in_a_round(self) -> float:
+        """Return the batches that one job on every core makes. In `sequences` a job is hundreds of frames."""
+        if isinstance(self.workload, ItemWorkload):
+            return 0
+        return min(self.workload.workers, usable_cores()) * self.batches / len(self.workload.runs)
 
 
 @dataclass
@@ -85,6 +94,8 @@ class Feed:
     def window(self, seconds: float, fewest: int, step: Callable[[Any], None] | None, *, timed: bool) -> Sample:
         """Take batches for `seconds`, and on to one that wasn't ready yet, so that the queue ends as it began."""
         progress, units, step_s, wait_s, count = self.progress, self.job.batch_units, 0.0, 0.0, 0
+        # What the workers have half done differs between the two ends, so it must be a small part of the whole.
+        enough = _ROUNDS * self.job.batches_in_a_round() if timed else 0
         cpu_at_start = tree_cpu_seconds(psutil.Process())
         if timed:
             progress[CPU_AT_START] = cpu_at_start
@@ -99,7 +110,7 @@ class Feed:
                 step_s += now - before
             if timed:
                 progress[TIMED_UNITS], progress[WAIT_S], progress[MEASURED_S] = count * units, wait_s, now - start
-            if now - start >= seconds and count >= fewest:
+            if now - start >= seconds * (1 if count >= enough else LONGEST_STRETCH) and count >= fewest:
                 if self.job.period > 1:
                     if self.count % self.job.period == 0:
                         break

@@ -2,7 +2,7 @@
 
 import math
 
-from streamflow.bench.ratios import Ratio, ratio_of, times
+from streamflow.bench.ratios import Ratio, paired_ratio, times
 from streamflow.bench.results import Results, Row, best_rows
 
 NO_GPU = "No GPU was used, so this is DALI's CPU path, and it tells nothing of NVDEC."
@@ -52,12 +52,12 @@ def _judgement(ratio: Ratio) -> str:
     if math.isinf(ratio.high):
         return "no verdict without two runs or more"
     if ratio.is_large:
-        return "no meaningful difference, since the runs vary too much (raise --seconds or --repeats)"
+        return "within the noise, so not meaningful (raise --seconds or --repeats)"
     return "no meaningful difference"
 
 
 def _comparison(row: Row, other: Row, whom: str) -> str:
-    ratio = ratio_of(row.rates, other.rates)
+    ratio = paired_ratio(row.rates, other.rates)
     return f"{_name(row)} runs at {ratio} the speed of {whom}: {_judgement(ratio)}."
 
 
@@ -97,11 +97,13 @@ def _opt_in(best: list[Row]) -> list[str]:
     lines = []
     for row in extras:
         if row.loader.endswith("no exporter") and default:
-            lines.append(f"With the exporter and its scrapes, threads runs at {ratio_of(default.rates, row.rates)}.")
+            lines.append(
+                f"With the exporter and its scrapes, threads runs at {paired_ratio(default.rates, row.rates)}."
+            )
         elif row not in fixed and peer:
             lines.append(f"Opt-in: {_comparison(row, peer, f'the best peer, {_name(peer)}')} Its cost: {row.note}.")
     if fixed and default:
-        ratio = ratio_of(default.rates, fixed[0].rates)
+        ratio = paired_ratio(default.rates, fixed[0].rates)
         lines.append(
             f'workers="auto" runs at {ratio} the speed of the best fixed count, {fixed[0].numbers["workers"]}.'
         )

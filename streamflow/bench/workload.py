@@ -49,6 +49,7 @@ class Workload:
     initial_fill: int
     group_size: int  # clips in a row that were shuffled together
     cache: str | None  # the folder of a filled frame cache, in the `cache` row alone
+    interpolation: str  # of `sf.resize`: its default, except in the `fast` row
     clips: list[Clip]
     runs: list[Clip]  # `clips`, with those that follow each other in a file joined: one worker's job each
     visits: list[Visit]

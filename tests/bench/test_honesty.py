@@ -102,6 +102,13 @@ def test_a_loader_that_delivers_a_group_at_once_is_timed_over_whole_groups(tmp_p
     assert sample.batches % group == sample.delivered_batches % group == 0
 
 
+def test_a_loader_that_delivers_whole_files_is_timed_over_many_of_them(tmp_path, videos):
+    file = write_loader(tmp_path, "steady", "return right(workload, 0.05)")
+    flags = ["--workload", "sequences", "--workers", 1, "--seconds", 0.2, "--batch-size", 4]
+    (sample,) = bench(tmp_path, file, "--no-baselines", "--videos", videos, *SMALL, *flags).row("steady").samples
+    assert sample.units >= 10 * 64 or sample.seconds >= 4 * 0.2
+
+
 def test_prefetched_batches_do_not_count(paced):
     assert max(paced.row("prefetching").rates) <= 40 / 0.04
 

@@ -28,7 +28,7 @@ def skip_if_absent(name):
 def everything(tmp_path_factory):
     folder = tmp_path_factory.mktemp("everything")
     videos = make_videos(folder / "videos", size=(144, 176))  # decord2 gives RGBA for smaller pictures
-    return bench(folder, "pipelines/", "--videos", videos, *ALL, "--opt-in", "keyframe,prepare,cache")
+    return bench(folder, "pipelines/", "--videos", videos, *ALL, "--opt-in", "keyframe,prepare,cache,fast")
 
 
 @pytest.mark.timeout(300)
@@ -52,6 +52,12 @@ def test_opt_in_rows_stand_apart_with_their_cost(everything, name, cost):
     assert not row.races
     assert cost in row.note
     assert everything.printed.index("opt-in: not like for like") < everything.printed.index(f"threads, {name}")
+
+
+@pytest.mark.timeout(300)
+def test_the_fast_scaler_has_a_row_where_scaling_matters(everything):
+    rows = [row for row in everything.results.rows if row.loader == "threads, fast"]
+    assert [(row.workload, row.counts, row.races) for row in rows] == [(name, True, False) for name in WORKLOADS[:2]]
 
 
 @pytest.mark.timeout(300)

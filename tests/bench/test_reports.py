@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from streamflow.bench.compare import compare
-from streamflow.bench.ratios import ratio_of, t_quantile
+from streamflow.bench.ratios import paired_ratio, ratio_of, t_quantile
 from streamflow.bench.verdict import NO_GPU, verdict
 from tests.bench.racing import bench, results_of, row_of
 
@@ -29,25 +29,31 @@ def test_students_t_matches_the_tables(freedom, point):
     assert t_quantile(freedom) == pytest.approx(point, abs=0.002)
 
 
-def test_the_interval_holds_the_true_ratio_nineteen_times_in_twenty():
+@pytest.mark.parametrize("estimate", [ratio_of, paired_ratio])
+def test_the_interval_holds_the_true_ratio_nineteen_times_in_twenty(estimate):
     chance = np.random.default_rng(0)
-    ratios = [ratio_of(chance.normal(200, 10, 3), chance.normal(100, 3, 3)) for _ in range(400)]
+    ratios = [estimate(chance.normal(200, 10, 3), chance.normal(100, 3, 3)) for _ in range(400)]
     assert 0.93 <= np.mean([ratio.low <= 2 <= ratio.high for ratio in ratios]) <= 0.99
 
 
 @pytest.mark.parametrize(
     ("rates", "words"),
     [
-        (scaled(1.5), "DALI runs at 1.50× (95% CI 1.47 to 1.53) the speed of other: meaningfully faster."),
+        ([1500, 1500, 1500], "DALI runs at 1.50× (95% CI 1.46 to 1.54) the speed of other: meaningfully faster."),
         (scaled(0.8), "meaningfully slower."),
         (scaled(1.08), ": no meaningful difference."),
-        ([700, 1300, 1900], "no meaningful difference, since the runs vary too much"),
+        ([700, 1300, 1900], "within the noise, so not meaningful"),
         ([5000], "no verdict without two runs"),
     ],
 )
 def test_a_difference_is_meaningful_only_over_ten_percent_and_beyond_the_noise(rates, words):
     sentences = verdict(results_of(row_of("dali", rates, role="named"), row_of("other", STEADY)))["streams"]
     assert words in sentences[1]
+
+
+def test_a_drift_that_slows_a_whole_turn_hides_no_difference():
+    rows = row_of("dali", [840, 1210, 1550], role="named"), row_of("other", [700, 1000, 1300])
+    assert verdict(results_of(*rows))["streams"][1].endswith("meaningfully faster.")
 
 
 def test_the_verdict_warns_of_dalis_cpu_path_only_without_a_gpu():
