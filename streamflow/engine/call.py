@@ -85,7 +85,7 @@ class Call(Head):
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
         self._wake = wake
         self.pool.start(wake, tasks)
-        if self.work.may_keep_gil and self.stages[0].executor == "thread":
+        if self.work.runs_user_code and self.stages[0].executor == "thread":
             self._probe.start()
 
     def pump(self) -> None:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 from streamflow.engine import reading, serving
@@ -85,6 +86,19 @@ class Pipeline:
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. A position that was restored in that epoch is kept."""
         self._session.progress = self._session.progress.at_epoch(check_count("epoch", epoch, least=0))
+
+    batch_sampler = None  # Lightning reads this wherever it finds `sampler`
+
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """What Lightning, and loops written for DataLoader, call `set_epoch` on."""
+
+        def set_epoch(epoch: int) -> None:
+            # Lightning reads ahead from a loader with no length, and names the epoch only then.
+            if self._session.run is None or self._session.progress.epoch != epoch:
+                self.set_epoch(epoch)
+
+        return SimpleNamespace(set_epoch=set_epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last item received, as small, plain data."""

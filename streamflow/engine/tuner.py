@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import anyio
 
 from streamflow.engine.call import Call
+from streamflow.engine.diagnosis import waits_for_storage
 from streamflow.engine.plan import Plan
 from streamflow.engine.segment import Segment
 from streamflow.engine.stats import Stats
@@ -26,13 +27,14 @@ class Load:
     busy_cores: float
     blocked_share: float
     wait_share: float  # the consumer's
+    may_wait: bool = True  # false where its time off the CPU is known to be for lack of a core
 
 
 def choose_workers(load: Load, cores: int) -> int:
     if load.wait_share > _WAITING:
         if load.workers < cores and load.busy_workers > 0.5 * load.workers:
             return min(cores, 2 * load.workers)
-        mostly_waits = load.busy_cores < min(0.25 * load.busy_workers, 0.5 * cores)
+        mostly_waits = load.may_wait and load.busy_cores < min(0.25 * load.busy_workers, 0.5 * cores)
         if mostly_waits and load.busy_workers > 0.8 * load.workers:
             return min(_WORKERS_PER_CORE * cores, 2 * load.workers)
     elif load.blocked_share > 0.2:
@@ -80,4 +82,5 @@ def _load(window: Stats, call: Call) -> Load:
         busy_cores=stages[0].cpu_s / window.elapsed_s,
         blocked_share=stages[0].blocked_s / window.elapsed_s,
         wait_share=window.wait_share,
+        may_wait=call.work.runs_user_code or waits_for_storage(stages[0], window),
     )

@@ -35,7 +35,7 @@ class Work:
     """The part of a stage that runs in workers. Threads share one instance; processes get copies."""
 
     label = "a built-in function"  # named when it gets stuck
-    may_keep_gil = False  # it runs the user's code
+    runs_user_code = False  # which may keep the GIL, or mostly wait
     always_returns = False  # and must, before Python exits: torch aborts the process if its thread is cut off
     random = False  # wants `Task.seed`
     stateful = False  # wants `Task.lane`, and the items of a lane one at a time

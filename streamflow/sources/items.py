@@ -182,7 +182,7 @@ class _Indices:
 
 class _Fetch(Work):
     label = "the dataset"
-    may_keep_gil = True
+    runs_user_code = True
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset

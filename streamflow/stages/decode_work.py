@@ -96,7 +96,7 @@ class DecodeWork(Work):
         item, look = task.value, self.look
         try:
             if isinstance(item, DecodedClip):
-                return Outcome(convert_clip(item, look, task.seed, seconds))
+                return Outcome(convert_clip(item, look, task.seed, seconds, task.out))
             if not isinstance(item, Clip) and not (is_array(item) and item.ndim in (3, 4)):
                 raise UsageError(f"decode() takes a video's path or bytes, or frames, not a {type(item).__name__}")
             clip = item if isinstance(item, Clip) else Clip(np.asarray(item if item.ndim == 4 else item[None]))
@@ -149,6 +149,7 @@ class DecodeWork(Work):
             raise
         tallies["frames_decoded"] += reader.decoded - decoded
         tallies["read_seconds"] += reader.read_seconds - read_s
+        tallies["open_cpu_seconds"] += 0.0 if kept else reader.open_cpu_seconds
         if self.look.cache is not None:
             tallies["cache_hits"] += one_pass.cache_hits
         if request.last:

@@ -80,7 +80,7 @@ class FunctionStage(Stage):
 
 
 class FunctionWork(Work):
-    may_keep_gil = True
+    runs_user_code = True
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = fn

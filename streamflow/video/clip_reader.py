@@ -74,9 +74,9 @@ class Draft:
             copy_pixels(pixels, self.clip.frames[row])
 
 
-def convert_clip(decoded: DecodedClip, look: Look, seed: str, seconds: Seconds) -> Clip:
+def convert_clip(decoded: DecodedClip, look: Look, seed: str, seconds: Seconds, out: Pixels | None) -> Clip:
     first = decoded.pictures[0]
-    draft = Draft(decoded.clip(), Canvas(first.height, first.width, first.pixel_aspect), look, seed, None)
+    draft = Draft(decoded.clip(), Canvas(first.height, first.width, first.pixel_aspect), look, seed, out)
     for row, picture in enumerate(decoded.pictures):
         draft.draw(picture, [row], look.color, seconds)
     return draft.clip

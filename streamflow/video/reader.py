@@ -24,7 +24,7 @@ class Reader:
             raise UsageError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
         if threads < 1:
             raise UsageError(f"threads must be at least 1, not {threads}.")
-        began = time.perf_counter()
+        began, cpu_began = time.perf_counter(), time.thread_time()
         self.name = describe(source)
         self._storage = open_storage(source)
         try:
@@ -35,6 +35,7 @@ class Reader:
             self._storage.close()
             raise
         self._open_seconds = time.perf_counter() - began
+        self.open_cpu_seconds = time.thread_time() - cpu_began
         self._warned: set[str] = set()
         self._calls = 0
         self._closed = False

@@ -51,6 +51,7 @@ def test_explain_shows_segments_and_starts_nothing():
         (Load(workers=2, busy_workers=2, busy_cores=2, blocked_share=0, wait_share=0.5), 4),
         (Load(workers=8, busy_workers=8, busy_cores=8, blocked_share=0, wait_share=0.5), 8),
         (Load(workers=8, busy_workers=8, busy_cores=0.5, blocked_share=0, wait_share=0.5), 16),
+        (Load(workers=8, busy_workers=8, busy_cores=0.5, blocked_share=0, wait_share=0.5, may_wait=False), 8),
         (Load(workers=8, busy_workers=1, busy_cores=1, blocked_share=0.8, wait_share=0), 4),
         (Load(workers=4, busy_workers=2, busy_cores=2, blocked_share=0.5, wait_share=0), 3),
         (Load(workers=2, busy_workers=0.1, busy_cores=0.1, blocked_share=0, wait_share=0.5), 2),
