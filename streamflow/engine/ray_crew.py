@@ -67,10 +67,10 @@ class Actor:
         try:
             reply = self._handle.run.remote(run_id, None if run_id in self._runs else setup, tasks)
             self._runs.add(run_id)
-            while True:
-                with contextlib.suppress(ray.exceptions.GetTimeoutError):
-                    return ray.get(reply, timeout=_POLL_S)  # type: ignore[no-any-return]
+            # Not `get` with a time-out: that drops the transfer, so a large reply would never arrive.
+            while not ray.wait([reply], timeout=_POLL_S)[0]:
                 check()
+            return ray.get(reply)  # type: ignore[no-any-return]
         except ray.exceptions.RayError as error:
             self.retire()
             self._doubt_neighbours()

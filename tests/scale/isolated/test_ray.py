@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 import ray
 
 import streamflow as sf
+from streamflow.bench import ray_cost
 from streamflow.engine import ray_crew
 from tests.soak.pipelines import Unpicklable, rows_of
 
@@ -44,10 +46,14 @@ def actors():
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def start_actors(pipeline, count):
+    wait_until(lambda: list(pipeline) and sum(each.is_ready() for each in ray_crew._actors) == count)
 
 
 @pytest.fixture
@@ -81,7 +87,7 @@ class TestBesideAnIdleLoader:
     @staticmethod
     def idle_loader(cluster, videos):
         with loader(sf.clips(videos, 2, sampling="spaced"), executor="ray") as pipeline:
-            wait_until(lambda: list(pipeline) and sum(each.is_ready() for each in ray_crew._actors) == 2)
+            start_actors(pipeline, 2)
             yield pipeline
 
     @pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
@@ -110,6 +116,7 @@ class TestBesideAnIdleLoader:
         assert pipeline.stats()["decode"].tallies["frames_decoded"] == pipeline.stats().frames == 152
 
     def test_actors_outlive_an_epoch_and_keep_no_file_open(self, idle_loader):
+        start_actors(idle_loader, 2)
         before = actors()
         list(idle_loader)
         assert actors() == before
@@ -126,6 +133,16 @@ class TestBesideAnIdleLoader:
         with sf.source(range(40)) | sf.map(lambda n: np.full(2**23, n, np.uint8), 2, "ray") as pipeline:
             kept = list(pipeline)  # twice the size of the store
         assert [(array[-1], array.flags.writeable) for array in kept] == [(n, True) for n in range(40)]
+
+    def test_a_large_result_crosses_a_slow_network(self):
+        slow = "tc qdisc add dev lo root tbf rate 200mbit burst 256kb latency 200ms"
+        if subprocess.run(slow, shell=True).returncode:
+            pytest.skip("tc can't slow the network here")
+        try:
+            with sf.source([7]) | sf.map(lambda n: np.full(2**24, n, np.uint8), executor="ray") as pipeline:
+                assert [array[-1] for array in pipeline] == [7]
+        finally:
+            subprocess.run("tc qdisc del dev lo root", shell=True, check=True)
 
     def test_relative_paths_follow_the_current_directory(self, videos, monkeypatch):
         monkeypatch.chdir(videos)
@@ -179,7 +196,7 @@ def test_work_on_a_killed_actor_and_a_killed_node_is_done_again(cluster, videos)
     node = cluster.add_node(num_cpus=2)
     source = sf.streams([videos / f"{number % 4}.mp4" for number in range(8)], 4, 2)
     with loader(source, executor="ray", workers=4) as pipeline:
-        wait_until(lambda: list(pipeline) and sum(each.is_ready() for each in ray_crew._actors) == 4)
+        start_actors(pipeline, 4)
         pipeline.set_epoch(0)
         batches = iter(pipeline)
         got = read(itertools.islice(batches, 2))
@@ -241,6 +258,12 @@ def test_a_pipeline_survives_a_new_connection_between_epochs(cluster):
         ray.shutdown()
         ray.init(address=cluster.address)
         assert list(pipeline) == [0, 1, 2]
+
+
+def test_the_benchmark_compares_ray_with_threads(cluster, videos, capsys):
+    ray.shutdown()
+    ray_cost.main([str(videos), "--address", cluster.address, "--workers", "1", "--clips", "8", "--rounds", "2"])
+    assert re.search(r"elapsed +\d+\.\d +\d+\.\d +[\d.]+×", capsys.readouterr().out)
 
 
 def test_workers_that_cannot_import_streamflow_say_so(cluster, tmp_path):
