@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from streamflow.errors import UsageError
+
 _RIGHT_UP_TO = 15_000  # elements. DALI cuts a larger slice into blocks, and places those without regard to the step
 _patching = threading.RLock()
 
@@ -19,8 +21,12 @@ def exact_frame_steps(frames: Any) -> Iterator[None]:
 
     def subscript(node: Any, key: Any) -> Any:
         first, *others = key if isinstance(key, tuple) and key else (key,)
-        stepped = isinstance(first, slice) and first.step is not None
-        if not stepped or node.device != "cpu" or not _is_made_of(node, frames):
+        if node.device != "cpu" or not _is_made_of(node, frames):
+            return plain(node, key)
+        # A block is never smaller than a row, so a step along the last of a clip's four axes is safe.
+        if any(map(_has_step, others[:2])):
+            raise UsageError("on the CPU, DALI gives wrong pixels for a step within a frame: use fn.resize or fn.flip")
+        if not _has_step(first):
             return plain(node, key)
         numbers = plain(types.Constant(np.arange(_RIGHT_UP_TO, dtype=np.int32)), slice(plain(node.shape(), 0)))
         picked = fn.sequence_rearrange(node, new_order=plain(numbers, first))
@@ -32,6 +38,10 @@ def exact_frame_steps(frames: Any) -> Iterator[None]:
             yield
         finally:
             DataNode.__getitem__ = plain
+
+
+def _has_step(index: Any) -> bool:
+    return isinstance(index, slice) and index.step is not None
 
 
 def _is_made_of(node: Any, frames: Any) -> bool:

@@ -81,7 +81,9 @@ def test_an_unused_output_or_input_is_no_error(videos, graph, outputs, extras):
     assert shown(torch.as_tensor(results[2].frames)) == [list(range(414, 422))]
 
 
-@pytest.mark.parametrize("key", [np.s_[::4], np.s_[1:-2:3], np.s_[::-1], np.s_[::2, 8:24, :, 0], np.s_[2:5]])
+@pytest.mark.parametrize(
+    "key", [np.s_[::4], np.s_[1:-2:3], np.s_[::-1], np.s_[::2, 8:24, :, 0], np.s_[2:5, :, :, ::-1]]
+)
 @pytest.mark.parametrize(
     "before",
     [lambda v: v, lambda v: v + np.uint8(0), lambda v: fn.crop_mirror_normalize(v, output_layout="FHWC")],
@@ -156,6 +158,7 @@ async def test_a_served_request_is_answered_at_once_and_a_bad_one_costs_only_its
         (lambda frames: None, None, "must return a DALI node"),
         (lambda frames: {"slow": frames}, "fast", "no output 'fast'"),
         (lambda frames: frames[::2], None, "must hold the 8 frames"),
+        (lambda frames: frames[:, ::2], None, "a step within a frame"),
         (lambda frames: frames[0], None, "must hold the 8 frames"),
         (lambda frames: fn.resize(frames, resize_x=fn.random.uniform(range=(8, 900))), None, "differ in size"),
     ],

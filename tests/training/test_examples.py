@@ -1,6 +1,8 @@
 import re
 import runpy
 
+import pytest
+
 from tests.conftest import need_module
 from tests.footage import make_video
 from tests.training.launching import ROOT, kill_on, run
@@ -15,6 +17,7 @@ def test_the_rnn_remembers_a_motion_only_when_its_state_follows_the_slots(tmp_pa
     assert carried >= 90 and forgotten <= 75
 
 
+@pytest.mark.timeout(300)
 def test_slowfast_learns_direction_and_speed_under_torchrun_across_a_kill(tmp_path):
     command = "examples/train_slowfast.py", "--folder", tmp_path, "--epochs", 14
     kill_on("Finished epoch 1", *command, ranks=2)
@@ -29,7 +32,7 @@ def test_dalis_own_reader_gives_each_sequence_in_both_epochs(tmp_path, monkeypat
     need_module("nvidia.dali")
     videos = [str(make_video(tmp_path / f"{n}.webm", 24, codec="libvpx-vp9")) for n in range(2)]
     monkeypatch.setattr("sys.argv", ["read_with_dali.py", *videos])
-    runpy.run_path(ROOT / "examples" / "read_with_dali.py")
+    runpy.run_path(str(ROOT / "examples" / "read_with_dali.py"))
     lines = re.findall(r"(\d) \[\d, 8, 112, 112, 3\] \[(.*)\]", capsys.readouterr().out)
     seen = sorted(epoch + label for epoch, labels in lines for label in labels.split(", "))
     assert len(lines) == 4 and seen == ["00"] * 3 + ["01"] * 3 + ["10"] * 3 + ["11"] * 3

@@ -1,12 +1,15 @@
+from collections import defaultdict
+
 import pytest
 import torch
 
 import streamflow as sf
 from tests.conftest import need_module
-from tests.training.numbered import all_shown, make_dataset
+from tests.training.numbered import all_shown, every_frame, make_dataset
 
 LENGTHS = [20, 9, 14]
 STEPS = 6  # in an epoch
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 @pytest.fixture(scope="module")
@@ -80,8 +83,7 @@ def lightning_job(videos, tmp_path):
 
     def fit(checkpoint=None, **saving):
         saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **saving)
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", callbacks=[saver], **quiet)
+        trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", callbacks=[saver], **QUIET)
         trainer.fit(module := Module(), make_loader(videos), make_loader(videos, False), ckpt_path=checkpoint)
         return module
 
@@ -102,3 +104,25 @@ def test_a_lightning_trainer_fits_validates_and_resumes_at_the_next_batch(
     resumed = lightning_job(tmp_path / f"step={step}.ckpt", **saving)
     assert resumed.trained == expected[step:]
     assert torch.equal(resumed.layer.weight, unbroken.layer.weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*LeafSpec")
+def test_lightning_reads_whole_epochs_of_streams_whose_length_varies(videos):
+    lightning = need_module("lightning")
+    loader, seen = sf.streams(videos, 2, 4, shuffle=True) | sf.decode() | sf.batch(), defaultdict(list)
+
+    class Module(lightning.LightningModule):
+        def train_dataloader(self):
+            loader.set_epoch(self.current_epoch)
+            return loader
+
+        def training_step(self, batch):
+            seen[self.current_epoch].append(batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.zeros(1)])
+
+    options = {"reload_dataloaders_every_n_epochs": 1, "enable_checkpointing": False}
+    lightning.Trainer(max_epochs=5, accelerator="cpu", **options, **QUIET).fit(Module())
+    assert any(len(seen[epoch]) < len(seen[epoch + 1]) for epoch in range(4))
+    assert [sorted(all_shown(batches)) for batches in seen.values()] == [every_frame(LENGTHS)] * 5
