@@ -30,8 +30,9 @@ class Detector(nn.Module):
 
 def load_detector(name):
     """Load a DETR from the Hugging Face Hub, or from a folder."""
-    from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+    from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig, logging
 
+    logging.set_verbosity_error()  # it would list counters that only training uses
     config, renamed = DetrConfig.from_pretrained(name), None
     if getattr(config.backbone_config, "backbone", None) == "resnet50":
         # The same ResNet as transformers builds it, which spares us timm and torchvision.

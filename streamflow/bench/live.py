@@ -2,13 +2,11 @@
 
 import argparse
 import contextlib
-import multiprocessing
 import shutil
 import statistics
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -72,8 +70,7 @@ def _race(options: argparse.Namespace) -> Runs:
             for consumer in steps if options.consumer == "both" else [options.consumer]:
                 for reader in list(READERS)[:: -1 if repeat % 2 else 1]:
                     trial = Trial(reader, cameras, *look, steps[consumer], options.seconds)
-                    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                        runs.setdefault((consumer, reader), []).append(process.submit(run_trial, trial).result())
+                    runs.setdefault((consumer, reader), []).append(run_trial(trial))
     return runs
 
 

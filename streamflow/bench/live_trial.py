@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import os
+import subprocess
+import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -40,7 +43,7 @@ class Figures:
     lag_p99_s: float
     cores: float
     grown_bytes: int
-    shape: tuple[int, ...]
+    shape: Sequence[int]
 
 
 class Frame(NamedTuple):
@@ -127,7 +130,12 @@ READERS = {"streamflow": _streamflow, "OpenCV threads": _opencv}
 
 
 def run_trial(trial: Trial) -> Figures:
-    return asyncio.run(_measure(trial))
+    """Measure in a new process, whose CPU time is the reader's alone."""
+    command = [sys.executable, "-m", "streamflow.bench.live_trial", json.dumps(asdict(trial))]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise sf.StreamflowError(f"{trial.reader} has failed:\n{done.stderr[-2000:]}")
+    return Figures(**json.loads(done.stdout.splitlines()[-1]))
 
 
 async def _measure(trial: Trial) -> Figures:
@@ -178,3 +186,7 @@ async def _tick(lags: list[float]) -> None:
         due = time.monotonic() + _TICK_S
         await asyncio.sleep(_TICK_S)
         lags.append(time.monotonic() - due)
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(asyncio.run(_measure(Trial(**json.loads(sys.argv[1])))))))
