@@ -132,6 +132,10 @@ class Plan:
         """Note that a user's function decides what the items are from here on."""
         self.item, self.shape = "value", None
 
+    def need_decoded(self) -> None:
+        if self.item in ("request", "pictures"):
+            raise self.refuse("its input is not decoded yet: put decode() before it")
+
     def refuse(self, problem: str) -> UsageError:
         return UsageError(f"stage {self.counters.name!r}: {problem}")
 

@@ -14,8 +14,8 @@ from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
 from streamflow.engine.steps import Apply
 from streamflow.errors import UsageError, check_choice, check_count
-from streamflow.sources.catalog import Entry, find_videos
-from streamflow.sources.footage import FEW_CLIPS, Footage, make_sampler
+from streamflow.sources.catalog import find_videos
+from streamflow.sources.footage import FEW_CLIPS, Footage, FootageSource, make_sampler
 from streamflow.sources.manifest_labels import Classes
 from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation
 from streamflow.video.inputs import is_video
@@ -88,12 +88,9 @@ class ClipOfEach(Stage):
 
 
 @dataclass(eq=False)
-class Clips(Stage):
+class Clips(FootageSource):
     kind = "clips"
-    is_source = True
-    offers = ("classes", "videos")
 
-    footage: Footage
     step: int
     keep_tail: bool
     shuffle: bool
@@ -101,14 +98,6 @@ class Clips(Stage):
     seed: int
     shard: ShardOption
     name: str | None
-
-    @property
-    def classes(self) -> tuple[str, ...] | None:
-        return self.footage.classes
-
-    @property
-    def videos(self) -> Sequence[Entry]:
-        return self.footage.entries
 
     def compile(self, plan: Plan) -> None:
         shard = begin_epoch(plan, self.shard, self.seed)

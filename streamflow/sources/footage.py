@@ -4,18 +4,18 @@ import contextlib
 import math
 import numbers
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from streamflow.engine.envelope import HOLE, Envelope
-from streamflow.engine.plan import Plan
+from streamflow.engine.plan import Plan, Stage
 from streamflow.errors import UsageError, VideoError, check_count
-from streamflow.sources.catalog import Catalog
+from streamflow.sources.catalog import Catalog, Entry
 from streamflow.sources.sharding import stand_ins
 from streamflow.system import usable_cores
 from streamflow.video.index import VideoIndex
@@ -130,3 +130,19 @@ class Footage:
     def _segment(self, video_id: int) -> Segment:
         entry = self.entries[video_id]
         return Segment(entry.start_s, entry.end_s, entry.start_frame, entry.end_frame, self._skip_frames)
+
+
+@dataclass(eq=False)
+class FootageSource(Stage):
+    is_source = True
+    offers = ("classes", "videos")
+
+    footage: Footage
+
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        return self.footage.classes
+
+    @property
+    def videos(self) -> Sequence[Entry]:
+        return self.footage.entries

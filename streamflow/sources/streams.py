@@ -4,17 +4,17 @@ import heapq
 import itertools
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from streamflow.engine.envelope import Envelope, Lane, Route
 from streamflow.engine.feeds import ThreadFeed
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan, Stage
+from streamflow.engine.plan import Plan
 from streamflow.errors import check_count
-from streamflow.sources.catalog import Entry, find_videos
-from streamflow.sources.footage import Footage, make_sampler
+from streamflow.sources.catalog import find_videos
+from streamflow.sources.footage import Footage, FootageSource, make_sampler
 from streamflow.sources.manifest_labels import Classes
 from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation
 from streamflow.video.request import Stretch
@@ -60,12 +60,9 @@ class Visit(NamedTuple):
 
 
 @dataclass(eq=False)
-class Streams(Stage):
+class Streams(FootageSource):
     kind = "streams"
-    is_source = True
-    offers = ("classes", "videos")
 
-    footage: Footage
     slots: int
     start_frame: int
     random_start: bool
@@ -74,14 +71,6 @@ class Streams(Stage):
     seed: int
     shard: ShardOption
     name: str | None
-
-    @property
-    def classes(self) -> tuple[str, ...] | None:
-        return self.footage.classes
-
-    @property
-    def videos(self) -> Sequence[Entry]:
-        return self.footage.entries
 
     def compile(self, plan: Plan) -> None:
         shard = begin_epoch(plan, self.shard, self.seed)

@@ -1,4 +1,4 @@
-"""`batch` and `unbatch`."""
+"""`batch`: gather items, and have workers write into their rows where they can."""
 
 import math
 import time
@@ -17,7 +17,6 @@ from streamflow.engine.plan import Plan, Stage
 from streamflow.engine.steps import Operator
 from streamflow.engine.work import Task, Work
 from streamflow.errors import UsageError, check_count
-from streamflow.items import split_rows
 from streamflow.stages import collate as collation
 from streamflow.stages.decode_work import DecodeWork
 from streamflow.video.limits import MAX_CLIP_BYTES
@@ -49,11 +48,6 @@ def batch(
         raise UsageError("timeout_s gives batches that aren't full, which drop_last would lose")
     size = None if size is None else check_count("size", size)
     return Pipeline(Batching(size, layout, bool(drop_last), timeout_s, collate, name))
-
-
-def unbatch(*, name: str | None = None) -> Pipeline:
-    """Split batches into their items again: each clip with its own source, and its own row of every extra."""
-    return Pipeline(Unbatching(name))
 
 
 @dataclass(eq=False)
@@ -89,8 +83,8 @@ class Batching(Stage):
         plan.shape, plan.batched = None, True
 
     def _checked_size(self, plan: Plan) -> int:
-        if plan.item in ("request", "pictures") and self.collate is None:
-            raise plan.refuse("its input is not decoded yet: put decode() before it")
+        if self.collate is None:
+            plan.need_decoded()
         if plan.serving and (plan.batched or self.drop_last):
             raise plan.refuse("serve() answers every request, from one batch: it takes no drop_last or second batch()")
         if plan.ranks > 1 and self.timeout_s is not None:
@@ -237,47 +231,3 @@ class _FinishRows(Operator):
                 frames = frames.take(range(len(members)), axis) if axis else frames[: len(members)]
             envelope.carry(collation.batch_of(envelope.value, frames, self._layout))
         return chunk
-
-
-@dataclass(eq=False)
-class Unbatching(Stage):
-    kind = "unbatch"
-
-    name: str | None
-
-    def compile(self, plan: Plan) -> None:
-        if not plan.batched:
-            raise plan.refuse("it needs a batch() before it")
-        split_batches(plan, plan.counters)
-
-
-def split_batches(plan: Plan, stage: StageCounters | None) -> None:
-    item, shape, count, had_holes = plan.notes["before batch"]
-    plan.fill_holes()
-    plan.add(_Split(stage, plan.counters))
-    plan.item, plan.shape = (item, shape) if plan.item == "batch" else ("value", None)
-    plan.batched, plan.has_holes = False, had_holes
-    if plan.count is not None and count is not None:
-        batches, size = plan.count, plan.batch_size or 1
-        plan.count = lambda: min(count(), batches() * size)
-
-
-class _Split(Operator):
-    def __init__(self, stage: StageCounters | None, blamed: StageCounters) -> None:
-        super().__init__(stage)
-        self._blamed = blamed
-
-    def push(self, chunk: list[Envelope]) -> list[Envelope]:
-        passed = []
-        for envelope in chunk:
-            if envelope.kind is not VALUE or not (members := envelope.members):
-                passed.append(envelope)
-                continue
-            try:
-                rows = split_rows(envelope.value, len(members))
-            except Exception as error:
-                self._blamed.errors += 1
-                passed.append(envelope.fail(error, self._blamed.name))
-            else:
-                passed += [member.carry(row) for member, row in zip(members, rows, strict=True)]
-        return passed

@@ -1,7 +1,6 @@
-"""`decode` and `cache`."""
+"""`decode`."""
 
 import logging
-import os
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,10 +13,8 @@ from streamflow.engine.stats import StageStats, Stats
 from streamflow.errors import VideoError, check_choice, check_count
 from streamflow.stages.decode_work import DecodeWork, Spread
 from streamflow.system import usable_cores
-from streamflow.video.cache import FrameCache
 from streamflow.video.clip_reader import Look
 from streamflow.video.convert import COLORS
-from streamflow.video.geometry import Crop
 from streamflow.video.reader import BACKENDS
 from streamflow.video.reader_pool import ReaderPool
 
@@ -46,11 +43,6 @@ def decode(
     check_workers(workers, executor)
     budget = check_count("max_skips", max_skips, least=0)
     return Pipeline(Decode(color, workers, executor, budget if on_error == "skip" else None, backend, name))
-
-
-def cache(folder: str | os.PathLike[str], *, max_bytes: int = 20 * 2**30, name: str | None = None) -> Pipeline:
-    """Keep the frames that `decode` and the pixel stages before this one made, in at most `max_bytes` of `folder`."""
-    return Pipeline(Cache(FrameCache(folder, max_bytes), name))
 
 
 @dataclass(eq=False)
@@ -86,30 +78,6 @@ class Decode(Stage):
         plan.identify(color=self.color)
         plan.item, plan.shape = "clip", (frames, None, None, work.look.channels)
         plan.add(call)
-
-
-@dataclass(eq=False)
-class Cache(Stage):
-    kind = "cache"
-
-    store: FrameCache
-    name: str | None
-
-    def compile(self, plan: Plan) -> None:
-        call = plan.steps[-1]
-        if not isinstance(call, Call) or not isinstance(work := call.work, DecodeWork):
-            raise plan.refuse("only decode() and fixed pixel stages may come before it. Put your own stages after it")
-        if plan.notes.get("decodes pictures"):
-            raise plan.refuse("a live source never shows a frame twice, so there is nothing to cache")
-        if work.look.cache is not None:
-            raise plan.refuse("there is a cache before it already")
-        for stage in work.look.stages:
-            if stage.transform.random or (isinstance(stage.transform, Crop) and stage.transform.mode == "three"):
-                raise plan.refuse(f"{stage.name!r} differs from clip to clip, so it must come after the cache")
-        if work.look.keeps_original:
-            raise plan.refuse("it doesn't store the originals that keep_original=True asks for")
-        work.look.cache, work.look.cached_stages = self.store, len(work.look.stages)
-        work.look.cache_name = call.fuse(plan)
 
 
 class _SkipBudget:

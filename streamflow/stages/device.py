@@ -85,8 +85,7 @@ class ToDevice(Stage):
     name: str | None
 
     def compile(self, plan: Plan) -> None:
-        if plan.item in ("request", "pictures"):
-            raise plan.refuse("its input is not decoded yet: put decode() before it")
+        plan.need_decoded()
         plan.fill_holes()
         device = resolve_device(self.device)
         if device.type == "cpu":

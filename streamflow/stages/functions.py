@@ -17,7 +17,7 @@ from streamflow.engine.steps import Apply, Operator
 from streamflow.engine.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import Clip, blank_like
-from streamflow.stages.batch import split_batches
+from streamflow.stages.unbatch import split_batches
 
 Function = Callable[[Any], Any]
 

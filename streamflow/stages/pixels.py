@@ -9,7 +9,7 @@ from streamflow.engine.call import Call
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
 from streamflow.errors import UsageError, check_choice, check_count
-from streamflow.stages.decode import Cache
+from streamflow.stages.cache import Cache
 from streamflow.stages.decode_work import DecodeWork
 from streamflow.stages.pixel_work import PixelWork
 from streamflow.video.clip_reader import Look
@@ -84,8 +84,9 @@ class Pixels(Stage):
         self.views = 3 if isinstance(self.transform, Crop) and self.transform.mode == "three" else 1
 
     def compile(self, plan: Plan) -> None:
-        if plan.batched or plan.item in ("request", "pictures"):
-            raise plan.refuse("it works on clips, so it goes after decode() and before batch()")
+        plan.need_decoded()
+        if plan.batched:
+            raise plan.refuse("it works on clips, so it goes before batch()")
         if self.views > 1 and not plan.notes.pop("views", False):
             raise plan.refuse('mode="three" works once in a pipeline, and only on clips() of a dataset')
         transform, work = self.transform, self._join_or_start_call(plan)

@@ -55,8 +55,7 @@ def model(module: Callable[[Any], Any], *, key: str = "result", name: str | None
 
 
 def _add_call(plan: Plan, work: Work) -> None:
-    if plan.item in ("request", "pictures"):
-        raise plan.refuse("its input is not decoded yet: put decode() before it")
+    plan.need_decoded()
     call = Call(plan, work)
     call.jobs_per_worker = 2
     plan.add(call)

@@ -67,8 +67,7 @@ def _check_consecutive(plan: Plan) -> None:
             "live() drops frames before your own stages, which would leave gaps in a window. "
             'Put window() before those stages, or give live() when_full="block"'
         )
-    if plan.item in ("request", "pictures"):
-        raise plan.refuse("its input is not decoded yet: put decode() before it")
+    plan.need_decoded()
     if plan.unordered:
         raise plan.refuse(f"it needs clips in order, but {plan.unordered}")
     if plan.ranks > 1:
