@@ -43,8 +43,8 @@ def measure(pipeline: sf.Pipeline) -> Cost:
 
 
 def _clocks() -> tuple[float, float, float]:
-    machine = psutil.cpu_times()
-    return time.perf_counter(), time.process_time(), machine.user + machine.system
+    machine = psutil.cpu_times()  # Ray's workers run at a low priority, which counts as `nice`
+    return time.perf_counter(), time.process_time(), machine.user + machine.nice + machine.system
 
 
 @contextlib.contextmanager

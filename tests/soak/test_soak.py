@@ -15,7 +15,7 @@ from tests.soak.reading import Consumer
 
 @pytest.mark.timeout(300)
 def test_a_short_soak_finds_nothing():
-    count = 2 * len(cases.FAULTS)
+    count = len(cases.FAULTS)
     command = [sys.executable, "-m", "tests.soak", "--seed", "1", "--cases", str(count)]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

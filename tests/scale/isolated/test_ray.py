@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -250,6 +251,13 @@ def test_a_script_joins_the_running_cluster_and_may_exit_in_mid_epoch(cluster):
     assert (result.returncode, result.stdout) == (0, "0 -1 True\n"), result.stderr
     assert "Traceback" not in result.stderr
     wait_until(lambda: not actors())
+
+
+def test_the_example_runs(cluster, videos):
+    example = Path(sf.__file__).parents[1] / "examples/decode_on_ray.py"
+    result = subprocess.run([sys.executable, example, videos], capture_output=True, text=True, timeout=100)
+    assert result.returncode == 0, result.stderr
+    assert "(4, 16, 224, 224, 3)" in result.stdout
 
 
 def test_a_pipeline_survives_a_new_connection_between_epochs(cluster):
