@@ -44,8 +44,6 @@ class Route(NamedTuple):
 
 class Envelope:
     # Class-level defaults keep the constructor cheap for the items that need none of these.
-    kind = VALUE
-    nbytes = 0
     frames = 0
     seed: str | None = None
     lane: Lane | None = None
@@ -58,6 +56,8 @@ class Envelope:
 
     def __init__(self, value: Any, position: int, arrival: float) -> None:
         self.value = value
+        self.kind = VALUE
+        self.nbytes = 0
         self.start: Cursor = position  # resuming here makes this item again
         self.end: Cursor = position + 1  # resuming here makes the next one
         self.arrival = arrival  # on the `time.monotonic` clock

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import anyio
-import anyio.lowlevel
 
 T = TypeVar("T")
 
@@ -17,7 +16,7 @@ class Signal:
 
     def __init__(self) -> None:
         self._raised = False
-        self._event: anyio.Event | None = None
+        self._waiter: asyncio.Future[None] | None = None  # cheaper than an `anyio.Event`
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_thread = 0
 
@@ -36,20 +35,20 @@ class Signal:
         if self._loop is None:
             self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
         if self._raised:
-            await anyio.lowlevel.checkpoint()
+            await asyncio.sleep(0)
         else:
-            self._event = anyio.Event()
+            self._waiter = self._loop.create_future()
             timer = None if timeout_s is None else self._loop.call_later(timeout_s, self._wake)
             try:
-                await self._event.wait()
+                await self._waiter
             finally:
                 if timer is not None:
                     timer.cancel()
         self._raised = False
 
     def _wake(self) -> None:
-        if self._event is not None:
-            self._event.set()
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 class ThreadSignal:

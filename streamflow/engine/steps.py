@@ -11,6 +11,7 @@ from streamflow.engine.counters import StageCounters
 from streamflow.engine.envelope import VALUE, Envelope
 from streamflow.engine.queue import Queue
 from streamflow.engine.signals import Signal
+from streamflow.items import SCALARS
 
 
 class Head(ABC):
@@ -100,7 +101,9 @@ class Apply(Operator):
         for envelope in chunk:
             if envelope.kind is VALUE:
                 try:
-                    envelope.carry(function(envelope.value))
+                    value = envelope.value = function(envelope.value)
+                    if envelope.nbytes or type(value) not in SCALARS:
+                        envelope.carry(value)
                 except (Exception, SystemExit) as error:
                     self.stage.errors += 1
                     envelope.fail(error, self.stage.name)
