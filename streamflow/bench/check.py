@@ -16,7 +16,7 @@ _THUMBNAIL = 64
 _BLOCK = 16
 _NEIGHBOURS = 2
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
-_MOST_SHIFT = 0.75  # pixels by which a scaler may move the picture: nearest-neighbour ones move it by half
+_MOST_SHIFT = 2.0  # pixels by which a scaler may move an edge: nearest moves it by half, and fast_bilinear by over one
 _CLEARLY_CLOSER = 0.6
 # These are root mean squares between thumbnails, in levels of 255.
 _FURTHEST = 14.0  # a scaler that aliases, with the wrong colour matrix, stays under this

@@ -20,7 +20,7 @@ ul { padding-left: 20px } li, dd { overflow-wrap: anywhere } .notes { font-size:
 .headline { font-weight: 600; overflow-wrap: anywhere }
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 460px), 1fr)); gap: 8px 24px }
 .plots svg { width: 100%; height: auto }
-.scroll { overflow-x: auto } table { border-collapse: collapse; width: 100%; font-size: 13px }
+.scroll { overflow-x: auto } table { border-collapse: collapse; min-width: 60%; font-size: 13px }
 td, th { padding: 5px 10px; border-bottom: 1px solid #e4e7ec; text-align: right; font-variant-numeric: tabular-nums }
 td { white-space: nowrap } th { font-weight: 500 } .name { text-align: left } tbody tr:hover { background: #f5f6f8 }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: 6px 16px; font-size: 13px } dd { margin: 0 }

@@ -15,11 +15,10 @@ def verdict(results: Results) -> dict[str, list[str]]:
     for contest, rows in results.contests().items():
         best = best_rows(rows)
         racers = [row for row in best if row.races]
-        lines = [*_standing(best), *_opt_in(best), *_with_model(rows, racers)]
+        lines = [*_standing(rows, int(results.machine["cores"])), *_opt_in(best), *_with_model(rows, racers)]
         subjects = _subjects(racers)
         for place, subject in enumerate(subjects):
             lines += _against_each(subject, [row for row in racers if row not in subjects[:place]])
-        lines += _crowding(rows, int(results.machine["cores"]))
         if results.settings["device"] == "cpu" and any(row.loader == "dali" and row.counts for row in racers):
             lines.append(NO_GPU)
         sentences[contest] = lines
@@ -68,26 +67,28 @@ def _against_each(subject: Row, racers: list[Row]) -> list[str]:
     return [_comparison(subject, other, _name(other)) for other in others]
 
 
-def _standing(best: list[Row]) -> list[str]:
+def _standing(rows: list[Row], cores: int) -> list[str]:
+    best = best_rows(rows)
     racers = [row for row in best if row.races and row.counts]
     if not racers:
         return []
     lines = [f"The fastest is {_name(racers[0])}, at {racers[0].rate:,.0f} {racers[0].unit}/s"]
-    limit = limit_for(racers[0], best)
+    limit = limit_for(racers[0], rows)
     lines[0] += f", {racers[0].rate / limit.rate:.2f} of the limit." if limit else "."
+    lines[0] += _crowding(rows, cores)
     ours, peer = next((row for row in racers if row.ours and row.loader == "threads"), None), best_peer(best)
     if ours and peer and ours not in _subjects(racers):
         lines.append(_comparison(ours, peer, f"the best peer, {_name(peer)}"))
     return lines
 
 
-def _crowding(rows: list[Row], cores: int) -> list[str]:
+def _crowding(rows: list[Row], cores: int) -> str:
     """The limit keeps every core busy, so what it didn't get went to something else."""
     limits = [sample for row in rows if row.role == "limit" and row.counts for sample in row.samples]
     seconds = sum(sample.seconds for sample in limits)
     if seconds < 1 or (used := sum(sample.cpu_s for sample in limits) / seconds) >= _FAIR_SHARE * cores:
-        return []
-    return [f"Don't trust these figures: the limit got only {used:.1f} of {cores} cores, so the machine was busy."]
+        return ""
+    return f" Don't trust these figures: the limit got only {used:.1f} of {cores} cores, so the machine was busy."
 
 
 def _opt_in(best: list[Row]) -> list[str]:

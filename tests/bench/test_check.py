@@ -42,6 +42,14 @@ def test_there_is_room_for_another_scaler_and_none_for_the_next_frame(sample, sc
         assert frame_fault(SCALERS[scaler](picture), path, index + 1, reference) == f"frame {index}"
 
 
+def test_a_scaler_that_squeezes_the_picture_by_a_pixel_is_not_taken_for_the_next_frame(shared_videos):
+    path, reference = str(shared_videos / "real/cockatoo.mp4"), Reference({})
+    squeeze = np.array([[1 - 1.2 / 224, 0, -0.2], [0, 1, 0.45]])  # as FFmpeg 5's fast_bilinear does
+    small = cv2.resize(reference.video(path).read([210])[0], (224, 224))
+    squeezed = cv2.warpAffine(small, squeeze, (224, 224), borderMode=cv2.BORDER_REPLICATE)
+    assert frame_fault(squeezed, path, 210, reference) is None
+
+
 def test_swapped_channels_and_black_frames_are_wrong(sample):
     path, pictures, reference = sample
     assert frame_fault(pictures[3][..., ::-1], path, 3, reference)

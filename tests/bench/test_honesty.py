@@ -25,7 +25,7 @@ PREFETCHING = """
 BURSTS = """
     open(__file__ + ".group", "w").write(str(workload.group_size))
     for number, batch in enumerate(right(workload, 0)):
-        time.sleep(0.15 if number % workload.group_size == 0 else 0)
+        time.sleep(0.15 if number * workload.batch_size % workload.group_size == 0 else 0)
         yield batch
 """
 WRONG = {
@@ -93,20 +93,15 @@ def test_a_loader_slowed_by_a_known_factor_gets_that_factor(paced):
     assert re.search(r"steady runs at .* the speed of halved: meaningfully faster", paced.printed)
 
 
-def test_a_loader_that_delivers_a_group_at_once_is_timed_over_whole_groups(tmp_path, videos):
+def test_a_loader_that_delivers_in_bursts_is_timed_over_whole_groups_and_many_files(tmp_path, videos):
     file = write_loader(tmp_path, "bursts", BURSTS)
-    clips = ["--workload", "clips", "--clips-per-video", 4, "--batch-size", 1, "--seconds", 0.2]
-    (sample,) = bench(tmp_path, file, "--no-baselines", "--videos", videos, *SMALL, *clips).row("bursts").samples
-    group = int((tmp_path / "bursts.py.group").read_text())
-    assert group > 4
-    assert sample.batches % group == sample.delivered_batches % group == 0
-
-
-def test_a_loader_that_delivers_whole_files_is_timed_over_many_of_them(tmp_path, videos):
-    file = write_loader(tmp_path, "steady", "return right(workload, 0.05)")
-    flags = ["--workload", "sequences", "--workers", 1, "--seconds", 0.2, "--batch-size", 4]
-    (sample,) = bench(tmp_path, file, "--no-baselines", "--videos", videos, *SMALL, *flags).row("steady").samples
-    assert sample.units >= 10 * 64 or sample.seconds >= 4 * 0.2
+    flags = ["--workload", "sequences,clips", "--clips-per-video", 4, "--batch-size", 2, "--seconds", 0.2]
+    run = bench(tmp_path, file, "--no-baselines", "--videos", videos, *SMALL, *flags)
+    (in_order,), (at_random,) = (run.row("bursts", workload).samples for workload in ("sequences", "clips"))
+    assert in_order.seconds >= 4 * 0.2  # ten files would take longer still
+    period = int((tmp_path / "bursts.py.group").read_text()) // 2
+    assert period > 2
+    assert at_random.batches % period == at_random.delivered_batches % period == 0
 
 
 def test_prefetched_batches_do_not_count(paced):

@@ -106,7 +106,7 @@ def test_compare_says_when_the_machine_differs():
 
 def test_the_verdict_warns_when_the_limit_did_not_get_the_cores():
     rows = row_of("threads", STEADY), row_of("limit", STEADY, role="limit")
-    assert "the limit got only 1.5 of 2 cores" in verdict(results_of(*rows))["streams"][-1]
+    assert "the limit got only 1.5 of 2 cores" in verdict(results_of(*rows))["streams"][0]
     for sample in rows[1].samples:
         sample.cpu_s = 1.95
     assert "busy" not in " ".join(verdict(results_of(*rows))["streams"])
