@@ -118,8 +118,11 @@ def advise(stage: StageStats, stats: Stats) -> str | None:
             're-encode with `streamflow prepare`, or use sampling="keyframe".'
         )
     elif not steps or diagnosis.cores_are_full(stats):
+        more_cores = (
+            "add nodes to the cluster" if head.executor == "ray" else 'move it to more cores with executor="ray"'
+        )
         steps = [
             "More workers will not help, so make decoding cheaper: shrink the videos with `streamflow prepare`, "
-            'add cache(), or move it to more cores with executor="ray".'
+            f"add cache(), or {more_cores}."
         ]
     return " ".join(steps)
