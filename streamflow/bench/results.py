@@ -130,7 +130,7 @@ def load_results(path: Path) -> Results:
         if stored.pop("format") != FORMAT:
             raise KeyError("format")
         if (version := stored.pop("version")) != VERSION:
-            raise UsageError(f"{path}: these results are in format {version}, and this streamflow reads {VERSION}")
+            raise UsageError(f"{path}: these results are in format {version!r}, and this streamflow reads {VERSION}")
         rows = [Row(**{**row, "samples": [Sample(**one) for one in row["samples"]]}) for row in stored.pop("rows")]
         results = Results(**stored, rows=rows)
         if not _is_whole(results):
@@ -147,7 +147,8 @@ def load_results(path: Path) -> Results:
 def _is_whole(results: Results) -> bool:
     return (
         {"CPU", "cores", "GPU"} <= results.machine.keys()
-        and {"seconds", "warmup", "repeats", "model", "device"} <= results.settings.keys()
+        and {"model", "device"} <= results.settings.keys()
+        and all(results.settings[name] >= 0 for name in ("seconds", "warmup", "repeats"))
         and all(sample.rate > 0 and sample.waits_s for row in results.rows for sample in row.samples)
     )
 
