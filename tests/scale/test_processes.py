@@ -43,9 +43,10 @@ def test_a_worker_that_cannot_start_costs_no_file(python, cause, videos, monkeyp
 
 
 def test_ctrl_c_while_workers_are_being_stopped_leaves_none(monkeypatch):
+    others = set(psutil.Process().children())
     pipeline = sf.source(range(20)) | sf.map(abs, 2, "process")
     list(pipeline)
-    workers, wait = psutil.Process().children(), subprocess.Popen.wait
+    workers, wait = set(psutil.Process().children()) - others, subprocess.Popen.wait
 
     def interrupted_wait(*_):
         monkeypatch.setattr(subprocess.Popen, "wait", wait)

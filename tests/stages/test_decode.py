@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import resource
@@ -125,6 +126,7 @@ def test_a_skipped_file_keeps_its_row_and_is_listed_and_counted(videos, broken, 
     assert len(caplog.records) == 2
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from asyncio's half-made loop
 def test_running_out_of_descriptors_is_not_blamed_on_a_file(videos):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
 
@@ -139,6 +141,7 @@ def test_running_out_of_descriptors_is_not_blamed_on_a_file(videos):
                 list(pipeline)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    gc.collect()
     assert not pipeline.stats().skipped
 
 
