@@ -1,5 +1,6 @@
 """The errors and warnings that streamflow raises."""
 
+import math
 import numbers
 import re
 from typing import Any
@@ -56,6 +57,12 @@ def check_count(name: str, value: Any, *, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}")
     return int(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise UsageError(f"{name} must be a number above 0, not {value!r}")
+    return float(value)
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -74,9 +74,10 @@ class Batch:
 
     def clips(self) -> Iterator[Clip]:
         """Yield each row as a `Clip` that shares the batch's memory."""
-        axes = [self.layout.index(axis) for axis in "BTHWC"]
-        frames = permute(self.frames, axes)
-        extras = {key: permute(value, axes) if key in self.pathways else value for key, value in self.extras.items()}
+        frames = arrange(self.frames, self.layout)
+        extras = {
+            key: arrange(value, self.layout) if key in self.pathways else value for key, value in self.extras.items()
+        }
         rows = split_rows((self.labels, extras), len(self))
         for row, (path, (label, own_extras)) in enumerate(zip(self.paths, rows, strict=True)):
             arrays = frames[row], self.times[row], self.indices[row], self.valid[row]
@@ -96,7 +97,9 @@ def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or hasattr(type(value), "new_zeros")
 
 
-def permute(array: Array, axes: list[int]) -> Array:
+def arrange(array: Array, layout: str, wanted: str = "BTHWC") -> Array:
+    """Return a view of `array`, which is in `layout`, with its axes in the `wanted` order."""
+    axes = [layout.index(axis) for axis in wanted]
     return array.transpose(axes) if isinstance(array, np.ndarray) else array.permute(axes)
 
 

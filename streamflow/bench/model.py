@@ -13,6 +13,7 @@ from torch import nn
 from streamflow.bench.loaders import import_place
 from streamflow.bench.throughput import ModelThroughput
 from streamflow.bench.workload import Workload
+from streamflow.items import arrange
 
 
 def small_video_net(workload: Workload) -> nn.Module:
@@ -58,7 +59,8 @@ class Trainer:
             torch.cuda.current_stream(self.workload.device).synchronize()  # or the step would be counted as waiting
 
     def _as_input(self, frames: Any) -> torch.Tensor:
-        return torch.as_tensor(frames).permute([self.workload.layout.index(axis) for axis in "BCTHW"]).float().div_(255)
+        clips: torch.Tensor = arrange(torch.as_tensor(frames), self.workload.layout, "BCTHW")
+        return clips.float().div_(255)
 
     def inference_rate(self, seconds: float) -> float:
         """Return the batches a second of the module's forward pass, or 0 for a step function."""

@@ -2,6 +2,7 @@
 
 import enum
 import reprlib
+import time
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -83,6 +84,12 @@ class Envelope:
         error.add_note(f"In stage {stage!r}, at item {position}: {doing or _describe(self.value)}")
         self.kind, self.value, self.nbytes, self.frames = ERROR, error, 0, 0
         return self
+
+
+def hole(position: int, value: Any = None) -> Envelope:
+    envelope = Envelope(value, position, time.monotonic())
+    envelope.kind = HOLE
+    return envelope
 
 
 def measure(value: Any, depth: int = 4) -> tuple[int, int]:

@@ -166,7 +166,7 @@ class _Epoch:
                 position += 1
                 yield envelope
         for padded in range(position, size):
-            yield self._footage.padding(padded, time.monotonic())
+            yield self._footage.padding(padded)
 
     def _count(self, length: int) -> int:
         """Return the items that a video gives. One that can't be read gives one clip, which fails in `decode`."""
@@ -224,7 +224,7 @@ class _Epoch:
         run = span.first
         for number in range(count):
             frame = int(self._sampler.in_order(span, number * self._source.step, length)[0])
-            repeated = frame - int(index.keyframes[index.keyframes.searchsorted(frame, "right") - 1])
+            repeated = frame - index.keyframe_for(frame)
             if frame - run >= max(_RUN_FRAMES[0], repeated * _FRAMES_PER_REPEATED_FRAME):
                 run = frame
             runs.append(run)

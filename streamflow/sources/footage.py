@@ -1,8 +1,6 @@
 """What `clips` and `streams` share: a dataset, how it is sampled, and the length of each video."""
 
 import contextlib
-import math
-import numbers
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from streamflow.engine.envelope import HOLE, Envelope
+from streamflow.engine.envelope import HOLE, Envelope, hole
 from streamflow.engine.plan import Plan, Stage
-from streamflow.errors import UsageError, VideoError, check_count
+from streamflow.errors import UsageError, VideoError, check_count, check_positive
 from streamflow.sources.catalog import Catalog, Entry
 from streamflow.sources.sharding import stand_ins
 from streamflow.system import usable_cores
@@ -31,12 +29,10 @@ _SLOW_INDEXING = (
 
 
 def make_sampler(frames: int, stride: int, fps: float | None, **options: Any) -> Sampler:
-    if fps is not None and (isinstance(fps, bool) or not isinstance(fps, numbers.Real) or not 0 < fps < math.inf):
-        raise UsageError(f"fps must be a number above 0, not {fps!r}")
+    fps = None if fps is None else check_positive("fps", fps)
     if fps is not None and stride != 1:
         raise UsageError("give stride or fps, not both")
-    counts = {"frames": check_count("frames", frames), "stride": check_count("stride", stride)}
-    return replace(Sampler(1, fps=None if fps is None else float(fps), **options), **counts)  # type: ignore[arg-type]
+    return Sampler(check_count("frames", frames), stride=check_count("stride", stride), fps=fps, **options)
 
 
 class Footage:
@@ -60,10 +56,8 @@ class Footage:
         entry = self.entries[video_id]
         return ClipRequest(entry.path, self.sampler, self._segment(video_id), video_id, entry.label, **details)
 
-    def padding(self, position: int, now: float) -> Envelope:
-        envelope = Envelope(ClipRequest("", self.sampler, label=self.entries[0].label, first=False), position, now)
-        envelope.kind = HOLE
-        return envelope
+    def padding(self, position: int) -> Envelope:
+        return hole(position, ClipRequest("", self.sampler, label=self.entries[0].label, first=False))
 
     def with_stand_in(
         self, plan: Plan, envelopes: Iterator[Envelope | None], view: int | None = None

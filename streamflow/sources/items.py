@@ -12,7 +12,7 @@ import numpy as np
 from streamflow.engine.call import Call, Executor, Workers, check_workers
 from streamflow.engine.counters import StageCounters
 from streamflow.engine.diagnosis import NEXT_STEPS, Cause, cores_are_full, holds_the_gil
-from streamflow.engine.envelope import HOLE, VALUE, Envelope
+from streamflow.engine.envelope import VALUE, Envelope, hole
 from streamflow.engine.feeds import AsyncFeed, MemoryFeed, ThreadFeed
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
@@ -119,7 +119,7 @@ class Source(Stage):
         position, ranks_served = divmod(seen, shard.world)
         if 0 < ranks_served <= shard.rank and position >= start:
             yield from stand_ins(plan, lambda: passed_over)
-            yield _hole(position)
+            yield hole(position)
 
 
 def _advise_on_dataset(stage: StageStats, stats: Stats) -> str:
@@ -133,12 +133,6 @@ def _length(items: Any) -> int | None:
         return len(items)
     except TypeError:
         return None
-
-
-def _hole(position: int) -> Envelope:
-    envelope = Envelope(None, position, time.monotonic())
-    envelope.kind = HOLE
-    return envelope
 
 
 class _Indices:
@@ -176,7 +170,7 @@ class _Indices:
 
     def _padding(self, first_item: Callable[[], Any]) -> list[Envelope]:
         start, self._position = self._position, self._shard.size(len(self._items))
-        holes = [_hole(position) for position in range(start, self._position)]
+        holes = [hole(position) for position in range(start, self._position)]
         return stand_ins(self._plan, first_item) + holes if holes and start == self._plan.start else holes
 
 

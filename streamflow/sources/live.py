@@ -1,8 +1,6 @@
 """`live`: cameras, network streams, and files that play in real time."""
 
 import itertools
-import math
-import numbers
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
@@ -11,7 +9,7 @@ from typing import Any, Literal, get_args
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
 from streamflow.engine.stats import StageStats, Stats
-from streamflow.errors import UsageError, check_choice, check_count
+from streamflow.errors import UsageError, check_choice, check_count, check_positive
 from streamflow.sources.live_camera import Camera, CameraStatus, ReadingSettings
 from streamflow.sources.live_feed import LiveFeed, note_delivery
 from streamflow.video.live_address import Location, parse_address, public_name
@@ -46,13 +44,13 @@ def live(
     if when_full == "latest" and buffer is not None:
         raise UsageError('when_full="latest" keeps one frame of each camera: buffer is for "drop_oldest" and "block"')
     stream = StreamSettings(
-        _above_zero("connect_timeout_s", connect_timeout_s),
-        _above_zero("read_timeout_s", read_timeout_s),
+        check_positive("connect_timeout_s", connect_timeout_s),
+        check_positive("read_timeout_s", read_timeout_s),
         check_count("threads", threads),
         {str(key): str(value) for key, value in (options or {}).items()},
     )
-    fps = None if fps is None else _above_zero("fps", fps)
-    settings = ReadingSettings(stream, fps, bool(loop), _above_zero("max_backoff_s", max_backoff_s))
+    fps = None if fps is None else check_positive("fps", fps)
+    settings = ReadingSettings(stream, fps, bool(loop), check_positive("max_backoff_s", max_backoff_s))
     capacity = 1 if when_full == "latest" else check_count("buffer", _BUFFER if buffer is None else buffer)
     source = Live(settings, capacity, when_full != "block", name)
     if isinstance(cameras, Mapping):
@@ -141,9 +139,3 @@ def _advise(stage: StageStats, stats: Stats) -> str | None:
 def _as_list(cameras: Any) -> list[Any]:
     several = isinstance(cameras, Iterable) and not isinstance(cameras, str | bytes)
     return list(cameras) if several else [cameras]
-
-
-def _above_zero(name: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < value < math.inf:
-        raise UsageError(f"{name} must be a number above 0, not {value!r}")
-    return float(value)

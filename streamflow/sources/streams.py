@@ -127,7 +127,7 @@ class Streams(FootageSource):
                 if slot in current and step < current[slot][0].first_step + current[slot][0].steps:
                     yield self._envelope(*current[slot], step, position, seed)
                 else:
-                    yield self.footage.padding(position, time.monotonic())
+                    yield self.footage.padding(position)
 
     def _envelope(self, visit: Visit, lane: Lane, step: int, position: int, seed: str) -> Envelope:
         number, sampler = step - visit.first_step, self.footage.sampler

@@ -17,6 +17,7 @@ from streamflow.engine.plan import Plan, Stage
 from streamflow.engine.steps import Operator
 from streamflow.engine.work import Task, Work
 from streamflow.errors import UsageError, check_count
+from streamflow.items import arrange
 from streamflow.stages import collate as collation
 from streamflow.stages.decode_work import DecodeWork
 from streamflow.video.limits import MAX_CLIP_BYTES
@@ -206,7 +207,7 @@ class _Rows:
     def reserve(self) -> _Row:
         if not self._free:
             frames = self._allocate()
-            self._free = [_Row(frames, row) for row in collation.by_rows(frames, self._layout)[::-1]]
+            self._free = [_Row(frames, row) for row in arrange(frames, self._layout)[::-1]]
         return self._free.pop()
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from streamflow.errors import UsageError
-from streamflow.items import IGNORED_LABEL, ORIGINAL, Array, Batch, Clip, as_tensor, is_array, rebuild_tuple
+from streamflow.items import IGNORED_LABEL, ORIGINAL, Array, Batch, Clip, arrange, as_tensor, is_array, rebuild_tuple
 from streamflow.video.planes import copy_pixels
 
 ROW_MAJOR = "BTHWC"
@@ -20,11 +20,6 @@ _NUMBERS = frozenset({int, float, bool})
 def laid_out(size: int, clip_shape: Sequence[Any], layout: str) -> tuple[int, ...]:
     sizes = dict(zip(ROW_MAJOR, (size, *clip_shape), strict=True))
     return tuple(sizes[axis] for axis in layout)
-
-
-def by_rows(frames: NDArray[Any], layout: str) -> NDArray[Any]:
-    """Return a view of `frames` as [B, T, H, W, C]."""
-    return frames.transpose([layout.index(axis) for axis in ROW_MAJOR])
 
 
 def collate(items: list[Any], layout: str, allocate: Allocate) -> Any:
@@ -96,10 +91,10 @@ def _stack_frames(arrays: list[Array], layout: str, allocate: Allocate, clips: S
     if first.ndim != 4:
         raise UsageError(f"a clip's frames must be [T, H, W, C], not {list(first.shape)}")
     if not all(isinstance(array, np.ndarray) for array in arrays):
-        return _stack_arrays(arrays, clips).permute([ROW_MAJOR.index(axis) for axis in layout]).contiguous()
+        return arrange(_stack_arrays(arrays, clips), ROW_MAJOR, layout).contiguous()
     _check_alike(arrays, clips)
     frames = allocate(laid_out(len(arrays), first.shape, layout), np.result_type(*{array.dtype for array in arrays}))
-    for array, row in zip(arrays, by_rows(frames, layout), strict=True):
+    for array, row in zip(arrays, arrange(frames, layout), strict=True):
         for frame, out in zip(array, row, strict=True):
             copy_pixels(frame, out)
     return frames

@@ -9,7 +9,7 @@ from streamflow.engine.call import Call
 from streamflow.engine.plan import Plan, Stage
 from streamflow.engine.work import Task, Work
 from streamflow.errors import UsageError
-from streamflow.items import Array, Batch, as_tensor, is_array, permute
+from streamflow.items import Array, Batch, arrange, as_tensor, is_array
 from streamflow.stages.collate import ROW_MAJOR
 from streamflow.stages.dali_slicing import exact_frame_steps
 from streamflow.stages.device import SideStream, resolve_device
@@ -66,7 +66,7 @@ class _RunGraph(Work):
     def run(self, task: Task) -> Any:
         item = task.value
         if isinstance(item, Batch):
-            frames = _arrange(item.frames, item.layout, ROW_MAJOR)
+            frames = arrange(item.frames, item.layout, ROW_MAJOR)
             # The videos make the seed differ from rank to rank.
             return _merge(item, self._compute(frames, f"{task.seed}/{item.video_ids.tolist()}"), self._lay_out)
         if not is_array(item) or not item.ndim:
@@ -118,7 +118,7 @@ class _RunGraph(Work):
 
     def _lay_out(self, output: _Output, layout: str) -> Any:
         with self._stream.on(output.data.device):
-            return _arrange(output.data, output.layout or ROW_MAJOR, layout).contiguous()
+            return arrange(output.data, output.layout or ROW_MAJOR, layout).contiguous()
 
 
 def _name_nodes(returned: Any, names: tuple[str | None, ...] | None) -> dict[str, Any]:
@@ -155,10 +155,6 @@ def _to_torch(samples: Any, source: Any) -> _Output:
     return _Output(data, layout if sorted(layout) == sorted(ROW_MAJOR) else None)
 
 
-def _arrange(frames: Array, layout: str, wanted: str) -> Array:
-    return permute(frames, [layout.index(axis) for axis in wanted])
-
-
 def _merge(batch: Batch, outputs: dict[str, _Output], lay_out: Callable[[_Output, str], Any]) -> Batch:
     """Return `batch` with the outputs in it. A layout that `batch()` was given holds; otherwise the graph's does."""
     frames, layout = batch.frames, batch.layout
@@ -166,7 +162,7 @@ def _merge(batch: Batch, outputs: dict[str, _Output], lay_out: Callable[[_Output
         _check_frames(main, batch.valid.shape[1])
         layout = (main.layout or layout) if layout == ROW_MAJOR else layout
         frames = lay_out(main, layout)
-    kept = {key: _arrange(batch.extras[key], batch.layout, layout) for key in batch.pathways if key not in outputs}
+    kept = {key: arrange(batch.extras[key], batch.layout, layout) for key in batch.pathways if key not in outputs}
     made = {key: lay_out(output, layout) for key, output in outputs.items() if output.layout}
     extras = batch.extras | {key: output.data for key, output in outputs.items()} | kept | made
     return batch.replace(frames=frames, extras=extras, layout=layout, pathways=(*kept, *made))

@@ -168,5 +168,5 @@ def _around(index: VideoIndex, span: range, numbers: list[int]) -> range:
     """Return the frames to cache on a miss: a clip saves no decoding until all of its frames hit."""
     if len(span) <= _CACHED_WHOLE_UP_TO:
         return span
-    key = int(index.keyframes[index.keyframes.searchsorted(numbers[0], "right") - 1])
+    key = index.keyframe_for(numbers[0])
     return range(max(span.start, key, numbers[0] - _CACHED_WHOLE_UP_TO), numbers[-1] + 1)

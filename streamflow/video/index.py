@@ -87,6 +87,10 @@ class VideoIndex:
     def __len__(self) -> int:
         return len(self.times)
 
+    def keyframe_for(self, number: int) -> int:
+        """Return the last keyframe at or before this frame."""
+        return int(self.keyframes[self.keyframes.searchsorted(number, "right") - 1])
+
     def arrays(self) -> list[NDArray[np.generic]]:
         values = (getattr(part, each.name) for part in (self, self.packets) for each in fields(part))
         return [value for value in values if isinstance(value, np.ndarray)]

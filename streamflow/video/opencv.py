@@ -54,11 +54,10 @@ class OpenCVFrames:
         self._may_seek = steady and index.from_timestamps and index.decoder.stateless and len(index.keyframes) > 1
 
     def frames(self, wanted: Sequence[int], final: bool) -> Iterator[av.VideoFrame]:
-        keyframes = self._index.keyframes
         for number in wanted:
             if self._capture is None:
                 self._open()
-            key = keyframes[keyframes.searchsorted(max(number - _SEEK_RUN_UP, 0), "right") - 1]
+            key = self._index.keyframe_for(max(number - _SEEK_RUN_UP, 0))
             behind = number < self.position - 1
             if self._may_seek and key and (behind or key > self.position):
                 self._seek(number)
