@@ -14,6 +14,9 @@ from streamflow.video.storage import Storage
 
 Packet: TypeAlias = "av.Packet[Any]"
 
+# PyAV 18 refuses a title that isn't UTF-8 unless told otherwise. PyAV 19 takes it, and has no such argument.
+ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+
 # FFmpeg gets its bytes from us. With no protocol allowed, a playlist can open neither the network nor another file.
 _OPTIONS = {"protocol_whitelist": "none", "max_pixels": str(MAX_FRAME_PIXELS)}
 _NO_PROBING = {"probesize": "32", "skip_frame": "all"}
@@ -65,7 +68,7 @@ class Demuxer:
         self.damage: str | None = None  # why the packets ended early
         options = _OPTIONS if probe else _OPTIONS | _NO_PROBING
         try:
-            self.container = av.open(self._file, "r", options=options, metadata_errors="replace")
+            self.container = av.open(self._file, "r", options=options, **ANY_METADATA)
         except (av.FFmpegError, ValueError) as error:
             self._raise_failure()
             raise VideoError(storage.name, _why_unreadable(storage, error)) from None

@@ -13,7 +13,7 @@ from av.container import InputContainer
 from av.stream import Discard
 
 from streamflow.errors import VideoError
-from streamflow.video.container import Demuxer, Packet
+from streamflow.video.container import ANY_METADATA, Demuxer, Packet
 from streamflow.video.decoding import decode_packet
 from streamflow.video.limits import MAX_FRAME_PIXELS
 from streamflow.video.live_address import Address
@@ -149,7 +149,7 @@ def _connect(address: Address, settings: StreamSettings) -> InputContainer:
             format=None if network else "v4l2",
             options={**(_network_options() if network else {}), **settings.options},
             timeout=(settings.connect_timeout_s, settings.read_timeout_s),
-            metadata_errors="replace",
+            **ANY_METADATA,
         )
     except av.ExitError:
         cause = f"no answer within {settings.connect_timeout_s:g} s."

@@ -75,6 +75,18 @@ def test_file_names_are_just_names(name, path, tmp_path, monkeypatch):
         assert frame_numbers(video.read([13])) == [13]
 
 
+def test_a_title_that_is_not_utf_8_is_no_obstacle(path, tmp_path):
+    with av.open(path) as source, av.open(tmp_path / "a.mkv", "w") as container:
+        stream = container.add_stream_from_template(source.streams.video[0])
+        container.metadata["title"] = stream.metadata["title"] = "caf#e#"
+        for packet in source.demux():
+            if packet.size:
+                packet.stream = stream
+                container.mux(packet)
+    with Video((tmp_path / "a.mkv").read_bytes().replace(b"#e#", b"\xe9\xff\xfe")) as video:
+        assert frame_numbers(video.read([13])) == [13]
+
+
 def test_cover_art_and_sound_are_passed_over(path, tmp_path):
     with av.open(path) as source, av.open(tmp_path / "a.mp4", "w") as container:
         cover = container.add_stream("png", width=32, height=32, pix_fmt="rgb24")
