@@ -17,7 +17,7 @@ from streamflow.bench.race import log
 from streamflow.bench.results import Row
 from streamflow.bench.runner import Reading
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.table import align
+from streamflow.engine.stats.table import align
 from streamflow.monitor.exporter import LOOPBACK, serve_metrics
 from streamflow.monitor.metrics import family
 from streamflow.monitor.recent import as_label

@@ -1,8 +1,8 @@
 """A plan as text."""
 
-from streamflow.engine.call import Call
 from streamflow.engine.plan import Plan
-from streamflow.engine.segment import Segment, cut_into_segments
+from streamflow.engine.runtime.call import Call
+from streamflow.engine.runtime.segment import Segment, cut_into_segments
 
 
 class Explanation(str):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from streamflow.engine.envelope import HOLE, VALUE, Envelope
-from streamflow.engine.steps import Operator
+from streamflow.engine.runtime.steps import Operator
 from streamflow.items import Batch, Clip, blank_like
 
 

@@ -6,13 +6,14 @@ from contextlib import AbstractAsyncContextManager
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
-from streamflow.engine import reading, serving
-from streamflow.engine.counters import Ledger
+from streamflow.engine import serving
 from streamflow.engine.explain import explain
 from streamflow.engine.plan import Settings, Stage
 from streamflow.engine.progress import Progress
+from streamflow.engine.runtime import reading
 from streamflow.engine.session import Session
-from streamflow.engine.stats import Stats
+from streamflow.engine.stats.counters import Ledger
+from streamflow.engine.stats.snapshot import Stats
 from streamflow.errors import UsageError, check_count
 
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from streamflow.engine.buffers import Buffers
-from streamflow.engine.counters import Ledger, StageCounters
-from streamflow.engine.diagnosis import CONSUMER
 from streamflow.engine.envelope import Cursor, Envelope
 from streamflow.engine.holes import FillHoles
-from streamflow.engine.queue import Queue
 from streamflow.engine.resources import Resources
-from streamflow.engine.steps import Head, Operator
+from streamflow.engine.runtime.buffers import Buffers
+from streamflow.engine.runtime.queue import Queue
+from streamflow.engine.runtime.steps import Head, Operator
+from streamflow.engine.stats.counters import Ledger, StageCounters
+from streamflow.engine.stats.diagnosis import CONSUMER
 from streamflow.errors import UsageError
 from streamflow.system import usable_cores
 

@@ -12,11 +12,11 @@ import anyio.abc
 
 from streamflow.engine.envelope import ERROR, HOLE, Envelope
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.reading import running
-from streamflow.engine.run import Run
+from streamflow.engine.runtime.reading import running
+from streamflow.engine.runtime.run import Run
+from streamflow.engine.runtime.signals import Signal
+from streamflow.engine.runtime.steps import Head
 from streamflow.engine.session import Session
-from streamflow.engine.signals import Signal
-from streamflow.engine.steps import Head
 from streamflow.errors import OverloadedError, StreamflowError, UsageError
 from streamflow.items import split_rows
 

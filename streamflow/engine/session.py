@@ -3,12 +3,12 @@
 import weakref
 from collections.abc import Sequence
 
-from streamflow.engine import guard
-from streamflow.engine.counters import Ledger
 from streamflow.engine.plan import Plan, Settings, Stage
 from streamflow.engine.progress import Progress
 from streamflow.engine.resources import Resources
-from streamflow.engine.run import Run
+from streamflow.engine.runtime.run import Run
+from streamflow.engine.stats.counters import Ledger
+from streamflow.engine.workers.process import guard
 from streamflow.errors import StreamflowError, UsageError
 
 

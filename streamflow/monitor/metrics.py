@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from streamflow.engine import diagnosis
-from streamflow.engine.stats import LATENCY_BOUNDS_S, Latency
+from streamflow.engine.stats import diagnosis
+from streamflow.engine.stats.snapshot import LATENCY_BOUNDS_S, Latency
 from streamflow.errors import redact
 from streamflow.monitor.recent import Reading, Watcher, as_label
 

@@ -8,9 +8,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from streamflow.engine.counters import Ledger, published_ledgers
 from streamflow.engine.pipeline import Pipeline, ledger_of
-from streamflow.engine.stats import Stats
+from streamflow.engine.stats.counters import Ledger, published_ledgers
+from streamflow.engine.stats.snapshot import Stats
 from streamflow.errors import UsageError, redact
 
 _WINDOW_S = 5.0

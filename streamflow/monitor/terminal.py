@@ -3,7 +3,7 @@
 import shutil
 from typing import TextIO
 
-from streamflow.engine.table import printable
+from streamflow.engine.stats.table import printable
 
 
 class Screen:

@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
 from streamflow.engine.envelope import Envelope, Route
-from streamflow.engine.feeds import MemoryFeed, ThreadFeed
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.steps import Apply
+from streamflow.engine.runtime.feeds import MemoryFeed, ThreadFeed
+from streamflow.engine.runtime.steps import Apply
 from streamflow.errors import UsageError, check_choice, check_count
 from streamflow.sources.catalog import find_videos
 from streamflow.sources.footage import FEW_CLIPS, Footage, FootageSource, make_sampler

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from streamflow.engine.call import Call, Executor, Workers, check_workers
-from streamflow.engine.counters import StageCounters
-from streamflow.engine.diagnosis import NEXT_STEPS, Cause, cores_are_full, holds_the_gil
 from streamflow.engine.envelope import VALUE, Envelope, hole
-from streamflow.engine.feeds import AsyncFeed, MemoryFeed, ThreadFeed
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.pool import Job
-from streamflow.engine.stats import StageStats, Stats
-from streamflow.engine.work import Task, Work
+from streamflow.engine.runtime.call import Call, Executor, Workers, check_workers
+from streamflow.engine.runtime.feeds import AsyncFeed, MemoryFeed, ThreadFeed
+from streamflow.engine.stats.counters import StageCounters
+from streamflow.engine.stats.diagnosis import NEXT_STEPS, Cause, cores_are_full, holds_the_gil
+from streamflow.engine.stats.snapshot import StageStats, Stats
+from streamflow.engine.workers.pool import Job
+from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
 from streamflow.items import SCALARS
 from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation, stand_ins

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.stats import StageStats, Stats
+from streamflow.engine.stats.snapshot import StageStats, Stats
 from streamflow.errors import UsageError, check_choice, check_count, check_positive
 from streamflow.sources.live_camera import Camera, CameraStatus, ReadingSettings
 from streamflow.sources.live_feed import LiveFeed, note_delivery

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import anyio.abc
 
-from streamflow.engine.counters import StageCounters
 from streamflow.engine.envelope import ROUND, Envelope
 from streamflow.engine.plan import Plan
-from streamflow.engine.signals import Signal
-from streamflow.engine.steps import Head
+from streamflow.engine.runtime.signals import Signal
+from streamflow.engine.runtime.steps import Head
+from streamflow.engine.stats.counters import StageCounters
 from streamflow.errors import VideoError
 from streamflow.sources.live_camera import Camera, CameraLane, CameraReader, ReadingSettings
 from streamflow.video.live_stream import LiveFrame

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from streamflow.engine.envelope import Envelope, Lane, Route
-from streamflow.engine.feeds import ThreadFeed
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan
+from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.errors import check_count
 from streamflow.sources.catalog import find_videos
 from streamflow.sources.footage import Footage, FootageSource, make_sampler

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamflow.engine.call import Call
-from streamflow.engine.counters import StageCounters
 from streamflow.engine.envelope import HOLE, ROUND, VALUE, Envelope
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.steps import Operator
-from streamflow.engine.work import Task, Work
+from streamflow.engine.runtime.call import Call
+from streamflow.engine.runtime.steps import Operator
+from streamflow.engine.stats.counters import StageCounters
+from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
 from streamflow.items import arrange
 from streamflow.stages import collate as collation

@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass
 
-from streamflow.engine.call import Call
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
+from streamflow.engine.runtime.call import Call
 from streamflow.stages.decode_work import DecodeWork
 from streamflow.video.cache import FrameCache
 from streamflow.video.geometry import Crop

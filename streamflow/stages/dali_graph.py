@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from streamflow.engine.call import Call
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.work import Task, Work
+from streamflow.engine.runtime.call import Call
+from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import Array, Batch, arrange, as_tensor, is_array
 from streamflow.stages.collate import ROW_MAJOR

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from streamflow.engine.envelope import Envelope
-from streamflow.engine.feeds import ThreadFeed
 from streamflow.engine.plan import Plan, Stage
+from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.errors import UsageError
 from streamflow.stages.device import SideStream
 

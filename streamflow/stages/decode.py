@@ -4,12 +4,12 @@ import logging
 from dataclasses import dataclass
 from typing import Literal
 
-from streamflow.engine import diagnosis
-from streamflow.engine.call import Call, Executor, Workers, check_workers
-from streamflow.engine.counters import MAX_REMEMBERED_FILES, Ledger
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.stats import StageStats, Stats
+from streamflow.engine.runtime.call import Call, Executor, Workers, check_workers
+from streamflow.engine.stats import diagnosis
+from streamflow.engine.stats.counters import MAX_REMEMBERED_FILES, Ledger
+from streamflow.engine.stats.snapshot import StageStats, Stats
 from streamflow.errors import VideoError, check_choice, check_count
 from streamflow.stages.decode_work import DecodeWork, Spread
 from streamflow.system import usable_cores

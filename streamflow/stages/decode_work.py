@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streamflow.engine.work import Outcome, Outcomes, Task, Work
+from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.items import Clip, is_array
 from streamflow.stages.pixel_work import transform_item

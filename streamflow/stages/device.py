@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from streamflow.engine.buffers import Buffers, Bytes
-from streamflow.engine.call import Call
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.steps import Apply
-from streamflow.engine.work import Task, Work
+from streamflow.engine.runtime.buffers import Buffers, Bytes
+from streamflow.engine.runtime.call import Call
+from streamflow.engine.runtime.steps import Apply
+from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import Array, as_tensor, convert_arrays
 

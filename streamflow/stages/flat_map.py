@@ -5,12 +5,12 @@ import time
 from collections.abc import AsyncIterable, Callable
 from typing import Any, NamedTuple
 
-from streamflow.engine.call import Call, Executor, Workers
 from streamflow.engine.envelope import VALUE, Envelope, measure
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan
-from streamflow.engine.pool import Job
-from streamflow.engine.work import Task
+from streamflow.engine.runtime.call import Call, Executor, Workers
+from streamflow.engine.workers.pool import Job
+from streamflow.engine.workers.work import Task
 from streamflow.stages.functions import FunctionStage, FunctionWork
 
 _PART_ITEMS = 256

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from streamflow.engine.work import Outcome, Outcomes, Task, Work
+from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import ORIGINAL, Clip, is_array
 from streamflow.video.clip_reader import Look

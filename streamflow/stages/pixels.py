@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from itertools import takewhile
 from typing import Literal, get_args
 
-from streamflow.engine.call import Call
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
+from streamflow.engine.runtime.call import Call
 from streamflow.errors import UsageError, check_choice, check_count
 from streamflow.stages.cache import Cache
 from streamflow.stages.decode_work import DecodeWork

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from streamflow.engine.counters import StageCounters
 from streamflow.engine.envelope import VALUE, Envelope
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.steps import Operator
+from streamflow.engine.runtime.steps import Operator
+from streamflow.engine.stats.counters import StageCounters
 from streamflow.items import split_rows
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from streamflow.engine.call import Call
-from streamflow.engine.counters import StageCounters
 from streamflow.engine.envelope import HOLE, VALUE, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.steps import Operator
-from streamflow.engine.work import Task, Work
+from streamflow.engine.runtime.call import Call
+from streamflow.engine.runtime.steps import Operator
+from streamflow.engine.stats.counters import StageCounters
+from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
 from streamflow.items import ORIGINAL, Clip
 from streamflow.stages.collate import stack

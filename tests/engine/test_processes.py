@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import streamflow as sf
-from streamflow.engine.buffers import SharedBuffers, lease_of
+from streamflow.engine.runtime.buffers import SharedBuffers, lease_of
 from tests.engine import functions
 
 pytestmark = pytest.mark.usefixtures("no_leaks")

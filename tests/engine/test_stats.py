@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import streamflow as sf
-from streamflow.engine.tuner import Load, choose_workers
+from streamflow.engine.runtime.tuner import Load, choose_workers
 from tests.engine import functions
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -62,7 +62,7 @@ def test_the_tuner_aims_at_the_consumers_pace_with_the_fewest_workers(load, work
 
 
 def test_auto_workers_shrink_behind_a_slow_consumer_and_results_stay_the_same(monkeypatch):
-    monkeypatch.setattr("streamflow.engine.backends.usable_cores", lambda: 4)
+    monkeypatch.setattr("streamflow.engine.workers.backends.usable_cores", lambda: 4)
     pipeline = sf.source(range(10_000)) | sf.map(functions.double, workers="auto")
     for number, item in enumerate(pipeline):
         assert item == 2 * number

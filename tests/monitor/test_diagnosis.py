@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 import streamflow as sf
-from streamflow.engine import diagnosis
-from streamflow.engine.diagnosis import Cause, find_cause
+from streamflow.engine.stats import diagnosis
+from streamflow.engine.stats.diagnosis import Cause, find_cause
 from tests.footage import make_video
 from tests.monitor.watching import ENDLESS, compute_without_the_gil, keep_the_gil, read_for, same, sleep, wait_until
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import streamflow as sf
-from streamflow.engine.buffers import lease_of
+from streamflow.engine.runtime.buffers import lease_of
 from tests.footage import frame_numbers, make_video
 
 pytestmark = pytest.mark.usefixtures("no_leaks")

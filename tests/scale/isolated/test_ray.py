@@ -17,7 +17,7 @@ import ray
 
 import streamflow as sf
 from streamflow.bench import ray_cost
-from streamflow.engine import ray_crew
+from streamflow.engine.workers.ray import actors as ray_crew
 from tests.soak.pipelines import Unpicklable, rows_of
 
 SOURCES = {

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from streamflow.errors import redact
 
 if TYPE_CHECKING:
-    from streamflow.engine.stats import StageStats, Stats
+    from streamflow.engine.stats.snapshot import StageStats, Stats
 
 _HEADER = ("stage", "runs on", "items", "frames/s", "mean", "p99", "busy", "starved", "blocked", "queue")
 _LISTED_SKIPS = 5

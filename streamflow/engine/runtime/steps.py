@@ -7,10 +7,10 @@ from typing import Any
 
 import anyio.abc
 
-from streamflow.engine.counters import StageCounters
 from streamflow.engine.envelope import VALUE, Envelope
-from streamflow.engine.queue import Queue
-from streamflow.engine.signals import Signal
+from streamflow.engine.runtime.queue import Queue
+from streamflow.engine.runtime.signals import Signal
+from streamflow.engine.stats.counters import StageCounters
 from streamflow.items import SCALARS
 
 

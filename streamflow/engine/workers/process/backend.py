@@ -13,16 +13,16 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from streamflow.engine import wire
-from streamflow.engine.backends import Backend
-from streamflow.engine.buffers import Lease, SharedBuffers
 from streamflow.engine.plan import Plan
-from streamflow.engine.work import Outcomes, Task, Work
+from streamflow.engine.runtime.buffers import Lease, SharedBuffers
+from streamflow.engine.workers.backends import Backend
+from streamflow.engine.workers.process import pickling as wire
+from streamflow.engine.workers.work import Outcomes, Task, Work
 from streamflow.errors import UsageError, WorkerError
 
 # Not `multiprocessing`: it would import the user's script in every worker, and leave its tracker process behind.
-_PROGRAM = "import sys; sys.path[0] = sys.argv.pop(1); from streamflow.engine.worker import main; main()"
-_PACKAGE_ROOT = str(Path(__file__).resolve().parents[2])
+_PROGRAM = "import sys; sys.path[0] = sys.argv.pop(1); from streamflow.engine.workers.process.main import main; main()"
+_PACKAGE_ROOT = str(Path(__file__).resolve().parents[4])
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 _GRACE_S = 0.3
 

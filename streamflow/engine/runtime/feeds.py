@@ -10,11 +10,11 @@ from typing import Any
 import anyio
 import anyio.abc
 
-from streamflow.engine.counters import StageCounters
 from streamflow.engine.envelope import Envelope
 from streamflow.engine.plan import Plan
-from streamflow.engine.signals import Signal, ThreadSignal
-from streamflow.engine.steps import Head
+from streamflow.engine.runtime.signals import Signal, ThreadSignal
+from streamflow.engine.runtime.steps import Head
+from streamflow.engine.stats.counters import StageCounters
 
 _CLEAN_UP_S = 1.0
 

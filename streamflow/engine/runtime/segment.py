@@ -6,11 +6,11 @@ from collections import deque
 
 import anyio.abc
 
-from streamflow.engine.counters import StageCounters, State
 from streamflow.engine.envelope import Envelope
 from streamflow.engine.plan import Plan
-from streamflow.engine.signals import Signal
-from streamflow.engine.steps import Head, Operator, Relay
+from streamflow.engine.runtime.signals import Signal
+from streamflow.engine.runtime.steps import Head, Operator, Relay
+from streamflow.engine.stats.counters import StageCounters, State
 
 _TURN_S = 1e-3  # then other tasks on the loop get theirs
 _MAX_CHUNK = 128

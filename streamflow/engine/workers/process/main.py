@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from streamflow.engine import guard, wire
-from streamflow.engine.buffers import Block, Lease
-from streamflow.engine.work import Work, perform
+from streamflow.engine.runtime.buffers import Block, Lease
+from streamflow.engine.workers.process import guard
+from streamflow.engine.workers.process import pickling as wire
+from streamflow.engine.workers.work import Work, perform
 from streamflow.errors import UsageError
 
 _PARENT_CHECK_S = 0.2

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from streamflow.engine.envelope import VALUE, Cursor, Envelope
-from streamflow.engine.queue import Queue
-from streamflow.engine.stats import LATENCY_BOUNDS_S, Advice, Latency, StageStats, Stats
+from streamflow.engine.runtime.queue import Queue
+from streamflow.engine.stats.snapshot import LATENCY_BOUNDS_S, Advice, Latency, StageStats, Stats
 
 MAX_REMEMBERED_FILES = 10_000
 

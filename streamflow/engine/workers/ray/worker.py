@@ -9,8 +9,8 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
-from streamflow.engine import wire
-from streamflow.engine.work import Work, perform
+from streamflow.engine.workers.process import pickling as wire
+from streamflow.engine.workers.work import Work, perform
 
 # A pickle, and the memory of its arrays, which Ray puts into its object store as it is.
 Parcel = tuple[bytes, list[NDArray[np.uint8]]]

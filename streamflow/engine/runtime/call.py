@@ -9,15 +9,15 @@ from typing import Any, Literal
 
 import anyio.abc
 
-from streamflow.engine.backends import Backend, FuturesBackend
-from streamflow.engine.counters import State
 from streamflow.engine.envelope import HOLE, VALUE, Envelope, Route
-from streamflow.engine.gil import GilProbe
 from streamflow.engine.plan import Plan
-from streamflow.engine.pool import Job, LoopPool, Pool, ThreadPool
-from streamflow.engine.signals import Signal
-from streamflow.engine.steps import Head
-from streamflow.engine.work import Outcome, Task, Work, perform
+from streamflow.engine.runtime.signals import Signal
+from streamflow.engine.runtime.steps import Head
+from streamflow.engine.stats.counters import State
+from streamflow.engine.workers.backends import Backend, FuturesBackend
+from streamflow.engine.workers.gil import GilProbe
+from streamflow.engine.workers.pool import Job, LoopPool, Pool, ThreadPool
+from streamflow.engine.workers.work import Outcome, Task, Work, perform
 from streamflow.errors import UsageError, WorkerError
 
 Workers = int | Literal["auto"]
@@ -262,11 +262,11 @@ def _make_backend(plan: Plan, work: Work, executor: Executor) -> Backend:
     if isinstance(executor, concurrent.futures.Executor):
         return FuturesBackend(work, executor)
     if executor == "process":
-        from streamflow.engine.processes import ProcessBackend
+        from streamflow.engine.workers.process.backend import ProcessBackend
 
         return ProcessBackend(work, plan)
     if executor == "ray":
-        from streamflow.engine.ray_backend import RayBackend
+        from streamflow.engine.workers.ray.backend import RayBackend
 
         return RayBackend(work, plan)
     return Backend(work)

@@ -9,13 +9,13 @@ from typing import Any
 
 import anyio
 
-from streamflow.engine.call import Call
-from streamflow.engine.counters import State
 from streamflow.engine.envelope import ERROR, ROUND, Envelope
 from streamflow.engine.plan import Plan
-from streamflow.engine.segment import cut_into_segments
-from streamflow.engine.signals import Signal
-from streamflow.engine.tuner import tune
+from streamflow.engine.runtime.call import Call
+from streamflow.engine.runtime.segment import cut_into_segments
+from streamflow.engine.runtime.signals import Signal
+from streamflow.engine.runtime.tuner import tune
+from streamflow.engine.stats.counters import State
 
 _STOP_S = 1.0
 _EXIT_S = 60.0

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from streamflow.engine import diagnosis, table
+from streamflow.engine.stats import diagnosis, table
 
 LATENCY_BOUNDS_S = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 1.5, 2, 3, 5, 7))
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import anyio
 
-from streamflow.engine.run import Run
+from streamflow.engine.runtime.run import Run
+from streamflow.engine.runtime.signals import Signal, ThreadSignal, in_thread
 from streamflow.engine.session import Session
-from streamflow.engine.signals import Signal, ThreadSignal, in_thread
 
 _FINALIZER_S = 0.01
 

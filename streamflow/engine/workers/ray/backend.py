@@ -8,15 +8,15 @@ import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from streamflow.engine.backends import Backend
 from streamflow.engine.plan import Plan
-from streamflow.engine.work import Outcomes, Task, Work
+from streamflow.engine.workers.backends import Backend
+from streamflow.engine.workers.work import Outcomes, Task, Work
 from streamflow.errors import UsageError, WorkerError, redact
 from streamflow.system import usable_cores
 
 if TYPE_CHECKING:
-    from streamflow.engine.ray_crew import Crew
-    from streamflow.engine.ray_worker import Parcel
+    from streamflow.engine.workers.ray.actors import Crew
+    from streamflow.engine.workers.ray.worker import Parcel
 
 _TRIES = 3
 _COUNTING_S = 0.5
@@ -56,7 +56,7 @@ class RayBackend(Backend):
         return max(1, self._cpus // self._ranks) if self._cpus else self._guess
 
     def run(self, worker: int, tasks: list[Task]) -> Outcomes:
-        from streamflow.engine.ray_crew import ActorLost, calling
+        from streamflow.engine.workers.ray.actors import ActorLost, calling
 
         with calling() as check_ray:
             for attempt in range(_TRIES):
@@ -77,7 +77,7 @@ class RayBackend(Backend):
             self._prepared[0].finish(self._run_id)
 
     def _call(self, worker: int, tasks: list[Task], check_ray: Callable[[], None]) -> Outcomes:
-        from streamflow.engine.ray_worker import unpack
+        from streamflow.engine.workers.ray.worker import unpack
 
         def check() -> None:
             check_ray()
@@ -92,7 +92,7 @@ class RayBackend(Backend):
         return outcomes  # type: ignore[no-any-return]
 
     def _prepare(self) -> "tuple[Crew, Parcel]":
-        from streamflow.engine.ray_crew import Crew
+        from streamflow.engine.workers.ray.actors import Crew
 
         with self._lock:
             if self._prepared is None:
@@ -125,7 +125,7 @@ def _connect() -> None:
 
 
 def _pack(value: Any, what: str) -> "Parcel":
-    from streamflow.engine.ray_worker import pack
+    from streamflow.engine.workers.ray.worker import pack
 
     try:
         return pack(value)

@@ -3,8 +3,8 @@
 import concurrent.futures
 import threading
 
-from streamflow.engine.buffers import Buffers
-from streamflow.engine.work import Outcomes, Task, Work, perform
+from streamflow.engine.runtime.buffers import Buffers
+from streamflow.engine.workers.work import Outcomes, Task, Work, perform
 from streamflow.system import usable_cores
 
 

@@ -10,10 +10,10 @@ from collections.abc import Hashable
 import anyio
 import anyio.abc
 
-from streamflow.engine.backends import Backend
 from streamflow.engine.envelope import Envelope, Route, measure
-from streamflow.engine.signals import Signal
-from streamflow.engine.work import Outcome, Outcomes, Task, Work, failure, perform
+from streamflow.engine.runtime.signals import Signal
+from streamflow.engine.workers.backends import Backend
+from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work, failure, perform
 
 
 class Job:

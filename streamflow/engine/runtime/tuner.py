@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import anyio
 
-from streamflow.engine.call import Call
-from streamflow.engine.diagnosis import waits_for_storage
 from streamflow.engine.plan import Plan
-from streamflow.engine.segment import Segment
-from streamflow.engine.stats import Stats
+from streamflow.engine.runtime.call import Call
+from streamflow.engine.runtime.segment import Segment
+from streamflow.engine.stats.diagnosis import waits_for_storage
+from streamflow.engine.stats.snapshot import Stats
 
 _INTERVAL_S = 0.5
 _HEADROOM = 1.3

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from streamflow.engine.buffers import Lease, lease_of
-from streamflow.engine.work import Outcome, Outcomes
+from streamflow.engine.runtime.buffers import Lease, lease_of
+from streamflow.engine.workers.work import Outcome, Outcomes
 from streamflow.errors import StreamflowError, UsageError
 from streamflow.items import as_tensor
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from streamflow.system import usable_cores
 
 if TYPE_CHECKING:
-    from streamflow.engine.stats import StageStats, Stats
+    from streamflow.engine.stats.snapshot import StageStats, Stats
 
 CONSUMER = "consumer"
 NEGLIGIBLE_WAIT = 0.1

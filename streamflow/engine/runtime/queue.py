@@ -4,7 +4,7 @@ import threading
 from collections import deque
 
 from streamflow.engine.envelope import Envelope
-from streamflow.engine.signals import Signal, ThreadSignal
+from streamflow.engine.runtime.signals import Signal, ThreadSignal
 
 LIGHT_BYTES = 64 * 1024
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from streamflow.engine.ray_worker import Parcel, StreamflowWorker
+from streamflow.engine.workers.ray.worker import Parcel, StreamflowWorker
 from streamflow.errors import WorkerError
 
 CAPACITY_TIMEOUT_S = 120.0

@@ -1,0 +1,1 @@
+"""What stages count, and what that says about the bottleneck."""

@@ -1,0 +1,1 @@
+"""Where the work of a stage runs: in threads, in processes or on Ray."""
