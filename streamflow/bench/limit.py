@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from streamflow.bench.workload import Workload
 from streamflow.system import usable_cores
 from streamflow.video import load_index
-from streamflow.video.decoding import decode_packet, primed_decoder
-from streamflow.video.index import VideoIndex
-from streamflow.video.inputs import open_storage
-from streamflow.video.packets import PacketSource
+from streamflow.video.decode.packets import PacketSource
+from streamflow.video.decode.pyav import decode_packet, primed_decoder
+from streamflow.video.index.model import VideoIndex
+from streamflow.video.io.inputs import open_storage
 
 
 class Stretch(NamedTuple):

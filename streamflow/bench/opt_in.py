@@ -15,7 +15,7 @@ from streamflow.bench.plan import Plan
 from streamflow.bench.race import Entry, enter
 from streamflow.errors import UsageError
 from streamflow.system import usable_cores
-from streamflow.video.prepare import prepare_videos
+from streamflow.video.prepare.dataset import prepare_videos
 
 _MOST_PREPARED = 16
 _MOST_CACHED_FILES, _MOST_CACHED_BYTES = 8, 4 * 2**30

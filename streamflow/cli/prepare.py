@@ -13,7 +13,7 @@ from streamflow.cli.terminal import counted, in_bytes, positive, say, say_field,
 from streamflow.errors import StreamflowError, UsageError, redact
 from streamflow.sources.manifest import OWN_MANIFEST, UNFINISHED_MANIFEST, manifest_text
 from streamflow.sources.manifest_files import is_url
-from streamflow.video.prepare import PrepareReport, PrepareSettings, measure_speedup, prepare_videos, psnr_db
+from streamflow.video.prepare.dataset import PrepareReport, PrepareSettings, measure_speedup, prepare_videos, psnr_db
 
 JSON_VERSION = 1
 

@@ -18,7 +18,7 @@ from streamflow.sources.catalog import find_videos
 from streamflow.sources.footage import FEW_CLIPS, Footage, FootageSource, make_sampler
 from streamflow.sources.manifest_labels import Classes
 from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation
-from streamflow.video.inputs import is_video
+from streamflow.video.io.inputs import is_video
 from streamflow.video.request import ClipRequest, Stretch
 from streamflow.video.sampling import Mode, Sampler, WhenShort
 

@@ -16,8 +16,8 @@ from streamflow.errors import UsageError, VideoError, check_count, check_positiv
 from streamflow.sources.catalog import Catalog, Entry
 from streamflow.sources.sharding import stand_ins
 from streamflow.system import usable_cores
-from streamflow.video.index import VideoIndex
-from streamflow.video.index_store import load_index
+from streamflow.video.index.model import VideoIndex
+from streamflow.video.index.store import load_index
 from streamflow.video.request import ClipRequest, Segment
 from streamflow.video.sampling import Sampler, Span
 

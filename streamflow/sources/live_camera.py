@@ -11,9 +11,9 @@ from typing import Literal
 
 from streamflow.engine.envelope import Lane
 from streamflow.errors import VideoError
-from streamflow.video.live_address import Address
-from streamflow.video.live_stream import LiveFrame, StreamSettings, read_live
-from streamflow.video.live_timing import Thinner, backoff_s
+from streamflow.video.live.address import Address
+from streamflow.video.live.stream import LiveFrame, StreamSettings, read_live
+from streamflow.video.live.timing import Thinner, backoff_s
 
 CameraState = Literal["stopped", "connecting", "live", "reconnecting", "ended", "failed"]
 

@@ -15,7 +15,7 @@ from streamflow.engine.runtime.steps import Head
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.errors import VideoError
 from streamflow.sources.live_camera import Camera, CameraLane, CameraReader, ReadingSettings
-from streamflow.video.live_stream import LiveFrame
+from streamflow.video.live.stream import LiveFrame
 from streamflow.video.request import DecodedClip
 
 ARRIVAL = "arrival"  # the key in `extras`

@@ -7,8 +7,8 @@ from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
 from streamflow.engine.runtime.call import Call
 from streamflow.stages.decode_work import DecodeWork
-from streamflow.video.cache import FrameCache
-from streamflow.video.geometry import Crop
+from streamflow.video.cache.frames import FrameCache
+from streamflow.video.pixels.geometry import Crop
 
 
 def cache(folder: str | os.PathLike[str], *, max_bytes: int = 20 * 2**30, name: str | None = None) -> Pipeline:

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from streamflow.errors import UsageError
 from streamflow.items import IGNORED_LABEL, ORIGINAL, Array, Batch, Clip, arrange, as_tensor, is_array, rebuild_tuple
-from streamflow.video.planes import copy_pixels
+from streamflow.video.pixels.planes import copy_pixels
 
 ROW_MAJOR = "BTHWC"
 

@@ -13,10 +13,10 @@ from streamflow.engine.stats.snapshot import StageStats, Stats
 from streamflow.errors import VideoError, check_choice, check_count
 from streamflow.stages.decode_work import DecodeWork, Spread
 from streamflow.system import usable_cores
-from streamflow.video.clip_reader import Look
-from streamflow.video.convert import COLORS
-from streamflow.video.reader import BACKENDS
-from streamflow.video.reader_pool import ReaderPool
+from streamflow.video.decode.clip_reader import Look
+from streamflow.video.decode.reader import BACKENDS
+from streamflow.video.decode.reader_pool import ReaderPool
+from streamflow.video.pixels.convert import COLORS
 
 _WASTEFUL = 3  # frames decoded per frame delivered
 

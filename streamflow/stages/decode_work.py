@@ -10,13 +10,13 @@ from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.items import Clip, is_array
 from streamflow.stages.pixel_work import transform_item
-from streamflow.video.clip_reader import Look, Pass, convert_clip
-from streamflow.video.index import VideoIndex
-from streamflow.video.index_store import load_index
-from streamflow.video.inputs import is_video
-from streamflow.video.reader import Reader
-from streamflow.video.reader_pool import ReaderPool
-from streamflow.video.recipe import Seconds
+from streamflow.video.decode.clip_reader import Look, Pass, convert_clip
+from streamflow.video.decode.reader import Reader
+from streamflow.video.decode.reader_pool import ReaderPool
+from streamflow.video.index.model import VideoIndex
+from streamflow.video.index.store import load_index
+from streamflow.video.io.inputs import is_video
+from streamflow.video.pixels.plan import Seconds
 from streamflow.video.request import ClipRequest, DecodedClip
 
 Tallies = defaultdict[str, float]

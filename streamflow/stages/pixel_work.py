@@ -8,11 +8,11 @@ import numpy as np
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import ORIGINAL, Clip, is_array
-from streamflow.video.clip_reader import Look
-from streamflow.video.geometry import Canvas
+from streamflow.video.decode.clip_reader import Look
 from streamflow.video.limits import check_clip_size
-from streamflow.video.planes import copy_pixels
-from streamflow.video.recipe import Recipe, Seconds
+from streamflow.video.pixels.geometry import Canvas
+from streamflow.video.pixels.plan import Recipe, Seconds
+from streamflow.video.pixels.planes import copy_pixels
 from streamflow.video.request import VIEW
 
 

@@ -12,11 +12,11 @@ from streamflow.errors import UsageError, check_choice, check_count
 from streamflow.stages.cache import Cache
 from streamflow.stages.decode_work import DecodeWork
 from streamflow.stages.pixel_work import PixelWork
-from streamflow.video.clip_reader import Look
-from streamflow.video.convert import INTERPOLATIONS
-from streamflow.video.geometry import Crop, CropMode, Flip, Resize, Size, Transform
+from streamflow.video.decode.clip_reader import Look
 from streamflow.video.limits import MAX_FRAME_PIXELS
-from streamflow.video.recipe import PixelStage
+from streamflow.video.pixels.convert import INTERPOLATIONS
+from streamflow.video.pixels.geometry import Crop, CropMode, Flip, Resize, Size, Transform
+from streamflow.video.pixels.plan import PixelStage
 
 Interpolation = Literal["area", "bilinear", "fast_bilinear", "bicubic", "nearest"]
 

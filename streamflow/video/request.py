@@ -8,9 +8,9 @@ import numpy as np
 
 from streamflow.errors import VideoError
 from streamflow.items import IGNORED_LABEL, Clip, blank_like
-from streamflow.video.index import VideoIndex
-from streamflow.video.inputs import VideoInput, describe
-from streamflow.video.picture import Picture
+from streamflow.video.index.model import VideoIndex
+from streamflow.video.io.inputs import VideoInput, describe
+from streamflow.video.pixels.picture import Picture
 from streamflow.video.sampling import Numbers, Sampler, Span, time_slack
 
 VIEW = "view"  # the key in `extras` for which of several crops a clip is

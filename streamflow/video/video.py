@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import VideoWarning
-from streamflow.video.convert import Converter
-from streamflow.video.inputs import VideoInput
+from streamflow.video.decode.reader import Reader
+from streamflow.video.io.inputs import VideoInput
 from streamflow.video.limits import check_clip_size
-from streamflow.video.reader import Reader
+from streamflow.video.pixels.convert import Converter
 
 
 class Video:

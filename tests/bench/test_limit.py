@@ -5,7 +5,7 @@ from streamflow.bench import limit
 from streamflow.bench.cases import sweep
 from streamflow.bench.footage import probe
 from streamflow.bench.plan import Plan
-from streamflow.video.decoding import decode_packet
+from streamflow.video.decode.pyav import decode_packet
 
 CASES = [("streams", 1), ("sequences", 1), ("clips", 1), ("clips", 4), ("slowfast", 1)]
 

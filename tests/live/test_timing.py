@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from streamflow.video.live_timing import Pacer, Thinner, Timeline, backoff_s
+from streamflow.video.live.timing import Pacer, Thinner, Timeline, backoff_s
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from streamflow.errors import UsageError
-from streamflow.video import cache as cache_module
-from streamflow.video import cache_budget
-from streamflow.video.cache import MOST_OPEN_FILES, FrameCache
+from streamflow.video.cache import budget as cache_budget
+from streamflow.video.cache import frames as cache_module
+from streamflow.video.cache.frames import MOST_OPEN_FILES, FrameCache
 
 SHAPE = (31, 33, 3)
 FRAME_BYTES = 31 * 33 * 3

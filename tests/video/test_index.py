@@ -4,10 +4,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from streamflow.video import Video, index_store, load_index
-from streamflow.video.scan import build_index
-from streamflow.video.storage import LocalFile
-from streamflow.video.timing import display_order, frame_times, reorder_depth
+from streamflow.video import Video, load_index
+from streamflow.video.index import store as index_store
+from streamflow.video.index.scan import build_index
+from streamflow.video.index.timing import display_order, frame_times, reorder_depth
+from streamflow.video.io.storage import LocalFile
 from tests.footage import frame_numbers, make_video
 from tests.video.kinds import PADDED
 

@@ -7,7 +7,7 @@ import pytest
 
 from streamflow.errors import StreamflowError, UsageError
 from streamflow.video import Video, load_index
-from streamflow.video.prepare import PrepareSettings, measure_speedup, output_names, prepare_videos
+from streamflow.video.prepare.dataset import PrepareSettings, measure_speedup, output_names, prepare_videos
 from tests.footage import frame_numbers, make_video
 
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from streamflow.errors import StreamflowError, UsageError, VideoError
-from streamflow.video import Converter, Reader, load_index, load_opencv, scan
+from streamflow.video import Converter, Reader, load_index, load_opencv
+from streamflow.video.index import scan
 from tests.footage import frame_numbers, make_video
 from tests.video.kinds import KINDS
 

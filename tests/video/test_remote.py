@@ -4,7 +4,8 @@ import pytest
 
 import streamflow as sf
 from streamflow.errors import VideoError
-from streamflow.video import Video, identity, remote
+from streamflow.video import Video, identity
+from streamflow.video.io import remote
 from tests.conftest import need_module
 from tests.footage import frame_numbers, make_video
 from tests.video.http_server import serving

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import streamflow as sf
-from streamflow.video import remote
+from streamflow.video.io import remote
 from tests.conftest import need_module, need_program
 from tests.footage import frame_numbers, make_video
 from tests.soak.pipelines import rows_of

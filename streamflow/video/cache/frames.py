@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_digest
 
 from streamflow.errors import UsageError
-from streamflow.video.cache_budget import ENTRY_SUFFIX, Budget, open_for_writing
+from streamflow.video.cache.budget import ENTRY_SUFFIX, Budget, open_for_writing
 
 VERSION = 1
 MOST_OPEN_FILES = 64

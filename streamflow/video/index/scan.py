@@ -13,16 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import VideoError
-from streamflow.video.container import Packet
-from streamflow.video.decoding import decode_packet, frame_number, primed_decoder
-from streamflow.video.index import NO_FRAME, DecoderSetup, PacketTable, VideoIndex
+from streamflow.video.decode.packets import PacketSource
+from streamflow.video.decode.pyav import decode_packet, frame_number, primed_decoder
+from streamflow.video.index.listing import Survey, quick_survey, read_heads, survey
+from streamflow.video.index.model import NO_FRAME, DecoderSetup, PacketTable, VideoIndex
+from streamflow.video.index.timing import MAX_REORDER, display_order, frame_times, mean_rate, reorder_depth
+from streamflow.video.io.container import Packet
+from streamflow.video.io.storage import Storage
 from streamflow.video.limits import MAX_FRAME_PIXELS, check_clip_size
-from streamflow.video.packets import PacketSource
-from streamflow.video.picture import Picture
-from streamflow.video.planes import view
-from streamflow.video.storage import Storage
-from streamflow.video.survey import Survey, quick_survey, read_heads, survey
-from streamflow.video.timing import MAX_REORDER, display_order, frame_times, mean_rate, reorder_depth
+from streamflow.video.pixels.picture import Picture
+from streamflow.video.pixels.planes import view
 
 # Codecs in which a packet is one frame, and a keyframe needs nothing from before it.
 _SELF_CONTAINED = {"h264", "hevc", "vp8", "vp9", "av1", "mjpeg", "prores", "dnxhd", "rawvideo", "huffyuv", "png"}

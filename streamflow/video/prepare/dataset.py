@@ -16,10 +16,10 @@ from typing import Any, TextIO
 
 from streamflow.errors import StreamflowError, UsageError, VideoError, redact
 from streamflow.system import usable_cores
-from streamflow.video.convert import Converter
-from streamflow.video.inputs import identity, local_path
-from streamflow.video.prepare_encode import Encoded, PrepareSettings, encode_video
-from streamflow.video.reader import Reader
+from streamflow.video.decode.reader import Reader
+from streamflow.video.io.inputs import identity, local_path
+from streamflow.video.pixels.convert import Converter
+from streamflow.video.prepare.encode import Encoded, PrepareSettings, encode_video
 
 __all__ = ["PrepareReport", "PrepareSettings", "measure_speedup", "prepare_videos", "psnr_db"]
 

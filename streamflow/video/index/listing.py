@@ -8,12 +8,12 @@ import av
 import numpy as np
 
 from streamflow.errors import VideoError
-from streamflow.video.bitstream import NAL_CODECS, NalParser, PacketHead, is_from_old_x264, is_hidden
-from streamflow.video.container import Demuxer, Packet
-from streamflow.video.index import DecoderSetup
+from streamflow.video.index.bitstream import NAL_CODECS, NalParser, PacketHead, is_from_old_x264, is_hidden
+from streamflow.video.index.model import DecoderSetup
+from streamflow.video.index.timing import display_order
+from streamflow.video.io.container import Demuxer, Packet
+from streamflow.video.io.storage import Storage
 from streamflow.video.limits import MAX_FRAME_PIXELS
-from streamflow.video.storage import Storage
-from streamflow.video.timing import display_order
 
 _DEFAULT_RATE = 25.0
 _HEADER_BYTES = 64  # the most that a container puts between a packet's reported offset and its data

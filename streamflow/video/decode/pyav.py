@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import VideoError
-from streamflow.video.container import Packet
-from streamflow.video.index import NO_FRAME, DecoderSetup, VideoIndex
-from streamflow.video.packets import PacketSource
-from streamflow.video.storage import Storage
+from streamflow.video.decode.packets import PacketSource
+from streamflow.video.index.model import NO_FRAME, DecoderSetup, VideoIndex
+from streamflow.video.io.container import Packet
+from streamflow.video.io.storage import Storage
 
 # A new decoder faults in all its frame buffers, which takes as long as decoding two frames. So each thread keeps
 # the last one that it closed, for the next file from the same encoder.

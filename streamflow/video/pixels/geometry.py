@@ -7,7 +7,7 @@ from random import Random
 from typing import ClassVar, Literal, NamedTuple
 
 from streamflow.errors import UsageError
-from streamflow.video.planes import Region
+from streamflow.video.pixels.planes import Region
 
 Size = tuple[int, int]
 KnownSize = tuple[int | None, int | None]

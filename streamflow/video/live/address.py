@@ -7,7 +7,7 @@ from typing import Literal
 from urllib.parse import unquote
 
 from streamflow.errors import UsageError, redact
-from streamflow.video.storage import LocalFile
+from streamflow.video.io.storage import LocalFile
 
 Location = str | os.PathLike[str]
 

@@ -11,16 +11,16 @@ import av
 import numpy as np
 
 from streamflow.items import ORIGINAL, Clip
-from streamflow.video.cache import CacheEntry, FrameCache
-from streamflow.video.convert import thread_converter
-from streamflow.video.geometry import Canvas
-from streamflow.video.index import VideoIndex
-from streamflow.video.inputs import local_path
+from streamflow.video.cache.frames import CacheEntry, FrameCache
+from streamflow.video.decode.reader import Reader
+from streamflow.video.index.model import VideoIndex
+from streamflow.video.io.inputs import local_path
 from streamflow.video.limits import check_clip_size
-from streamflow.video.picture import Picture
-from streamflow.video.planes import Pixels, copy_pixels
-from streamflow.video.reader import Reader
-from streamflow.video.recipe import PixelStage, Recipe, Seconds
+from streamflow.video.pixels.convert import thread_converter
+from streamflow.video.pixels.geometry import Canvas
+from streamflow.video.pixels.picture import Picture
+from streamflow.video.pixels.plan import PixelStage, Recipe, Seconds
+from streamflow.video.pixels.planes import Pixels, copy_pixels
 from streamflow.video.request import ClipRequest, DecodedClip
 
 _CACHED_WHOLE_UP_TO = 600  # frames

@@ -14,9 +14,9 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoRef
 from numpy.typing import NDArray
 
 from streamflow.errors import StreamflowError, UsageError, VideoError
-from streamflow.video.convert import Converter
-from streamflow.video.index import VideoIndex
-from streamflow.video.reader import Reader
+from streamflow.video.decode.reader import Reader
+from streamflow.video.index.model import VideoIndex
+from streamflow.video.pixels.convert import Converter
 
 _FINEST_CLOCK = 1_000_000
 _QUALITY_FRAMES = 12

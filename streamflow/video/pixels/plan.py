@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamflow.video.convert import Converter, resize_frames
-from streamflow.video.geometry import Canvas, Cut, Mirror, Pad, Scale, Step, Transform, after
-from streamflow.video.picture import Picture
-from streamflow.video.planes import Pixels, Region
+from streamflow.video.pixels.convert import Converter, resize_frames
+from streamflow.video.pixels.geometry import Canvas, Cut, Mirror, Pad, Scale, Step, Transform, after
+from streamflow.video.pixels.picture import Picture
+from streamflow.video.pixels.planes import Pixels, Region
 
 SCALE, OFFSET = "scale", "offset"  # keys in `extras`
 

@@ -7,8 +7,8 @@ import numpy as np
 from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 
 from streamflow.errors import StreamflowError, UsageError
-from streamflow.video.picture import Picture
-from streamflow.video.planes import (
+from streamflow.video.pixels.picture import Picture
+from streamflow.video.pixels.planes import (
     Pixels,
     PlanarLayout,
     Region,

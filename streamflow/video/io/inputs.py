@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import BinaryIO, TypeAlias
 
 from streamflow.errors import UsageError, redact
-from streamflow.video.storage import FileObject, LocalFile, Storage, file_identity, unreadable
+from streamflow.video.io.storage import FileObject, LocalFile, Storage, file_identity, unreadable
 
 VideoInput: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO
 
@@ -50,7 +50,7 @@ def open_storage(source: VideoInput) -> Storage:
     if (path := local_path(source)) is not None:
         return LocalFile(path)
     if isinstance(source, str):
-        from streamflow.video.remote import open_url  # urllib and ssl are slow to import
+        from streamflow.video.io.remote import open_url  # urllib and ssl are slow to import
 
         return open_url(source)
     if isinstance(source, bytes | bytearray | memoryview):

@@ -16,7 +16,7 @@ from typing import IO, Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from streamflow.errors import VideoError, redact
-from streamflow.video.storage import CHANGED, Storage, digest, unreadable
+from streamflow.video.io.storage import CHANGED, Storage, digest, unreadable
 
 T = TypeVar("T")
 

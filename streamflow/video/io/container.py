@@ -9,8 +9,8 @@ import av
 from av.stream import Discard, Disposition
 
 from streamflow.errors import VideoError
+from streamflow.video.io.storage import Storage
 from streamflow.video.limits import MAX_FRAME_PIXELS, check_clip_size
-from streamflow.video.storage import Storage
 
 Packet: TypeAlias = "av.Packet[Any]"
 

@@ -16,11 +16,11 @@ import av
 import numpy as np
 
 from streamflow.system import cache_folder
-from streamflow.video.index import DecoderSetup, PacketTable, VideoIndex
-from streamflow.video.inputs import VideoInput, identity, local_path, open_storage
-from streamflow.video.picture import Orientation
-from streamflow.video.scan import build_index
-from streamflow.video.storage import Storage
+from streamflow.video.index.model import DecoderSetup, PacketTable, VideoIndex
+from streamflow.video.index.scan import build_index
+from streamflow.video.io.inputs import VideoInput, identity, local_path, open_storage
+from streamflow.video.io.storage import Storage
+from streamflow.video.pixels.picture import Orientation
 
 FORMAT_VERSION = 1
 MEMORY_BYTES = 128 * 2**20

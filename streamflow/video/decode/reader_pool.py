@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Hashable
 
-from streamflow.video.reader import Reader
+from streamflow.video.decode.reader import Reader
 
 
 class ReaderPool:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.video.limits import MAX_FRAME_PIXELS
-from streamflow.video.picture import Orientation, Picture
+from streamflow.video.pixels.picture import Orientation, Picture
 
 NO_FRAME = -1
 

@@ -10,9 +10,9 @@ import av
 import numpy as np
 
 from streamflow.errors import StreamflowError, VideoError
-from streamflow.video.index import VideoIndex
-from streamflow.video.inputs import identity
-from streamflow.video.storage import CHANGED, LocalFile, Storage
+from streamflow.video.index.model import VideoIndex
+from streamflow.video.io.inputs import identity
+from streamflow.video.io.storage import CHANGED, LocalFile, Storage
 
 _SEEK_RUN_UP = 16  # OpenCV starts a seek at the keyframe before this many frames back
 _USE_PYAV = 'Use backend="pyav".'

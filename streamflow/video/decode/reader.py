@@ -6,11 +6,11 @@ from itertools import pairwise
 from typing import Self
 
 from streamflow.errors import UsageError, VideoError
-from streamflow.video.decoding import PyAVFrames
-from streamflow.video.index_store import index_of
-from streamflow.video.inputs import VideoInput, describe, open_storage
-from streamflow.video.opencv import OpenCVFrames
-from streamflow.video.picture import Picture
+from streamflow.video.decode.opencv import OpenCVFrames
+from streamflow.video.decode.pyav import PyAVFrames
+from streamflow.video.index.store import index_of
+from streamflow.video.io.inputs import VideoInput, describe, open_storage
+from streamflow.video.pixels.picture import Picture
 
 BACKENDS: dict[str, type[PyAVFrames | OpenCVFrames]] = {"pyav": PyAVFrames, "opencv": OpenCVFrames}
 _CONCEALED = "the video is damaged; the decoder hid the damage as a player would."

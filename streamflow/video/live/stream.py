@@ -13,14 +13,14 @@ from av.container import InputContainer
 from av.stream import Discard
 
 from streamflow.errors import VideoError
-from streamflow.video.container import ANY_METADATA, Demuxer, Packet
-from streamflow.video.decoding import decode_packet
+from streamflow.video.decode.pyav import decode_packet
+from streamflow.video.io.container import ANY_METADATA, Demuxer, Packet
+from streamflow.video.io.storage import LocalFile
 from streamflow.video.limits import MAX_FRAME_PIXELS
-from streamflow.video.live_address import Address
-from streamflow.video.live_interrupt import interrupted_by
-from streamflow.video.live_timing import Pacer, Timeline
-from streamflow.video.picture import Picture
-from streamflow.video.storage import LocalFile
+from streamflow.video.live.address import Address
+from streamflow.video.live.interrupt import interrupted_by
+from streamflow.video.live.timing import Pacer, Timeline
+from streamflow.video.pixels.picture import Picture
 
 _NETWORK_OPTIONS = {
     "protocol_whitelist": "http,https,httpproxy,tcp,tls,udp,rtp,crypto,data",  # a playlist can't name a local file

@@ -8,9 +8,9 @@ import av
 import numpy as np
 
 from streamflow.errors import VideoError
-from streamflow.video.container import Demuxer, Packet
-from streamflow.video.index import PacketTable
-from streamflow.video.storage import Storage
+from streamflow.video.index.model import PacketTable
+from streamflow.video.io.container import Demuxer, Packet
+from streamflow.video.io.storage import Storage
 
 _READ_BYTES = 2**18
 _READ_PACKETS = 32

@@ -1,0 +1,1 @@
+"""From frame numbers to decoded frames."""

@@ -1,0 +1,1 @@
+"""Which frames a file has, and how to reach each of them."""

@@ -1,0 +1,1 @@
+"""From decoded frames to cropped, resized and coloured pixels."""

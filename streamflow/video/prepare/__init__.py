@@ -1,0 +1,1 @@
+"""Re-encoded copies of a dataset that read fast."""
