@@ -4,20 +4,20 @@ from streamflow.engine.pipeline import Pipeline
 from streamflow.errors import OverloadedError, StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.items import Batch, Clip
 from streamflow.monitor.exporter import metrics_collector, serve_metrics
+from streamflow.monitor.preview import preview
 from streamflow.monitor.trace import trace
 from streamflow.sources.clips import clips
-from streamflow.sources.items import source
-from streamflow.sources.live import live
+from streamflow.sources.iterable import source
+from streamflow.sources.live.source import live
 from streamflow.sources.streams import streams
 from streamflow.stages.batch import batch
 from streamflow.stages.cache import cache
-from streamflow.stages.dali import dali
-from streamflow.stages.decode import decode
+from streamflow.stages.dali.stage import dali
+from streamflow.stages.decode.stage import decode
 from streamflow.stages.device import to_device
 from streamflow.stages.flat_map import flat_map
 from streamflow.stages.functions import filter, map, stateful
 from streamflow.stages.pixels import crop, flip, resize
-from streamflow.stages.preview import preview
 from streamflow.stages.tensors import model, normalize, pathway
 from streamflow.stages.unbatch import unbatch
 from streamflow.stages.window import window

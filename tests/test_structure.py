@@ -34,5 +34,5 @@ def test_imports_point_one_way():
 def test_importing_loads_no_heavy_library():
     program = "import sys, streamflow; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
-    assert "streamflow.stages.decode" in loaded
+    assert "streamflow.stages.decode.stage" in loaded
     assert not {"torch", "cv2", "nvidia", "ray", "prometheus_client", "fsspec"} & set(loaded)

@@ -21,8 +21,8 @@ from tqdm import tqdm
 
 from streamflow.bench.sample import SAMPLE_RATES, camera_bit_rate, scene
 from streamflow.errors import UsageError, VideoError, redact
-from streamflow.sources.catalog import find_videos
-from streamflow.sources.manifest_files import is_http, is_url
+from streamflow.sources.dataset.catalog import find_videos
+from streamflow.sources.dataset.files import is_http, is_url
 from streamflow.system import cache_folder
 from streamflow.video import Video, identity, load_index
 

@@ -11,8 +11,8 @@ from typing import Any
 from streamflow.cli import terminal
 from streamflow.cli.terminal import counted, in_bytes, positive, say, say_field, say_list
 from streamflow.errors import StreamflowError, UsageError, redact
-from streamflow.sources.manifest import OWN_MANIFEST, UNFINISHED_MANIFEST, manifest_text
-from streamflow.sources.manifest_files import is_url
+from streamflow.sources.dataset.files import is_url
+from streamflow.sources.dataset.manifest import OWN_MANIFEST, UNFINISHED_MANIFEST, manifest_text
 from streamflow.video.prepare.dataset import PrepareReport, PrepareSettings, measure_speedup, prepare_videos, psnr_db
 
 JSON_VERSION = 1

@@ -13,7 +13,7 @@ import numpy as np
 
 from streamflow.cli.terminal import add_dataset_arguments, catalog_of, counted, progress_bar, say, say_field, say_list
 from streamflow.errors import VideoError, redact
-from streamflow.sources.catalog import Catalog, Entry
+from streamflow.sources.dataset.catalog import Catalog, Entry
 from streamflow.system import usable_cores
 from streamflow.video import Reader, VideoIndex
 

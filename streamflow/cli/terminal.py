@@ -7,7 +7,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from streamflow.errors import redact
-from streamflow.sources.catalog import Catalog, find_videos
+from streamflow.sources.dataset.catalog import Catalog, find_videos
 
 
 def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:

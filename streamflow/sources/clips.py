@@ -14,9 +14,9 @@ from streamflow.engine.plan import Plan, Stage
 from streamflow.engine.runtime.feeds import MemoryFeed, ThreadFeed
 from streamflow.engine.runtime.steps import Apply
 from streamflow.errors import UsageError, check_choice, check_count
-from streamflow.sources.catalog import find_videos
-from streamflow.sources.footage import FEW_CLIPS, Footage, FootageSource, make_sampler
-from streamflow.sources.manifest_labels import Classes
+from streamflow.sources.dataset.catalog import find_videos
+from streamflow.sources.dataset.labels import Classes
+from streamflow.sources.dataset.sampled import FEW_CLIPS, Footage, FootageSource, make_sampler
 from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation
 from streamflow.video.io.inputs import is_video
 from streamflow.video.request import ClipRequest, Stretch

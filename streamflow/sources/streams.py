@@ -13,9 +13,9 @@ from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan
 from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.errors import check_count
-from streamflow.sources.catalog import find_videos
-from streamflow.sources.footage import Footage, FootageSource, make_sampler
-from streamflow.sources.manifest_labels import Classes
+from streamflow.sources.dataset.catalog import find_videos
+from streamflow.sources.dataset.labels import Classes
+from streamflow.sources.dataset.sampled import Footage, FootageSource, make_sampler
 from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation
 from streamflow.video.request import Stretch
 

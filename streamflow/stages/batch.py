@@ -19,7 +19,7 @@ from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
 from streamflow.items import arrange
 from streamflow.stages import collate as collation
-from streamflow.stages.decode_work import DecodeWork
+from streamflow.stages.decode.work import DecodeWork
 from streamflow.video.limits import MAX_CLIP_BYTES
 
 _CHEAP_BYTES = 256 * 1024

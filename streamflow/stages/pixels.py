@@ -10,7 +10,7 @@ from streamflow.engine.plan import Plan, Stage
 from streamflow.engine.runtime.call import Call
 from streamflow.errors import UsageError, check_choice, check_count
 from streamflow.stages.cache import Cache
-from streamflow.stages.decode_work import DecodeWork
+from streamflow.stages.decode.work import DecodeWork
 from streamflow.stages.pixel_work import PixelWork
 from streamflow.video.decode.clip_reader import Look
 from streamflow.video.limits import MAX_FRAME_PIXELS

@@ -17,7 +17,7 @@ from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
 from streamflow.items import ORIGINAL, Clip
 from streamflow.stages.collate import stack
-from streamflow.stages.decode_work import DecodeWork
+from streamflow.stages.decode.work import DecodeWork
 from streamflow.stages.pixel_work import PixelWork
 
 Row = tuple[Clip, int]  # one frame

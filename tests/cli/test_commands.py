@@ -7,7 +7,7 @@ import pytest
 
 from streamflow.cli import main, prepare
 from streamflow.errors import UsageError
-from streamflow.sources.catalog import Entry, find_videos
+from streamflow.sources.dataset.catalog import Entry, find_videos
 from streamflow.video import Video
 from tests.footage import frame_numbers, make_video
 

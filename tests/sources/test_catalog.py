@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from streamflow.errors import UsageError
-from streamflow.sources.catalog import Entry, find_videos
+from streamflow.sources.dataset.catalog import Entry, find_videos
 
 
 @pytest.fixture(autouse=True)

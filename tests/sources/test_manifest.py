@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from streamflow.errors import UsageError
-from streamflow.sources.catalog import Entry, find_videos
-from streamflow.sources.manifest import manifest_text
+from streamflow.sources.dataset.catalog import Entry, find_videos
+from streamflow.sources.dataset.manifest import manifest_text
 from tests.sources.test_catalog import in_an_empty_folder, touch  # noqa: F401
 
 PLAIN = "path,label,start,end\nv/a one.mp4,playing guitar,0.5,2\nv/café.mkv,archery,61,62.25\n"

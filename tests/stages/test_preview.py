@@ -7,7 +7,7 @@ import torch
 
 from streamflow.errors import UsageError
 from streamflow.items import Batch
-from streamflow.stages.preview import preview
+from streamflow.monitor.preview import preview
 from streamflow.video import Video
 from tests.footage import draw_frame, frame_numbers
 

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from streamflow.errors import UsageError, redact
-from streamflow.sources.manifest_fields import (
+from streamflow.sources.dataset.fields import (
     SEGMENT_FIELDS,
     WHOLE_VIDEO,
     Listing,
     find_fields,
     read_segment,
 )
-from streamflow.sources.manifest_files import (
+from streamflow.sources.dataset.files import (
     as_prefix,
     extension,
     is_http,
@@ -25,8 +25,8 @@ from streamflow.sources.manifest_files import (
     read_lines,
     videos_in,
 )
-from streamflow.sources.manifest_labels import require_all_labels_or_none, type_labels
-from streamflow.sources.manifest_table import read_table
+from streamflow.sources.dataset.labels import require_all_labels_or_none, type_labels
+from streamflow.sources.dataset.table import read_table
 
 OWN_MANIFEST = "manifest.jsonl"
 _VERSION_KEY = "streamflow_manifest"

@@ -11,7 +11,7 @@ from streamflow.engine.stats import diagnosis
 from streamflow.engine.stats.counters import MAX_REMEMBERED_FILES, Ledger
 from streamflow.engine.stats.snapshot import StageStats, Stats
 from streamflow.errors import VideoError, check_choice, check_count
-from streamflow.stages.decode_work import DecodeWork, Spread
+from streamflow.stages.decode.work import DecodeWork, Spread
 from streamflow.system import usable_cores
 from streamflow.video.decode.clip_reader import Look
 from streamflow.video.decode.reader import BACKENDS

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from operator import itemgetter
 
-from streamflow.sources.manifest_fields import (
+from streamflow.sources.dataset.fields import (
     SEGMENT_FIELDS,
     WHOLE_VIDEO,
     Listing,
@@ -15,7 +15,7 @@ from streamflow.sources.manifest_fields import (
     is_field_name,
     read_segment,
 )
-from streamflow.sources.manifest_files import VIDEO_EXTENSIONS, is_url, is_video_name
+from streamflow.sources.dataset.files import VIDEO_EXTENSIONS, is_url, is_video_name
 
 _DELIMITERS = "\t;,|"
 _SPACES = " "

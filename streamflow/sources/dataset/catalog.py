@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from streamflow.errors import UsageError, redact
-from streamflow.sources import manifest_files as files
-from streamflow.sources.manifest import add_record, own_manifest_in, read_manifest
-from streamflow.sources.manifest_fields import WHOLE_VIDEO, Listing
-from streamflow.sources.manifest_labels import Classes, class_names, class_numbers, classes_of
+from streamflow.sources.dataset import files
+from streamflow.sources.dataset.fields import WHOLE_VIDEO, Listing
+from streamflow.sources.dataset.labels import Classes, class_names, class_numbers, classes_of
+from streamflow.sources.dataset.manifest import add_record, own_manifest_in, read_manifest
 
 _SPREADSHEETS = frozenset({"numbers", "ods", "parquet", "xls", "xlsx"})
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from streamflow.engine.pipeline import Pipeline
 from streamflow.errors import UsageError, check_count
-from streamflow.stages.dali_graph import DaliGraph
-from streamflow.stages.dali_source import DaliSource, Supply
+from streamflow.stages.dali.graph import DaliGraph
+from streamflow.stages.dali.source import DaliSource, Supply
 
 
 def dali(

@@ -11,7 +11,7 @@ from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import Array, Batch, arrange, as_tensor, is_array
 from streamflow.stages.collate import ROW_MAJOR
-from streamflow.stages.dali_slicing import exact_frame_steps
+from streamflow.stages.dali.slicing import exact_frame_steps
 from streamflow.stages.device import SideStream, resolve_device
 from streamflow.system import usable_cores
 

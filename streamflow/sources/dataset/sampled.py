@@ -13,7 +13,7 @@ import numpy as np
 from streamflow.engine.envelope import HOLE, Envelope, hole
 from streamflow.engine.plan import Plan, Stage
 from streamflow.errors import UsageError, VideoError, check_count, check_positive
-from streamflow.sources.catalog import Catalog, Entry
+from streamflow.sources.dataset.catalog import Catalog, Entry
 from streamflow.sources.sharding import stand_ins
 from streamflow.system import usable_cores
 from streamflow.video.index.model import VideoIndex

@@ -9,8 +9,8 @@ from numbers import Integral
 from typing import Any
 
 from streamflow.errors import UsageError, redact
-from streamflow.sources.manifest_fields import Listing
-from streamflow.sources.manifest_files import read_lines
+from streamflow.sources.dataset.fields import Listing
+from streamflow.sources.dataset.files import read_lines
 
 Classes = Iterable[Any] | str | os.PathLike[str]
 

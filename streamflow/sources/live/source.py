@@ -10,8 +10,8 @@ from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
 from streamflow.engine.stats.snapshot import StageStats, Stats
 from streamflow.errors import UsageError, check_choice, check_count, check_positive
-from streamflow.sources.live_camera import Camera, CameraStatus, ReadingSettings
-from streamflow.sources.live_feed import LiveFeed, note_delivery
+from streamflow.sources.live.camera import Camera, CameraStatus, ReadingSettings
+from streamflow.sources.live.feed import LiveFeed, note_delivery
 from streamflow.video.live.address import Location, parse_address, public_name
 from streamflow.video.live.stream import StreamSettings
 

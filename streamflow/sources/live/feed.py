@@ -14,7 +14,7 @@ from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.steps import Head
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.errors import VideoError
-from streamflow.sources.live_camera import Camera, CameraLane, CameraReader, ReadingSettings
+from streamflow.sources.live.camera import Camera, CameraLane, CameraReader, ReadingSettings
 from streamflow.video.live.stream import LiveFrame
 from streamflow.video.request import DecodedClip
 

@@ -1,0 +1,1 @@
+"""From folders, globs and manifests to a list of labelled videos."""

@@ -1,0 +1,1 @@
+"""The `live` source: its cameras, and their way into a pipeline."""

@@ -1,0 +1,1 @@
+"""NVIDIA DALI as a source, and as a stage."""

@@ -1,0 +1,1 @@
+"""The `decode` stage, and what its workers do."""
