@@ -2,16 +2,20 @@
 
 import errno
 import hashlib
+import io
+import mmap
 import os
 import stat
-import threading
 import weakref
 from abc import ABC, abstractmethod
 from typing import BinaryIO
 
-from streamflow.errors import StreamflowError, VideoError, redact
+from streamflow.errors import StreamflowError, UsageError, VideoError, redact
+from streamflow.forks import ForkSafeLock, ProcessBound
 
 CHANGED = "the file changed while it was being read."
+
+_seeking = ForkSafeLock()  # several readers may share one file, and with it one position
 
 
 def digest(*parts: object) -> str:
@@ -20,7 +24,8 @@ def digest(*parts: object) -> str:
 
 def file_identity(path: str, status: os.stat_result) -> str:
     # The change time catches a rewrite that puts the modification time back.
-    return digest(os.path.abspath(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    changed = 0 if os.name == "nt" else status.st_ctime_ns  # on Windows, `stat` and `fstat` may disagree on it
+    return digest(os.path.abspath(path), status.st_ino, status.st_size, status.st_mtime_ns, changed)
 
 
 class Storage(ABC):
@@ -44,10 +49,11 @@ class LocalFile(Storage):
     def __init__(self, path: str) -> None:
         self.name = path
         try:
-            # Without O_NONBLOCK, opening a named pipe waits for a writer.
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        except (OSError, ValueError) as error:
-            raise unreadable(path, error) from None
+            # Without O_NONBLOCK, opening a named pipe waits for a writer. Without O_BINARY, Windows reads text.
+            flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+            self._descriptor = os.open(path, flags)
+        except (OSError, ValueError) as error:  # Windows calls a folder a matter of permission
+            raise unreadable(path, IsADirectoryError() if os.path.isdir(path) else error) from None
         self._close = weakref.finalize(self, os.close, self._descriptor)
         self._close.atexit = False  # a daemon thread may still be reading
         status = os.fstat(self._descriptor)
@@ -60,31 +66,46 @@ class LocalFile(Storage):
         self.size = status.st_size
         self._modified = status.st_mtime_ns
 
-    def read(self, offset: int, count: int) -> bytes:
-        if not self._close.alive:  # the descriptor may by now be another file's
+    @property
+    def descriptor(self) -> int:
+        """For reading at an offset, with `check_unchanged` afterwards. Forked processes share its position."""
+        if not self._close.alive:  # the number may by now be another file's
             raise VideoError(self.name, "it was closed.")
+        return self._descriptor
+
+    def check_unchanged(self) -> None:
         try:
-            data = os.pread(self._descriptor, count, offset)  # a forked process shares the position
-            status = os.fstat(self._descriptor)
+            status = os.fstat(self.descriptor)
         except OSError as error:
             raise unreadable(self.name, error) from None
         if status.st_mtime_ns != self._modified or status.st_size != self.size:
             raise VideoError(self.name, CHANGED)
+
+    def read(self, offset: int, count: int) -> bytes:
+        try:
+            data = read_at(self.descriptor, offset, min(count, self.size - offset))
+        except OSError as error:
+            raise unreadable(self.name, error) from None
+        self.check_unchanged()
         return data
 
     def close(self) -> None:
         self._close()
 
 
-class FileObject(Storage):
+class FileObject(Storage, ProcessBound):
     """The caller's own file object, which stays open. Only its content can identify it."""
 
     lasting = False
-    _lock = threading.Lock()  # several readers may share one object, and with it one position
 
     def __init__(self, name: str, file: BinaryIO) -> None:
         self.name = name
         self._file = file
+        raw = file.raw if type(file) in (io.BufferedReader, io.BufferedRandom) else file  # type: ignore[attr-defined]
+        # Not just any object with a descriptor: that of a gzip file holds other bytes.
+        self._plain = type(raw) is io.FileIO and hasattr(os, "pread")
+        if self._plain:
+            file.flush()
         content = hashlib.sha256()
         self.size = 0
         while block := self.read(self.size, 2**20):
@@ -93,8 +114,15 @@ class FileObject(Storage):
         self.identity = content.hexdigest()[:32]
 
     def read(self, offset: int, count: int) -> bytes:
+        if self.inherited and not self._plain and not isinstance(self._file, io.BytesIO | mmap.mmap):
+            raise UsageError(
+                f"{self.name} was opened before this process was forked, so both would move one position in it. "
+                "Open it in this process, or pass a path or bytes."
+            )
         try:
-            with self._lock:
+            if self._plain:
+                return read_at(self._file.fileno(), offset, count)
+            with _seeking:
                 self._file.seek(offset)
                 data = self._file.read(count)
                 while len(data) < count and (more := self._file.read(count - len(data))):
@@ -105,6 +133,22 @@ class FileObject(Storage):
 
     def close(self) -> None:
         pass
+
+
+def read_at(descriptor: int, offset: int, count: int) -> bytes:
+    """Return `count` bytes from `offset`, or fewer at the end, whatever other threads and processes read."""
+    data = b""
+    while len(data) < count:
+        if hasattr(os, "pread"):
+            more = os.pread(descriptor, count - len(data), offset + len(data))
+        else:  # Windows, which doesn't fork
+            with _seeking:
+                os.lseek(descriptor, offset + len(data), os.SEEK_SET)
+                more = os.read(descriptor, count - len(data))
+        if not more:
+            break
+        data += more
+    return data
 
 
 def unreadable(name: str, error: Exception) -> StreamflowError:
