@@ -15,21 +15,21 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from streamflow.bench.cases import DEFAULTS, sweep
-from streamflow.bench.check import Reference
-from streamflow.bench.compare import compare
-from streamflow.bench.footage import Recipe, Source, gather
-from streamflow.bench.launcher import Launcher
-from streamflow.bench.loaders import ITEM_LOADERS, LIMIT, MODEL_ALONE, Loader, find_loaders
 from streamflow.bench.machine import describe_machine, installed_versions
-from streamflow.bench.opt_in import opt_in_entries
 from streamflow.bench.options import REPORTS, parse_options
-from streamflow.bench.page import as_html
-from streamflow.bench.plan import Plan
-from streamflow.bench.plots import throughput_figure
-from streamflow.bench.race import Entry, Race, enter, log
+from streamflow.bench.report.compare import compare
+from streamflow.bench.report.page import as_html
+from streamflow.bench.report.plots import throughput_figure
+from streamflow.bench.report.tables import as_csv, as_markdown, as_text, facts
 from streamflow.bench.results import Results, load_joined, load_results, write_whole
-from streamflow.bench.tables import as_csv, as_markdown, as_text, facts
+from streamflow.bench.run.check import Reference
+from streamflow.bench.run.launcher import Launcher
+from streamflow.bench.run.loaders import ITEM_LOADERS, LIMIT, MODEL_ALONE, Loader, find_loaders
+from streamflow.bench.run.opt_in import opt_in_entries
+from streamflow.bench.run.race import Entry, Race, enter, log
+from streamflow.bench.workloads.builder import Plan
+from streamflow.bench.workloads.cases import DEFAULTS, sweep
+from streamflow.bench.workloads.videos import Recipe, Source, gather
 from streamflow.errors import StreamflowError, UsageError, VideoWarning, redact
 from streamflow.system import cache_folder
 

@@ -13,9 +13,9 @@ from typing import Any, Self
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
-from streamflow.bench.race import log
 from streamflow.bench.results import Row
-from streamflow.bench.runner import Reading
+from streamflow.bench.run.race import log
+from streamflow.bench.run.runner import Reading
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.stats.table import align
 from streamflow.monitor.exporter import LOOPBACK, serve_metrics

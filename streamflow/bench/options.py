@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from streamflow.bench.cases import DEFAULTS
-from streamflow.bench.footage import ENCODERS
-from streamflow.bench.items import COLLATES, DATASETS
+from streamflow.bench.workloads.cases import DEFAULTS
+from streamflow.bench.workloads.items import COLLATES, DATASETS
+from streamflow.bench.workloads.videos import ENCODERS
 
 OPT_INS = ("keyframe", "prepare", "cache", "fast", "fixed", "exporter")
 REPORTS = {"json": "json", "csv": "csv", "markdown": "md", "html": "html", "svg": "svg", "log": "log"}

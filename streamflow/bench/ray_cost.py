@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import psutil
 
 import streamflow as sf
-from streamflow.bench.footage import Recipe, gather
 from streamflow.bench.machine import describe_machine
 from streamflow.bench.ratios import ratio_of
+from streamflow.bench.workloads.videos import Recipe, gather
 from streamflow.engine.runtime.call import Executor
 from streamflow.system import usable_cores
 

@@ -2,8 +2,8 @@ import av
 import numpy as np
 import pytest
 
-from streamflow.bench.check import Reference, frame_fault
-from streamflow.bench.footage import Recipe, gather
+from streamflow.bench.run.check import Reference, frame_fault
+from streamflow.bench.workloads.videos import Recipe, gather
 from streamflow.video import Video, load_opencv
 
 cv2 = load_opencv()

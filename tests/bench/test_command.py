@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from streamflow.bench.loaders import ITEM_LOADERS
 from streamflow.bench.options import parse_options
 from streamflow.bench.results import load_results
+from streamflow.bench.run.loaders import ITEM_LOADERS
 from tests.bench.racing import SHORT, SMALL, bench, write_loader
 
 BENCH = Path(__file__).parents[2] / "bench.py"

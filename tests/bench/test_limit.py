@@ -1,10 +1,10 @@
 import pytest
 
 import streamflow as sf
-from streamflow.bench import limit
-from streamflow.bench.cases import sweep
-from streamflow.bench.footage import probe
-from streamflow.bench.plan import Plan
+from streamflow.bench.workloads import limit
+from streamflow.bench.workloads.builder import Plan
+from streamflow.bench.workloads.cases import sweep
+from streamflow.bench.workloads.videos import probe
 from streamflow.video.decode.pyav import decode_packet
 
 CASES = [("streams", 1), ("sequences", 1), ("clips", 1), ("clips", 4), ("slowfast", 1)]

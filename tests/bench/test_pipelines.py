@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from streamflow.bench.loaders import BASELINES, OURS, find_loaders, packaged_folder
+from streamflow.bench.run.loaders import BASELINES, OURS, find_loaders, packaged_folder
 from streamflow.errors import UsageError
 from tests.bench.racing import SMALL, bench, make_videos
 from tests.conftest import missing, need_program

@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from streamflow.bench.compare import compare
 from streamflow.bench.ratios import paired_ratio, ratio_of, t_quantile
-from streamflow.bench.verdict import NO_GPU, verdict
+from streamflow.bench.report.compare import compare
+from streamflow.bench.report.verdict import NO_GPU, verdict
 from tests.bench.racing import bench, results_of, row_of
 
 STEADY = [990, 1000, 1010]

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from streamflow.bench import live
-from streamflow.bench.live_trial import Figures
+from streamflow.bench.live import command as live
+from streamflow.bench.live.trial import Figures
 from tests.conftest import need_program
 
 

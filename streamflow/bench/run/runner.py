@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import psutil
 
-from streamflow.bench import trial
-from streamflow.bench.launcher import Launcher, stop_group
 from streamflow.bench.results import Sample
-from streamflow.bench.trial import Job, Outcome
+from streamflow.bench.run import trial
+from streamflow.bench.run.launcher import Launcher, stop_group
+from streamflow.bench.run.trial import Job, Outcome
 
 _READING_EVERY_S = 1.0  # a reading of memory costs milliseconds of the cores under test
 _CLEAN_UP_S = 3.0

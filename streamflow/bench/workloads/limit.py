@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from streamflow.bench.workload import Workload
+from streamflow.bench.workloads.workload import Workload
 from streamflow.system import usable_cores
 from streamflow.video import load_index
 from streamflow.video.decode.packets import PacketSource

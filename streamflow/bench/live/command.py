@@ -12,11 +12,11 @@ from typing import Any
 
 import av
 
+from streamflow.bench.live.trial import READERS, Figures, Trial, run_trial
 from streamflow.bench.live_cameras import Publisher, RtspServer
-from streamflow.bench.live_trial import READERS, Figures, Trial, run_trial
 from streamflow.bench.machine import describe_machine, installed_versions
 from streamflow.bench.ratios import ratio_of
-from streamflow.bench.sample import camera_bit_rate, scene
+from streamflow.bench.workloads.sample import camera_bit_rate, scene
 from streamflow.errors import StreamflowError, UsageError
 
 Runs = dict[tuple[str, str], list[Figures]]  # by consumer and reader
@@ -154,7 +154,3 @@ def verdicts(runs: Runs, slow_step_s: float) -> list[str]:
     lag_s = max(_median(each, "lag_p99_s") for (_, reader), each in runs.items() if reader == _OURS)
     judge("the loop's lag at p99", lag_s, _MOST_LAG_S)
     return lines
-
-
-if __name__ == "__main__":
-    sys.exit(main())

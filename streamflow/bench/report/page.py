@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from streamflow.bench import plots
-from streamflow.bench.cases import TUNABLE
+from streamflow.bench.report import plots
+from streamflow.bench.report.tables import Table, contest_tables, facts, overview
+from streamflow.bench.report.verdict import verdict
 from streamflow.bench.results import Results, Row
-from streamflow.bench.tables import Table, contest_tables, facts, overview
-from streamflow.bench.verdict import verdict
+from streamflow.bench.workloads.cases import TUNABLE
 
 _LONGEST_OPEN_TABLE = 16
 _STYLE = """

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamflow.bench.workload import ItemWorkload, Workload
+from streamflow.bench.workloads.workload import ItemWorkload, Workload
 
 CHECKED_BATCHES = 2
 _ROWS_OF_THE_LAST = 4
@@ -48,7 +48,7 @@ class ItemReceiver(Receiver):
         return batch
 
     def inspect(self, number: int, *, last: bool = False) -> int:
-        from streamflow.bench.items import expected_batch
+        from streamflow.bench.workloads.items import expected_batch
 
         if not np.array_equal(self.batch, expected_batch(self.workload, number)):
             raise WrongBatchError(f"batch {number} holds other items than it should")

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from streamflow.bench.loaders import import_place
+from streamflow.bench.run.loaders import import_place
 from streamflow.bench.throughput import ModelThroughput
-from streamflow.bench.workload import Workload
+from streamflow.bench.workloads.workload import Workload
 from streamflow.items import arrange
 
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from streamflow.bench.cases import sweep
-from streamflow.bench.footage import Source
 from streamflow.bench.options import PRESETS
-from streamflow.bench.plan import Plan
+from streamflow.bench.workloads.builder import Plan
+from streamflow.bench.workloads.cases import sweep
+from streamflow.bench.workloads.videos import Source
 from streamflow.errors import UsageError
 
 

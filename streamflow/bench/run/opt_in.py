@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import streamflow as sf
-from streamflow.bench.footage import Source, probe, with_copies
-from streamflow.bench.loaders import Loader, packaged
-from streamflow.bench.plan import Plan
-from streamflow.bench.race import Entry, enter
+from streamflow.bench.run.loaders import Loader, packaged
+from streamflow.bench.run.race import Entry, enter
+from streamflow.bench.workloads.builder import Plan
+from streamflow.bench.workloads.videos import Source, probe, with_copies
 from streamflow.errors import UsageError
 from streamflow.system import usable_cores
 from streamflow.video.prepare.dataset import prepare_videos

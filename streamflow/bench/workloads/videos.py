@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from streamflow.bench.sample import SAMPLE_RATES, camera_bit_rate, scene
+from streamflow.bench.workloads.sample import SAMPLE_RATES, camera_bit_rate, scene
 from streamflow.errors import UsageError, VideoError, redact
 from streamflow.sources.dataset.catalog import find_videos
 from streamflow.sources.dataset.files import is_http, is_url

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamflow.bench.delivery import Evidence
+from streamflow.bench.run.delivery import Evidence
 from streamflow.video import Video, load_opencv
 
 _THUMBNAIL = 64

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import NamedTuple
 
+from streamflow.bench.report.verdict import limit_for
 from streamflow.bench.results import Results, Row, best_rows
-from streamflow.bench.verdict import limit_for
 
 WIDTH, LEFT, RIGHT, TOP, ROW = 560, 176, 68, 48, 24
 INK, MUTED, GRID, OURS, PEER, WAIT = "#1c2330", "#5b6575", "#e4e7ec", "#2166c9", "#9aa4b2", "#dd6b20"

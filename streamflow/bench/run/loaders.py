@@ -27,21 +27,21 @@ class Loader:
     unexported: bool = False  # runs without the exporter even when others have it, to show its cost
 
 
-LIMIT = Loader("limit", "streamflow.bench.limit", role="limit")
-MODEL_ALONE = Loader("model alone", "streamflow.bench.model", "one_batch_forever", role="model")
+LIMIT = Loader("limit", "streamflow.bench.workloads.limit", role="limit")
+MODEL_ALONE = Loader("model alone", "streamflow.bench.run.model", "one_batch_forever", role="model")
 ITEM_LOADERS = (
-    Loader("inline", "streamflow.bench.items", "inline", ours=True),
-    Loader("threads", "streamflow.bench.items", "threads", ours=True),
-    Loader("process_pool", "streamflow.bench.items", "processes", ours=True),
-    Loader("DataLoader, no workers", "streamflow.bench.items", "data_loader_inline"),
-    Loader("DataLoader", "streamflow.bench.items", "data_loader"),
-    Loader("spdl", "streamflow.bench.items", "spdl_threads"),
+    Loader("inline", "streamflow.bench.workloads.items", "inline", ours=True),
+    Loader("threads", "streamflow.bench.workloads.items", "threads", ours=True),
+    Loader("process_pool", "streamflow.bench.workloads.items", "processes", ours=True),
+    Loader("DataLoader, no workers", "streamflow.bench.workloads.items", "data_loader_inline"),
+    Loader("DataLoader", "streamflow.bench.workloads.items", "data_loader"),
+    Loader("spdl", "streamflow.bench.workloads.items", "spdl_threads"),
 )
 
 
 def packaged_folder() -> Path:
     """Return the `pipelines` folder of the wheel, or of the checkout."""
-    package = Path(__file__).resolve().parents[1]
+    package = Path(__file__).resolve().parents[2]
     return package / "data/pipelines" if (package / "data/pipelines").is_dir() else package.parent / "pipelines"
 
 
@@ -106,4 +106,4 @@ def import_place(place: str, scratch: Path, alias: str = _MODULE) -> ModuleType:
 
 
 def _holds_us(folder: Path) -> bool:
-    return folder == Path(__file__).resolve().parents[2]
+    return folder == Path(__file__).resolve().parents[3]

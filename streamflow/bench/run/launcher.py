@@ -14,7 +14,9 @@ from pathlib import Path
 
 from streamflow.errors import StreamflowError, UsageError
 
-_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from streamflow.bench.launcher import serve; serve()"
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from streamflow.bench.run.launcher import serve; serve()"
+)
 
 
 class Launcher:
@@ -78,7 +80,7 @@ def serve() -> None:
     os.dup2(2, 1)
     import torch
 
-    from streamflow.bench.trial import run_trial
+    from streamflow.bench.run.trial import run_trial
 
     gc.freeze()  # so that a run's collector neither walks nor copies torch's objects
     if (probe := os.fork()) == 0:  # CUDA can't be used after a fork once the parent has touched it

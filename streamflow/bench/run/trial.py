@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import psutil
 
-from streamflow.bench.delivery import CHECKED_BATCHES, FrameReceiver, ItemReceiver, Receiver, WrongBatchError
-from streamflow.bench.loaders import Loader, import_place
 from streamflow.bench.results import Sample
-from streamflow.bench.workload import ItemWorkload, Workload
+from streamflow.bench.run.delivery import CHECKED_BATCHES, FrameReceiver, ItemReceiver, Receiver, WrongBatchError
+from streamflow.bench.run.loaders import Loader, import_place
+from streamflow.bench.workloads.workload import ItemWorkload, Workload
 from streamflow.errors import redact
 from streamflow.system import usable_cores
 
@@ -153,7 +153,7 @@ def _measure(job: Job, folder: Path, outcome: Outcome, clean_up: contextlib.Exit
         outcome.note = str(describe(workload))
     step, trainer = (lambda _: time.sleep(job.step_s)) if job.step_s else None, None
     if job.model and isinstance(workload, Workload):
-        from streamflow.bench.model import Trainer
+        from streamflow.bench.run.model import Trainer
 
         step = trainer = Trainer(job.model, workload, folder)
     _synchronize(workload.device)  # the CUDA context starts off the clock

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from streamflow.bench.ratios import times
+from streamflow.bench.report.verdict import best_peer, limit_for, model_alone_for, verdict
 from streamflow.bench.results import Results, Row, best_rows
-from streamflow.bench.verdict import best_peer, limit_for, model_alone_for, verdict
 
 
 class Table(NamedTuple):

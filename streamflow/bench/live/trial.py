@@ -19,6 +19,7 @@ import psutil
 import streamflow as sf
 from streamflow.video import load_opencv
 
+_START = "from streamflow.bench.live.trial import serve; serve()"
 _TICK_S = 0.01
 _CONNECT_S = 30
 _SETTLE_S = 1.0  # frames that piled up while connecting come in a burst
@@ -131,7 +132,7 @@ READERS = {"streamflow": _streamflow, "OpenCV threads": _opencv}
 
 def run_trial(trial: Trial) -> Figures:
     """Measure in a new process, whose CPU time is the reader's alone."""
-    command = [sys.executable, "-m", "streamflow.bench.live_trial", json.dumps(asdict(trial))]
+    command = [sys.executable, "-c", _START, json.dumps(asdict(trial))]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise sf.StreamflowError(f"{trial.reader} has failed:\n{done.stderr[-2000:]}")
@@ -188,5 +189,5 @@ async def _tick(lags: list[float]) -> None:
         lags.append(time.monotonic() - due)
 
 
-if __name__ == "__main__":
+def serve() -> None:
     print(json.dumps(asdict(asyncio.run(_measure(Trial(**json.loads(sys.argv[1])))))))

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streamflow.bench.cases import Case
-from streamflow.bench.footage import Source
-from streamflow.bench.workload import Clip, ItemWorkload, Visit, Workload
+from streamflow.bench.workloads.cases import Case
+from streamflow.bench.workloads.videos import Source
+from streamflow.bench.workloads.workload import Clip, ItemWorkload, Visit, Workload
 from streamflow.errors import UsageError
 from streamflow.system import usable_cores
 from streamflow.video.sampling import frames_at_rate

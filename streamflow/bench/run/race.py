@@ -10,13 +10,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from streamflow.bench.check import Reference, first_wrong_frame
-from streamflow.bench.launcher import Launcher
-from streamflow.bench.loaders import Loader
-from streamflow.bench.plan import Plan
 from streamflow.bench.results import Row
-from streamflow.bench.runner import Reading, supervise
-from streamflow.bench.trial import LONGEST_STRETCH, Job, Outcome
+from streamflow.bench.run.check import Reference, first_wrong_frame
+from streamflow.bench.run.launcher import Launcher
+from streamflow.bench.run.loaders import Loader
+from streamflow.bench.run.runner import Reading, supervise
+from streamflow.bench.run.trial import LONGEST_STRETCH, Job, Outcome
+from streamflow.bench.workloads.builder import Plan
 from streamflow.errors import redact
 
 log = logging.getLogger("streamflow.bench")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from streamflow.bench.footage import Recipe, fetch, gather
+from streamflow.bench.workloads.videos import Recipe, fetch, gather
 from streamflow.errors import VideoError
 from streamflow.video import Video, identity
 from tests.footage import frame_numbers, make_video

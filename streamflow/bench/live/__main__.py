@@ -1,0 +1,5 @@
+import sys
+
+from streamflow.bench.live.command import main
+
+sys.exit(main())

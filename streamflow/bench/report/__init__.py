@@ -1,0 +1,1 @@
+"""The results as sentences, tables, plots and a page."""

@@ -1,0 +1,1 @@
+"""Running loaders in processes of their own, timing them, and checking their frames."""
