@@ -26,10 +26,10 @@ from streamflow.bench.run.check import Reference
 from streamflow.bench.run.launcher import Launcher
 from streamflow.bench.run.loaders import ITEM_LOADERS, LIMIT, MODEL_ALONE, Loader, find_loaders
 from streamflow.bench.run.opt_in import opt_in_entries
-from streamflow.bench.run.race import Entry, Race, enter, log
-from streamflow.bench.workloads.builder import Plan
+from streamflow.bench.run.race import Contestant, Race, enter, log
+from streamflow.bench.workloads.builder import WorkloadBuilder
 from streamflow.bench.workloads.cases import DEFAULTS, sweep
-from streamflow.bench.workloads.videos import Recipe, Source, gather
+from streamflow.bench.workloads.videos import BenchVideo, Encoding, gather
 from streamflow.errors import StreamflowError, UsageError, VideoWarning, redact
 from streamflow.system import cache_folder
 
@@ -79,8 +79,8 @@ def _benchmark(options: argparse.Namespace, command: str) -> Results:
 
             on_reading = stack.enter_context(LiveView(options.metrics_port, options.metrics_host, options.watch)).update
         launcher = stack.enter_context(contextlib.closing(Launcher()))
-        recipe = Recipe(options.trim, options.length, options.scale, options.codec, options.keyframes)
-        sources, about = gather(options.videos or [], recipe, options.copies, scratch) if with_video else ([], {})
+        encoding = Encoding(options.trim, options.length, options.scale, options.codec, options.keyframes)
+        sources, about = gather(options.videos or [], encoding, options.copies, scratch) if with_video else ([], {})
         settings = {name: getattr(options, name) for name in ("seconds", "warmup", "repeats", "seed", "model")}
         settings["device"] = _device(options.device, launcher.gpus())
         started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
@@ -91,7 +91,7 @@ def _benchmark(options: argparse.Namespace, command: str) -> Results:
         journal = _journal(results, loaders, sources) if len(heats) > 1 else None
         if journal and journal.exists() and not options.fresh:
             _resume(results, journal)
-        origins = {source.path: source.origin for heat in heats for entry in heat for source in entry.plan.sources}
+        origins = {source.path: source.origin for heat in heats for entry in heat for source in entry.builder.sources}
         timing = options.seconds, options.warmup, options.repeats, options.timeout
 
         def save() -> None:
@@ -112,25 +112,26 @@ def _benchmark(options: argparse.Namespace, command: str) -> Results:
 
 
 def _heats(
-    options: argparse.Namespace, loaders: list[Loader], sources: list[Source], results: Results, scratch: Path
-) -> list[list[Entry]]:
+    options: argparse.Namespace, loaders: list[Loader], sources: list[BenchVideo], results: Results, scratch: Path
+) -> list[list[Contestant]]:
     chosen = {name: getattr(options, name) for numbers in DEFAULTS.values() for name in numbers}
     heats = []
     for case in sweep(options.workload, chosen):
-        plan = Plan(case, sources, results.settings["device"], options.seed)
+        builder = WorkloadBuilder(case, sources, results.settings["device"], options.seed)
         if case.workload == "items":
-            heats.append([enter(loader, plan) for loader in ITEM_LOADERS])
+            heats.append([enter(loader, builder) for loader in ITEM_LOADERS])
             continue
-        note = (
-            f"Videos too short for one clip of {case.contest} were left out of it: {len(sources) - len(plan.usable())}."
-        )
-        if len(plan.usable()) < len(sources) and note not in results.notes:
+        short = len(sources) - len(builder.usable())
+        note = f"Videos too short for one clip of {case.contest} were left out of it: {short}."
+        if short and note not in results.notes:
             results.notes.append(note)
         # Copies would only make the limit open files, which is no part of bare decoding.
-        bare = Plan(case, [source._replace(path=source.origin) for source in sources], plan.device, plan.seed)
-        heat = [enter(LIMIT, bare), *(enter(loader, plan) for loader in loaders)]
-        heat += [enter(MODEL_ALONE, plan)] * bool(options.model)
-        heats.append(heat + opt_in_entries(options.opt_in, plan, scratch))
+        bare = WorkloadBuilder(
+            case, [source._replace(path=source.origin) for source in sources], builder.device, builder.seed
+        )
+        heat = [enter(LIMIT, bare), *(enter(loader, builder) for loader in loaders)]
+        heat += [enter(MODEL_ALONE, builder)] * bool(options.model)
+        heats.append(heat + opt_in_entries(options.opt_in, builder, scratch))
     if options.opt_in and not any(e.row.role == "opt-in" for heat in heats for e in heat):
         raise UsageError(
             "--opt-in gives no row here: keyframe, prepare and cache need --workload clips, fast needs streams or"
@@ -139,7 +140,7 @@ def _heats(
     return heats
 
 
-def _note_repeated_files(results: Results, heats: list[list[Entry]]) -> None:
+def _note_repeated_files(results: Results, heats: list[list[Contestant]]) -> None:
     clips = [
         sample.delivered_batches * entry.row.numbers["batch_size"] // entry.row.numbers["clips_per_video"]
         for heat in heats
@@ -153,7 +154,7 @@ def _note_repeated_files(results: Results, heats: list[list[Entry]]) -> None:
         )
 
 
-def _journal(results: Results, loaders: list[Loader], sources: list[Source]) -> Path:
+def _journal(results: Results, loaders: list[Loader], sources: list[BenchVideo]) -> Path:
     """Return the file that keeps a sweep's runs. Its name changes with anything that would change them."""
     files = [*(loader.place for loader in loaders), *(source.origin for source in sources)]
     stamps = [(file, os.stat(file).st_mtime_ns) for file in files]

@@ -15,7 +15,7 @@ import psutil
 import streamflow as sf
 from streamflow.bench.machine import describe_machine
 from streamflow.bench.ratios import ratio_of
-from streamflow.bench.workloads.videos import Recipe, gather
+from streamflow.bench.workloads.videos import Encoding, gather
 from streamflow.engine.runtime.call import Executor
 from streamflow.system import usable_cores
 
@@ -90,7 +90,7 @@ def _pipeline(paths: list[str], options: Any, executor: Executor) -> sf.Pipeline
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parse(arguments)
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        sources, facts = gather(options.videos, Recipe(), 0, Path(scratch))
+        sources, facts = gather(options.videos, Encoding(), 0, Path(scratch))
         stack.enter_context(_cluster(options.address, options.workers))
         paths = [source.path for source in sources]
         pipelines = [stack.enter_context(_pipeline(paths, options, executor)) for executor in _EXECUTORS]

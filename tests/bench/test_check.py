@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from streamflow.bench.run.check import Reference, frame_fault
-from streamflow.bench.workloads.videos import Recipe, gather
+from streamflow.bench.workloads.videos import Encoding, gather
 from streamflow.video import Video, load_opencv
 
 cv2 = load_opencv()
@@ -29,7 +29,7 @@ SCALERS = {
 
 @pytest.fixture(scope="module")
 def sample(tmp_path_factory):
-    sources, _ = gather([], Recipe(length=0.5, scale=(480, 270)), 1, tmp_path_factory.mktemp("scratch"))
+    sources, _ = gather([], Encoding(length=0.5, scale=(480, 270)), 1, tmp_path_factory.mktemp("scratch"))
     with Video(sources[0].path) as video:
         return sources[0].path, video.read(range(len(video))), Reference({})
 

@@ -2,7 +2,7 @@ import pytest
 
 import streamflow as sf
 from streamflow.bench.workloads import limit
-from streamflow.bench.workloads.builder import Plan
+from streamflow.bench.workloads.builder import WorkloadBuilder
 from streamflow.bench.workloads.cases import sweep
 from streamflow.bench.workloads.videos import probe
 from streamflow.video.decode.pyav import decode_packet
@@ -12,7 +12,7 @@ CASES = [("streams", 1), ("sequences", 1), ("clips", 1), ("clips", 4), ("slowfas
 
 def workload_of(videos, name, clips_per_video):
     (case,) = sweep([name], {"clips_per_video": [clips_per_video]})
-    return Plan(case, [probe(str(path)) for path in sorted(videos.iterdir())], "cpu").workload(6)
+    return WorkloadBuilder(case, [probe(str(path)) for path in sorted(videos.iterdir())], "cpu").workload(6)
 
 
 def decoded_by_the_limit(workload, monkeypatch):
@@ -21,12 +21,12 @@ def decoded_by_the_limit(workload, monkeypatch):
 
     def noting(decoder, packet):
         frames = decode_packet(decoder, packet)
-        found.extend((stretch.path, int(index.packets.frames[frame.pts])) for frame in frames)
+        found.extend((span.path, int(index.packets.frames[frame.pts])) for frame in frames)
 
     monkeypatch.setattr(limit, "decode_packet", noting)
-    for stretch in limit.stretches(workload):
-        index = limit.load_index(stretch.path)
-        assert sum(limit.decode(stretch, index, {})) == stretch.wanted.total()
+    for span in limit.packet_spans(workload):
+        index = limit.load_index(span.path)
+        assert sum(limit.decode(span, index, {})) == span.wanted.total()
     return found
 
 
@@ -36,7 +36,7 @@ def test_the_limit_decodes_every_frame_that_it_is_credited_with(videos, monkeypa
     assert len(list(limit.build(workload))) == 6
     wanted = [(clip.path, index) for clip in workload.clips for index in clip.indices]
     assert set(wanted) <= set(decoded_by_the_limit(workload, monkeypatch))
-    assert sum(stretch.wanted.total() for stretch in limit.stretches(workload)) == len(wanted)
+    assert sum(span.wanted.total() for span in limit.packet_spans(workload)) == len(wanted)
 
 
 @pytest.mark.parametrize("clips_per_video", [1, 4])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from streamflow.bench.workloads.videos import Recipe, fetch, gather
+from streamflow.bench.workloads.videos import Encoding, fetch, gather
 from streamflow.errors import VideoError
 from streamflow.video import Video, identity
 from tests.footage import frame_numbers, make_video
@@ -39,7 +39,7 @@ def test_a_url_is_fetched_once_and_its_password_stays_out_of_the_report(tmp_path
     host, asked = server
     video = make_video(tmp_path / "a.mp4")
     for _ in range(2):
-        (source,), facts = gather([f"http://me:secret@{host}/a.mp4"], Recipe(), 1, tmp_path)
+        (source,), facts = gather([f"http://me:secret@{host}/a.mp4"], Encoding(), 1, tmp_path)
     assert Path(source.path).read_bytes() == video.read_bytes()
     assert asked == ["/a.mp4"]
     assert "secret" not in str(facts) + source.path
@@ -56,8 +56,8 @@ def test_a_bad_download_is_an_error_each_time(tmp_path, server, name, cause):
 
 
 def test_flags_trim_loop_scale_and_space_keyframes_and_the_report_states_them(tmp_path):
-    recipe = Recipe(trim=(0.2, 0.6), length=1.0, scale=(192, 128), keyframes=5)
-    (source,), facts = gather([str(make_video(tmp_path / "a.mp4"))], recipe, 1, tmp_path)
+    encoding = Encoding(trim=(0.2, 0.6), length=1.0, scale=(192, 128), keyframes=5)
+    (source,), facts = gather([str(make_video(tmp_path / "a.mp4"))], encoding, 1, tmp_path)
     with Video(source.path) as video:
         assert frame_numbers(video.read(range(len(video)))) == (list(range(5, 15)) * 3)[:25]
     assert source.keyframes == [0, 5, 10, 15, 20]
@@ -67,20 +67,20 @@ def test_flags_trim_loop_scale_and_space_keyframes_and_the_report_states_them(tm
 
 @pytest.mark.parametrize("codec", ["h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mjpeg"])
 def test_every_codec_keeps_the_frames(tmp_path, codec):
-    (source,), _ = gather([str(make_video(tmp_path / "a.mp4", 6))], Recipe(codec=codec), 1, tmp_path)
+    (source,), _ = gather([str(make_video(tmp_path / "a.mp4", 6))], Encoding(codec=codec), 1, tmp_path)
     with Video(source.path) as video:
         assert (source.codec, frame_numbers(video.read(range(len(video))))) == (codec, list(range(6)))
 
 
 def test_h264_has_the_defaults_of_x264(tmp_path):
-    (source,), _ = gather([str(make_video(tmp_path / "a.mp4"))], Recipe(codec="h264"), 1, tmp_path)
+    (source,), _ = gather([str(make_video(tmp_path / "a.mp4"))], Encoding(codec="h264"), 1, tmp_path)
     settings = Path(source.path).read_bytes()
     assert all(word in settings for word in (b"crf=23.0", b"keyint=250", b"bframes=3", b"sliced_threads=0"))
 
 
 def test_a_video_is_encoded_again_only_when_it_changes(tmp_path):
     def encoded():
-        return identity(gather([str(tmp_path / "a.mp4")], Recipe(codec="h264"), 1, tmp_path)[0][0].path)
+        return identity(gather([str(tmp_path / "a.mp4")], Encoding(codec="h264"), 1, tmp_path)[0][0].path)
 
     make_video(tmp_path / "a.mp4", 5)
     first = encoded()
@@ -90,6 +90,6 @@ def test_a_video_is_encoded_again_only_when_it_changes(tmp_path):
 
 
 def test_copies_share_no_cached_index(tmp_path, videos):
-    sources, facts = gather([str(videos)], Recipe(), 7, tmp_path)
+    sources, facts = gather([str(videos)], Encoding(), 7, tmp_path)
     assert len({identity(source.path) for source in sources}) == facts["files"] == 7
     assert len({source.origin for source in sources}) == facts["videos"] == 3

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from streamflow.bench.live import command as live
-from streamflow.bench.live.trial import Figures
+from streamflow.bench.live.trial import LiveFigures
 from tests.conftest import need_program
 
 
@@ -20,8 +20,8 @@ def test_both_readers_deliver_the_same_frames_per_second(source, consumer, capsy
 
 
 def test_a_missed_target_is_called_missed():
-    good = Figures(120, 120, 0.002, 0.1, 0.002, 0.3, 0, (224, 224, 3))
-    bad = Figures(120, 120, 0.006, 0.2, 0.011, 0.5, 0, (224, 224, 3))
+    good = LiveFigures(120, 120, 0.002, 0.1, 0.002, 0.3, 0, (224, 224, 3))
+    bad = LiveFigures(120, 120, 0.006, 0.2, 0.011, 0.5, 0, (224, 224, 3))
     for ours, word in ((good, "met"), (bad, "MISSED")):
         readers = {"streamflow": ours, "OpenCV threads": dataclasses.replace(good, cores=0.4)}
         runs = {(consumer, name): [figures] for consumer in ("fast", "slow") for name, figures in readers.items()}

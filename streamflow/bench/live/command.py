@@ -12,14 +12,14 @@ from typing import Any
 
 import av
 
-from streamflow.bench.live.trial import READERS, Figures, Trial, run_trial
+from streamflow.bench.live.trial import READERS, LiveFigures, LiveTrial, run_trial
 from streamflow.bench.live_cameras import Publisher, RtspServer
 from streamflow.bench.machine import describe_machine, installed_versions
 from streamflow.bench.ratios import ratio_of
 from streamflow.bench.workloads.sample import camera_bit_rate, scene
 from streamflow.errors import StreamflowError, UsageError
 
-Runs = dict[tuple[str, str], list[Figures]]  # by consumer and reader
+Runs = dict[tuple[str, str], list[LiveFigures]]  # by consumer and reader
 
 _WIDTH, _HEIGHT, _RATE = 640, 360, 15
 _KEYFRAMES, _FRAMES = 15, 60
@@ -69,7 +69,7 @@ def _race(options: argparse.Namespace) -> Runs:
         for repeat in range(options.repeats):
             for consumer in steps if options.consumer == "both" else [options.consumer]:
                 for reader in list(READERS)[:: -1 if repeat % 2 else 1]:
-                    trial = Trial(reader, cameras, *look, steps[consumer], options.seconds)
+                    trial = LiveTrial(reader, cameras, *look, steps[consumer], options.seconds)
                     runs.setdefault((consumer, reader), []).append(run_trial(trial))
     return runs
 
@@ -109,7 +109,7 @@ def _film(path: Path) -> Path:
     return path
 
 
-def _median(runs: list[Figures], field: str) -> float:
+def _median(runs: list[LiveFigures], field: str) -> float:
     return float(statistics.median(getattr(run, field) for run in runs))
 
 

@@ -26,7 +26,7 @@ _SETTLE_S = 1.0  # frames that piled up while connecting come in a burst
 
 
 @dataclass(frozen=True)
-class Trial:
+class LiveTrial:
     reader: str
     cameras: dict[str, str]
     size: int | None  # of the square RGB frames, or None for the cameras' own
@@ -36,7 +36,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Figures:
+class LiveFigures:
     decoded_fps: float
     delivered_fps: float
     age_p50_s: float  # from the decoded frame to the consumer, with its conversion
@@ -47,37 +47,37 @@ class Figures:
     shape: Sequence[int]
 
 
-class Frame(NamedTuple):
+class CameraFrame(NamedTuple):
     camera: str
     pixels: Any
     arrival: float
 
 
-class Reading(NamedTuple):
-    frames: AsyncIterator[Frame]
+class OpenReader(NamedTuple):
+    frames: AsyncIterator[CameraFrame]
     count_decoded: Callable[[], int]
 
 
 @contextlib.asynccontextmanager
-async def _streamflow(trial: Trial) -> AsyncIterator[Reading]:
+async def _streamflow(trial: LiveTrial) -> AsyncIterator[OpenReader]:
     pipeline = sf.live(trial.cameras, loop=True) | sf.decode()
     if trial.size:
         pipeline |= sf.resize(trial.size, trial.size, trial.interpolation)
     async with pipeline.open() as clips:
-        frames = (Frame(clip.path, clip.frames[0], clip.extras["arrival"]) async for clip in clips)
-        yield Reading(frames, lambda: sum(int(each["frames"]) for each in pipeline.stats().sources.values()))
+        frames = (CameraFrame(clip.path, clip.frames[0], clip.extras["arrival"]) async for clip in clips)
+        yield OpenReader(frames, lambda: sum(int(each["frames"]) for each in pipeline.stats().sources.values()))
 
 
 class _OpenCVLoop:
     """A thread for each camera, which keeps only its latest frame. Cameras are served in turn."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: LiveTrial) -> None:
         os.environ["OPENCV_FFMPEG_CAPTURE_OPTIONS"] = "rtsp_transport;tcp|fpsprobesize;0|analyzeduration;100000"
         self._cv2 = load_opencv()
         self._cv2.setNumThreads(1)  # its threads would only add CPU time and delay to frames this small
         self._trial = trial
         self._loop = asyncio.get_running_loop()
-        self._latest: dict[str, Frame] = {}
+        self._latest: dict[str, CameraFrame] = {}
         self._ready = asyncio.Event()
         self.decoded = dict.fromkeys(trial.cameras, 0)
         self.stop = threading.Event()
@@ -99,12 +99,12 @@ class _OpenCVLoop:
                     pixels = cv2.resize(pixels, (size, size), interpolation=interpolation)
                 pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
                 self.decoded[name] += 1
-                self._latest[name] = Frame(name, pixels, arrival)
+                self._latest[name] = CameraFrame(name, pixels, arrival)
                 self._loop.call_soon_threadsafe(self._ready.set)
             capture.release()
             self.stop.wait(max(0.0, due - time.monotonic()) if interval_s else 0.25)
 
-    async def frames(self) -> AsyncIterator[Frame]:
+    async def frames(self) -> AsyncIterator[CameraFrame]:
         for name in itertools.cycle(self._trial.cameras):
             while not self._latest:
                 await self._ready.wait()
@@ -114,13 +114,13 @@ class _OpenCVLoop:
 
 
 @contextlib.asynccontextmanager
-async def _opencv(trial: Trial) -> AsyncIterator[Reading]:
+async def _opencv(trial: LiveTrial) -> AsyncIterator[OpenReader]:
     loop = _OpenCVLoop(trial)
     threads = [threading.Thread(target=loop.read, args=camera, daemon=True) for camera in trial.cameras.items()]
     for thread in threads:
         thread.start()
     try:
-        yield Reading(loop.frames(), lambda: sum(loop.decoded.values()))
+        yield OpenReader(loop.frames(), lambda: sum(loop.decoded.values()))
     finally:
         loop.stop.set()
         for thread in threads:
@@ -130,16 +130,16 @@ async def _opencv(trial: Trial) -> AsyncIterator[Reading]:
 READERS = {"streamflow": _streamflow, "OpenCV threads": _opencv}
 
 
-def run_trial(trial: Trial) -> Figures:
+def run_trial(trial: LiveTrial) -> LiveFigures:
     """Measure in a new process, whose CPU time is the reader's alone."""
     command = [sys.executable, "-c", _START, json.dumps(asdict(trial))]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise sf.StreamflowError(f"{trial.reader} has failed:\n{done.stderr[-2000:]}")
-    return Figures(**json.loads(done.stdout.splitlines()[-1]))
+    return LiveFigures(**json.loads(done.stdout.splitlines()[-1]))
 
 
-async def _measure(trial: Trial) -> Figures:
+async def _measure(trial: LiveTrial) -> LiveFigures:
     lags: list[float] = []
     ages: list[float] = []
     process = psutil.Process()
@@ -165,10 +165,10 @@ async def _measure(trial: Trial) -> Figures:
     age_p50_s, age_p99_s = np.quantile(ages, [0.5, 0.99]).tolist()
     rates = decoded / seconds, len(ages) / seconds
     lag_p99_s = float(np.quantile(lags, 0.99))
-    return Figures(*rates, age_p50_s, age_p99_s, lag_p99_s, cpu_s / seconds, grown, frame.pixels.shape)
+    return LiveFigures(*rates, age_p50_s, age_p99_s, lag_p99_s, cpu_s / seconds, grown, frame.pixels.shape)
 
 
-async def _warm_up(frames: AsyncIterator[Frame], trial: Trial) -> None:
+async def _warm_up(frames: AsyncIterator[CameraFrame], trial: LiveTrial) -> None:
     unseen, settled = set(trial.cameras), 0.0
     try:
         async with asyncio.timeout(_CONNECT_S):
@@ -190,4 +190,4 @@ async def _tick(lags: list[float]) -> None:
 
 
 def serve() -> None:
-    print(json.dumps(asdict(asyncio.run(_measure(Trial(**json.loads(sys.argv[1])))))))
+    print(json.dumps(asdict(asyncio.run(_measure(LiveTrial(**json.loads(sys.argv[1])))))))

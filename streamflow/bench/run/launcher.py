@@ -15,7 +15,7 @@ from pathlib import Path
 from streamflow.errors import StreamflowError, UsageError
 
 _START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from streamflow.bench.run.launcher import serve; serve()"
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import streamflow.bench.run.launcher as it; it.serve()"
 )
 
 

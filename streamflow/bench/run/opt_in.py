@@ -10,9 +10,9 @@ from pathlib import Path
 
 import streamflow as sf
 from streamflow.bench.run.loaders import Loader, packaged
-from streamflow.bench.run.race import Entry, enter
-from streamflow.bench.workloads.builder import Plan
-from streamflow.bench.workloads.videos import Source, probe, with_copies
+from streamflow.bench.run.race import Contestant, enter
+from streamflow.bench.workloads.builder import WorkloadBuilder
+from streamflow.bench.workloads.videos import BenchVideo, probe, with_copies
 from streamflow.errors import UsageError
 from streamflow.system import usable_cores
 from streamflow.video.prepare.dataset import prepare_videos
@@ -21,23 +21,25 @@ _MOST_PREPARED = 16
 _MOST_CACHED_FILES, _MOST_CACHED_BYTES = 8, 4 * 2**30
 
 
-def opt_in_entries(names: Sequence[str], plan: Plan, scratch: Path) -> list[Entry]:
-    """Return the rows among `names` that apply to the plan's case, and do the work that they need ahead."""
-    case, entries = plan.case, []
-    one_clip_each = plan.clips_per_video == 1
+def opt_in_entries(names: Sequence[str], builder: WorkloadBuilder, scratch: Path) -> list[Contestant]:
+    """Return the rows among `names` that apply to the builder's case, and do the work that they need ahead."""
+    case, entries = builder.case, []
+    one_clip_each = builder.clips_per_video == 1
     if case.workload == "clips" and one_clip_each:
         makers = {"keyframe": _keyframe, "prepare": _prepared, "cache": _cached}
-        entries += [make(plan, Path(tempfile.mkdtemp(dir=scratch))) for name, make in makers.items() if name in names]
+        entries += [
+            make(builder, Path(tempfile.mkdtemp(dir=scratch))) for name, make in makers.items() if name in names
+        ]
     if "fast" in names and case.workload in ("streams", "sequences"):
         cost = "scales with fast_bilinear, which aliases like the peers' scalers"
-        entries.append(enter(_threads("fast"), replace(plan, interpolation="fast_bilinear"), note=cost))
+        entries.append(enter(_threads("fast"), replace(builder, interpolation="fast_bilinear"), note=cost))
     if "fixed" in names and not case.numbers["workers"] and case.workload != "slowfast" and one_clip_each:
         cores = usable_cores()
         for workers in sorted({max(1, cores // 2), cores, 2 * cores}):
-            fixed = replace(plan, case=replace(case, numbers={**case.numbers, "workers": workers}))
+            fixed = replace(builder, case=replace(case, numbers={**case.numbers, "workers": workers}))
             entries.append(enter(_threads(f"workers={workers}"), fixed))
     if "exporter" in names:
-        entries.append(enter(replace(_threads("no exporter"), unexported=True), plan))
+        entries.append(enter(replace(_threads("no exporter"), unexported=True), builder))
     return entries
 
 
@@ -45,15 +47,17 @@ def _threads(variant: str) -> Loader:
     return replace(packaged("threads"), name=f"threads, {variant}", role="opt-in")
 
 
-def _keyframe(plan: Plan, folder: Path) -> Entry:
-    coarse = replace(plan, on_keyframes=True)
-    fewer, every = (statistics.fmean(len(one.starts(source)) for source in plan.usable()) for one in (coarse, plan))
+def _keyframe(builder: WorkloadBuilder, folder: Path) -> Contestant:
+    coarse = replace(builder, on_keyframes=True)
+    fewer, every = (
+        statistics.fmean(len(one.starts(source)) for source in builder.usable()) for one in (coarse, builder)
+    )
     cost = f"a clip can start at {fewer:.1f} places in a video, in place of {every:.0f}"
     return enter(_threads("keyframe"), coarse, note=cost)
 
 
-def _prepared(plan: Plan, folder: Path) -> Entry:
-    sources = plan.usable()
+def _prepared(builder: WorkloadBuilder, folder: Path) -> Contestant:
+    sources = builder.usable()
     origins = list(dict.fromkeys(source.origin for source in sources))[:_MOST_PREPARED]
     start = time.perf_counter()
     report = prepare_videos(origins, folder / "prepared")
@@ -66,14 +70,14 @@ def _prepared(plan: Plan, folder: Path) -> Entry:
         f" {report.output_bytes / report.source_bytes:.2f}× the originals' bytes, and {seconds:.1f} s for"
         f" {sum(len(source.times) for source in prepared[: len(origins)]):,} frames"
     )
-    return enter(_threads("prepared"), replace(plan, sources=prepared), note=cost)
+    return enter(_threads("prepared"), replace(builder, sources=prepared), note=cost)
 
 
-def _cached(plan: Plan, folder: Path) -> Entry:
-    numbers = plan.case.numbers
+def _cached(builder: WorkloadBuilder, folder: Path) -> Contestant:
+    numbers = builder.case.numbers
     frame_bytes = numbers["height"] * numbers["width"] * (1 if numbers["color"] == "gray" else 3)
-    sources: list[Source] = []
-    for source in plan.usable()[:_MOST_CACHED_FILES]:
+    sources: list[BenchVideo] = []
+    for source in builder.usable()[:_MOST_CACHED_FILES]:
         if sum(len(kept.times) for kept in [*sources, source]) * frame_bytes <= _MOST_CACHED_BYTES:
             sources.append(source)
     if not sources:
@@ -93,4 +97,4 @@ def _cached(plan: Plan, folder: Path) -> Entry:
         f"a warm cache, which the page cache holds, of every frame of {len(sources)} files: {stored / 2**20:,.0f} MiB,"
         f" or {stored / original:.0f}× their size, filled in {seconds:.1f} s"
     )
-    return enter(_threads("cached"), replace(plan, sources=sources, cache=str(folder)), note=cost)
+    return enter(_threads("cached"), replace(builder, sources=sources, cache=str(folder)), note=cost)

@@ -15,8 +15,8 @@ from streamflow.bench.run.check import Reference, first_wrong_frame
 from streamflow.bench.run.launcher import Launcher
 from streamflow.bench.run.loaders import Loader
 from streamflow.bench.run.runner import Reading, supervise
-from streamflow.bench.run.trial import LONGEST_STRETCH, Job, Outcome
-from streamflow.bench.workloads.builder import Plan
+from streamflow.bench.run.trial import LONGEST_STRETCH, RunResult, RunSpec
+from streamflow.bench.workloads.builder import WorkloadBuilder
 from streamflow.errors import redact
 
 log = logging.getLogger("streamflow.bench")
@@ -28,19 +28,19 @@ _OUTPUT_KEPT = 20_000
 
 
 @dataclass
-class Entry:
+class Contestant:
     """A loader, its work, and the row that takes its results."""
 
     loader: Loader
-    plan: Plan
+    builder: WorkloadBuilder
     row: Row
     batches: int = 0
 
 
-def enter(loader: Loader, plan: Plan, *, note: str = "") -> Entry:
-    case = plan.case
+def enter(loader: Loader, builder: WorkloadBuilder, *, note: str = "") -> Contestant:
+    case = builder.case
     row = Row(loader.name, loader.role, loader.ours, case.workload, case.contest, case.setting, case.numbers, note=note)
-    return Entry(loader, plan, row)
+    return Contestant(loader, builder, row)
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Race:
     after_run: Callable[[], None]
     on_reading: Callable[[Row, Path, Reading], None] | None = None
 
-    def run(self, heats: Sequence[Sequence[Entry]], *, show_progress: bool = True) -> None:
+    def run(self, heats: Sequence[Sequence[Contestant]], *, show_progress: bool = True) -> None:
         """Run each heat's entries in turns, until each has its samples or has failed."""
         turns = [
             (turn, entry, heat)
@@ -71,13 +71,13 @@ class Race:
                     self._take_sample(entry, heat)
                     self.after_run()
 
-    def _take_sample(self, entry: Entry, heat: Sequence[Entry]) -> None:
+    def _take_sample(self, entry: Contestant, heat: Sequence[Contestant]) -> None:
         row = entry.row
         stretch = LONGEST_STRETCH if row.workload == "sequences" else 1
         duration = self.warmup_s + self.seconds * (stretch + bool(self.model))
         pace = next((other.row.rate for other in heat if other.row.role == "limit" and other.row.samples), 1000.0)
-        spare = _FEWEST_BATCHES + 4 * entry.plan.period()
-        entry.batches = entry.batches or spare + math.ceil(2 * pace * duration / entry.plan.batch_units)
+        spare = _FEWEST_BATCHES + 4 * entry.builder.period()
+        entry.batches = entry.batches or spare + math.ceil(2 * pace * duration / entry.builder.batch_units)
         most = math.inf if row.workload == "items" else _MOST_CLIPS // row.numbers["batch_size"]
         for _ in range(_ATTEMPTS):
             outcome = self._run_once(entry)
@@ -95,19 +95,19 @@ class Race:
         if row.status == "ok" and outcome.ran_out_after_s is not None:
             row.problem = "it ran out of clips before the timing ended, so a run is timed whole, start-up included"
 
-    def _run_once(self, entry: Entry) -> Outcome:
-        row, plan, on_reading = entry.row, entry.plan, self.on_reading
-        job = Job(
+    def _run_once(self, entry: Contestant) -> RunResult:
+        row, builder, on_reading = entry.row, entry.builder, self.on_reading
+        job = RunSpec(
             entry.loader,
-            plan.workload(entry.batches, len(row.samples)),
+            builder.workload(entry.batches, len(row.samples)),
             entry.batches,
-            plan.batch_units,
+            builder.batch_units,
             self.seconds,
             self.warmup_s,
             step_s=row.numbers["step"] if row.role != "limit" else 0.0,
             model=self.model if row.role != "limit" else None,
             export=on_reading is not None and not entry.loader.unexported,
-            period=plan.period(),
+            period=builder.period(),
         )
         folder = Path(tempfile.mkdtemp(dir=self.scratch, prefix=""))
         try:

@@ -14,7 +14,7 @@ import psutil
 from streamflow.bench.results import Sample
 from streamflow.bench.run import trial
 from streamflow.bench.run.launcher import Launcher, stop_group
-from streamflow.bench.run.trial import Job, Outcome
+from streamflow.bench.run.trial import RunResult, RunSpec
 
 _READING_EVERY_S = 1.0  # a reading of memory costs milliseconds of the cores under test
 _CLEAN_UP_S = 3.0
@@ -31,8 +31,8 @@ class Reading(NamedTuple):
 
 
 def supervise(
-    launcher: Launcher, job: Job, folder: Path, timeout_s: float, on_reading: Callable[[Reading], None] | None
-) -> Outcome:
+    launcher: Launcher, job: RunSpec, folder: Path, timeout_s: float, on_reading: Callable[[Reading], None] | None
+) -> RunResult:
     """Run `job` in the empty `folder`, and leave no process of it behind."""
     (folder / "job").write_bytes(pickle.dumps(job))
     (folder / "progress").write_bytes(bytes(8 * trial.PLACES))
@@ -56,17 +56,19 @@ def supervise(
         while not (folder / "outcome").exists():
             if (code := launcher.exit_code(0.05)) is not None:
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-                return Outcome("crashed", f"its process {how}")
+                return RunResult("crashed", f"its process {how}")
             now = time.monotonic()
             if progress[trial.DELIVERED] != delivered:
                 delivered, moved_at = progress[trial.DELIVERED], now
             if now - moved_at > timeout_s + job.step_s:
                 os.kill(leader, signal.SIGUSR1)
                 time.sleep(0.1)
-                return Outcome("hung", f"no batch came for {timeout_s:g} s, after {delivered:.0f} had (see --timeout)")
+                return RunResult(
+                    "hung", f"no batch came for {timeout_s:g} s, after {delivered:.0f} had (see --timeout)"
+                )
             if now - read_at >= _READING_EVERY_S:
                 peak, read_at = max(peak, read()), now
-        outcome: Outcome = pickle.loads((folder / "outcome").read_bytes())
+        outcome: RunResult = pickle.loads((folder / "outcome").read_bytes())
         peak = max(peak, read(outcome.sample))
         if outcome.sample:
             outcome.sample.memory_bytes = peak

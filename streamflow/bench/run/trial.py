@@ -31,7 +31,7 @@ DELIVERED, TIMED_UNITS, WAIT_S, MEASURED_S, CPU_AT_START, PLACES = range(6)
 
 
 @dataclass(frozen=True)
-class Job:
+class RunSpec:
     loader: Loader
     workload: Workload | ItemWorkload
     batches: int
@@ -51,7 +51,7 @@ class Job:
 
 
 @dataclass
-class Outcome:
+class RunResult:
     status: str = "ok"
     problem: str = ""
     note: str = ""
@@ -66,7 +66,7 @@ class _RanOutError(Exception):
 class Feed:
     """A loader's batches, timed."""
 
-    def __init__(self, job: Job, batches: Iterator[Any], receiver: Receiver, progress: "memoryview[float]") -> None:
+    def __init__(self, job: RunSpec, batches: Iterator[Any], receiver: Receiver, progress: "memoryview[float]") -> None:
         self.job, self.batches, self.receiver, self.progress = job, batches, receiver, progress
         self.count = self.next_to_inspect = 0
         self.frames: Any = None
@@ -124,8 +124,8 @@ class Feed:
 
 def run_trial(folder: Path, gate: int) -> None:
     """Run the job in `folder`, and leave its outcome there. The clean-up that follows may hang without harm."""
-    job: Job = pickle.loads((folder / "job").read_bytes())
-    outcome = Outcome()
+    job: RunSpec = pickle.loads((folder / "job").read_bytes())
+    outcome = RunResult()
     with contextlib.ExitStack() as clean_up:
         try:
             _measure(job, folder, outcome, clean_up)
@@ -143,7 +143,7 @@ def run_trial(folder: Path, gate: int) -> None:
         os.read(gate, 1)  # the command first takes its last reading of memory and metrics
 
 
-def _measure(job: Job, folder: Path, outcome: Outcome, clean_up: contextlib.ExitStack) -> None:
+def _measure(job: RunSpec, folder: Path, outcome: RunResult, clean_up: contextlib.ExitStack) -> None:
     workload, loader = job.workload, job.loader
     module = import_place(loader.place, folder)
     build = getattr(module, loader.function, None)
@@ -190,7 +190,7 @@ def _measure(job: Job, folder: Path, outcome: Outcome, clean_up: contextlib.Exit
     feed.receiver.inspect(feed.count - 1, last=True)
 
 
-def _receiver(job: Job, folder: Path) -> Receiver:
+def _receiver(job: RunSpec, folder: Path) -> Receiver:
     if job.loader.role in ("limit", "model"):
         return Receiver()
     if isinstance(job.workload, ItemWorkload):

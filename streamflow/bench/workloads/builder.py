@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamflow.bench.workloads.cases import Case
-from streamflow.bench.workloads.videos import Source
-from streamflow.bench.workloads.workload import Clip, ItemWorkload, Visit, Workload
+from streamflow.bench.workloads.videos import BenchVideo
+from streamflow.bench.workloads.workload import FileVisit, ItemWorkload, WantedClip, Workload
 from streamflow.errors import UsageError
 from streamflow.system import usable_cores
 from streamflow.video.sampling import frames_at_rate
@@ -22,11 +22,11 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @dataclass(frozen=True)
-class Plan:
+class WorkloadBuilder:
     """Everything that decides a workload but its length."""
 
     case: Case
-    sources: Sequence[Source]
+    sources: Sequence[BenchVideo]
     device: str
     seed: int = 0
     on_keyframes: bool = False
@@ -53,14 +53,14 @@ class Plan:
         size = int(self.case.numbers["batch_size"])
         return math.lcm(self.group_size(), size) // size
 
-    def usable(self) -> list[Source]:
+    def usable(self) -> list[BenchVideo]:
         """Return the videos that hold at least one whole clip."""
         sources = [source for source in self.sources if self.starts(source)]
         if not sources:
             raise UsageError(f"no video is long enough for one clip of {self.case.workload}: loop them with --length")
         return sources
 
-    def starts(self, source: Source) -> Sequence[int]:
+    def starts(self, source: BenchVideo) -> Sequence[int]:
         """Return the frames at which a whole clip can start."""
         numbers = self.case.numbers
         if "fps" in numbers:
@@ -82,7 +82,7 @@ class Plan:
             visits = _whole_visits(clips)
         else:
             clips = list(itertools.islice(self._at_random(sources, turn), count))
-            visits = [Visit(clip.path, clip.indices[0], clip.indices[-1] + 1, clip.label, None) for clip in clips]
+            visits = [FileVisit(clip.path, clip.indices[0], clip.indices[-1] + 1, clip.label, None) for clip in clips]
         return Workload(
             name=name,
             videos=[source.path for source in sources],
@@ -105,26 +105,26 @@ class Plan:
             **{key: numbers[key] for key in ("prefetch", "initial_fill")},
         )
 
-    def _clip(self, source: Source, start: int, label: int, slot: int | None) -> Clip:
+    def _clip(self, source: BenchVideo, start: int, label: int, slot: int | None) -> WantedClip:
         numbers = self.case.numbers
         if "fps" in numbers:
             start_s = source.times[start]
             rule = frames_at_rate(source.times, start_s=start_s, count=numbers["frames"], fps=numbers["fps"])
         else:
             rule = start + numbers.get("stride", 1) * np.arange(numbers["frames"])
-        return Clip(source.path, tuple(rule.tolist()), tuple(source.times[rule].tolist()), label, slot)
+        return WantedClip(source.path, tuple(rule.tolist()), tuple(source.times[rule].tolist()), label, slot)
 
-    def _in_order(self, sources: list[Source], slots: Sequence[int | None], turn: int) -> Iterator[Clip]:
+    def _in_order(self, sources: list[BenchVideo], slots: Sequence[int | None], turn: int) -> Iterator[WantedClip]:
         queue = itertools.islice(itertools.cycle(enumerate(sources)), turn, None)
 
-        def lane(slot: int | None) -> Iterator[Clip]:
+        def lane(slot: int | None) -> Iterator[WantedClip]:
             for label, source in queue:
                 for start in self.starts(source)[:: self.case.numbers["frames"]]:
                     yield self._clip(source, start, label, slot)
 
         return itertools.chain.from_iterable(zip(*map(lane, slots), strict=True))
 
-    def _at_random(self, sources: list[Source], turn: int) -> Iterator[Clip]:
+    def _at_random(self, sources: list[BenchVideo], turn: int) -> Iterator[WantedClip]:
         """Yield clips that are spread evenly over the videos and their length, so any stretch of them costs the same.
 
         A clip's cost grows with its distance from a keyframe. With independent draws, the few dozen clips of one run
@@ -149,20 +149,20 @@ class Plan:
             yield from chance.sample(group, len(group))
 
 
-def _whole_visits(clips: list[Clip]) -> list[Visit]:
-    visits: list[Visit] = []
+def _whole_visits(clips: list[WantedClip]) -> list[FileVisit]:
+    visits: list[FileVisit] = []
     current: dict[int | None, int] = {}
     for clip in clips:
         if clip.indices[0] == 0:
             current[clip.slot] = len(visits)
-            visits.append(Visit(clip.path, 0, 0, clip.label, clip.slot))
+            visits.append(FileVisit(clip.path, 0, 0, clip.label, clip.slot))
         visits[current[clip.slot]] = visits[current[clip.slot]]._replace(end_frame=clip.indices[-1] + 1)
     return visits
 
 
-def _runs(clips: list[Clip], sources: list[Source]) -> list[Clip]:
+def _runs(clips: list[WantedClip], sources: list[BenchVideo]) -> list[WantedClip]:
     """Join clips into whole files, and cut long files where a seek is cheap."""
-    parts: list[list[Clip]] = []
+    parts: list[list[WantedClip]] = []
     for clip in clips:
         source, start = sources[clip.label], clip.indices[0]
         if start == 0 or (

@@ -16,7 +16,7 @@ from streamflow.video.index.model import VideoIndex
 from streamflow.video.io.inputs import open_storage
 
 
-class Stretch(NamedTuple):
+class PacketSpan(NamedTuple):
     """Packets that decode without any before them."""
 
     path: str
@@ -29,7 +29,7 @@ def describe(workload: Workload) -> str:
     return f"bare PyAV decoding of {work}, in {usable_cores()} processes, with no indexing, scaling or copying"
 
 
-def stretches(workload: Workload) -> list[Stretch]:
+def packet_spans(workload: Workload) -> list[PacketSpan]:
     """Cut the work at keyframes. Clips of one file that were shuffled together share a pass."""
     if workload.in_order:
         passes: Any = ((visit.path, range(visit.start_frame, visit.end_frame)) for visit in workload.visits)
@@ -45,13 +45,13 @@ def stretches(workload: Workload) -> list[Stretch]:
         by_start: dict[int, Counter[int]] = defaultdict(Counter)
         for start, packet in zip(starts.tolist(), index.frame_packets[frames].tolist(), strict=True):
             by_start[start][packet] += 1
-        found += [Stretch(path, start, wanted) for start, wanted in by_start.items()]
+        found += [PacketSpan(path, start, wanted) for start, wanted in by_start.items()]
     return found
 
 
 def build(workload: Workload) -> Iterator[None]:
     fork = multiprocessing.get_context("fork")
-    jobs, taken, frames, batch_done = stretches(workload), fork.Value("q", 0), fork.Value("q", 0), fork.Semaphore(0)
+    jobs, taken, frames, batch_done = packet_spans(workload), fork.Value("q", 0), fork.Value("q", 0), fork.Semaphore(0)
     in_a_batch = workload.batch_size * workload.frames
 
     def work() -> None:
@@ -75,21 +75,21 @@ def build(workload: Workload) -> Iterator[None]:
             worker.terminate()
 
 
-def decode(stretch: Stretch, index: VideoIndex, spare: dict[Any, Any]) -> Iterator[int]:
-    """Decode a stretch, and yield the numbers of wanted frames as they are done."""
+def decode(span: PacketSpan, index: VideoIndex, spare: dict[Any, Any]) -> Iterator[int]:
+    """Decode a span, and yield the numbers of wanted frames as they are done."""
     setup = index.decoder
     with (
-        contextlib.closing(open_storage(stretch.path)) as storage,
+        contextlib.closing(open_storage(span.path)) as storage,
         contextlib.closing(PacketSource(storage, index.packets)) as source,
     ):
-        decoder = spare.pop(setup, None) or primed_decoder(setup, source, stretch.first)
-        numbers = range(stretch.first, max(stretch.wanted) + 1)
-        for number, packet in zip(numbers, source.starting_at(stretch.first), strict=False):
+        decoder = spare.pop(setup, None) or primed_decoder(setup, source, span.first)
+        numbers = range(span.first, max(span.wanted) + 1)
+        for number, packet in zip(numbers, source.starting_at(span.first), strict=False):
             if setup.may_skip:
-                decoder.skip_frame = "DEFAULT" if number in stretch.wanted else "NONREF"
+                decoder.skip_frame = "DEFAULT" if number in span.wanted else "NONREF"
             decode_packet(decoder, packet)
-            if number in stretch.wanted:
-                yield stretch.wanted[number]
+            if number in span.wanted:
+                yield span.wanted[number]
     decode_packet(decoder, None)
     if setup.stateless:
         decoder.flush_buffers()

@@ -1,4 +1,4 @@
-"""Footage for a user who brings none: a camera that pans over a textured scene, in which things move."""
+"""A video for a user who brings none: a camera that pans over a textured scene, in which things move."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -39,7 +39,7 @@ ENCODERS: dict[str, tuple[str, str, dict[str, str]]] = {
 }
 
 
-class Source(NamedTuple):
+class BenchVideo(NamedTuple):
     path: str
     origin: str  # the file that it is a copy of, or itself
     times: NDArray[np.float64]
@@ -55,7 +55,7 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Encoding:
     """How to re-encode. With nothing set, the files are read as they are."""
 
     trim: tuple[float, float] | None = None
@@ -75,28 +75,30 @@ class Recipe:
         return ", ".join(part for part in parts if part)
 
 
-def gather(names: Sequence[str], recipe: Recipe, copies: int, scratch: Path) -> tuple[list[Source], dict[str, Any]]:
+def gather(
+    names: Sequence[str], encoding: Encoding, copies: int, scratch: Path
+) -> tuple[list[BenchVideo], dict[str, Any]]:
     """Return the videos, and the facts about them that a report states."""
     if names:
         paths = [entry.path for name in names for entry in find_videos(name).entries]
         paths = list(dict.fromkeys(fetch(path) if is_url(path) else os.path.abspath(path) for path in paths))
         origin = redact(", ".join(names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
-        if recipe != Recipe():
-            paths, origin = [reencode(path, recipe) for path in paths], f"{origin}; {recipe}"
+        if encoding != Encoding():
+            paths, origin = [reencode(path, encoding) for path in paths], f"{origin}; {encoding}"
     else:
-        paths, origin = _samples(recipe), "a generated sample with texture and motion, at a camera's bit rate"
+        paths, origin = _samples(encoding), "a generated sample with texture and motion, at a camera's bit rate"
     sources = [probe(path) for path in tqdm(paths, "indexing", unit="file", leave=False, delay=1, disable=None)]
     facts = {"origin": origin, **_facts(sources), "files": max(copies, len(sources))}
     return with_copies(sources, copies, scratch), facts
 
 
-def probe(path: str) -> Source:
+def probe(path: str) -> BenchVideo:
     index = load_index(path)
     keyframes = [int(number) for number in index.keyframes]
-    return Source(path, path, index.times, keyframes, index.codec, index.width, index.height, index.rate)
+    return BenchVideo(path, path, index.times, keyframes, index.codec, index.width, index.height, index.rate)
 
 
-def with_copies(sources: Sequence[Source], count: int, folder: Path) -> list[Source]:
+def with_copies(sources: Sequence[BenchVideo], count: int, folder: Path) -> list[BenchVideo]:
     """Return `sources`, then real copies of them in turn up to `count` files: links would share a cached index."""
     extended = list(sources)
     for number in range(len(sources), count):
@@ -106,7 +108,7 @@ def with_copies(sources: Sequence[Source], count: int, folder: Path) -> list[Sou
     return extended
 
 
-def _facts(sources: Sequence[Source]) -> dict[str, Any]:
+def _facts(sources: Sequence[BenchVideo]) -> dict[str, Any]:
     frames = sum(len(source.times) for source in sources)
     seconds = sum(len(source.times) / source.rate for source in sources)
     kinds = Counter(f"{source.codec} {source.width}×{source.height} at {source.rate:.4g} fps" for source in sources)
@@ -148,38 +150,38 @@ def fetch(url: str) -> str:
     return _made_once(Path(parts.path).name[-80:] or "video", url, download)
 
 
-def reencode(path: str, recipe: Recipe) -> str:
+def reencode(path: str, encoding: Encoding) -> str:
     def write(target: Path) -> None:
         with Video(path) as video:
-            start_s, end_s = recipe.trim or (0, math.inf)
+            start_s, end_s = encoding.trim or (0, math.inf)
             numbers = np.flatnonzero((video.times >= start_s) & (video.times < end_s))
             if not len(numbers):
                 raise VideoError(path, f"--trim leaves no frame of its {video.duration:.1f} s")
-            if recipe.length:
-                numbers = np.resize(numbers, max(1, round(recipe.length * video.rate)))
+            if encoding.length:
+                numbers = np.resize(numbers, max(1, round(encoding.length * video.rate)))
             pictures = (video.read([number])[0] for number in numbers.tolist())
-            size = recipe.scale or (video.width, video.height)
-            _encode(target, pictures, len(numbers), size, video.rate, recipe)
+            size = encoding.scale or (video.width, video.height)
+            _encode(target, pictures, len(numbers), size, video.rate, encoding)
 
-    name = f"{Path(path).stem[-80:]}.{ENCODERS[recipe.codec or 'h264'][1]}"
-    return _made_once(name, (identity(path), recipe), write)
+    name = f"{Path(path).stem[-80:]}.{ENCODERS[encoding.codec or 'h264'][1]}"
+    return _made_once(name, (identity(path), encoding), write)
 
 
-def _samples(recipe: Recipe) -> list[str]:
-    if recipe.trim:
+def _samples(encoding: Encoding) -> list[str]:
+    if encoding.trim:
         raise UsageError("--trim needs --videos. The sample's length is set with --length")
-    recipe = replace(recipe, keyframes=recipe.keyframes or 60)
-    size = recipe.scale or (1280, 720)
+    encoding = replace(encoding, keyframes=encoding.keyframes or 60)
+    size = encoding.scale or (1280, 720)
 
     def sample(seed: int, rate: int) -> str:
-        count = max(1, round(recipe.length * rate)) if recipe.length else 240
+        count = max(1, round(encoding.length * rate)) if encoding.length else 240
 
         def write(target: Path) -> None:
-            _encode(target, scene(seed, count, size), count, size, rate, recipe, camera_bit_rate(size, rate))
+            _encode(target, scene(seed, count, size), count, size, rate, encoding, camera_bit_rate(size, rate))
 
-        return _made_once(f"sample-{rate}fps.{ENCODERS[recipe.codec or 'h264'][1]}", (seed, recipe), write)
+        return _made_once(f"sample-{rate}fps.{ENCODERS[encoding.codec or 'h264'][1]}", (seed, encoding), write)
 
-    rates = SAMPLE_RATES[:1] if (recipe.length or 0) >= 60 else SAMPLE_RATES
+    rates = SAMPLE_RATES[:1] if (encoding.length or 0) >= 60 else SAMPLE_RATES
     return [sample(seed, rate) for seed, rate in enumerate(rates)]
 
 
@@ -189,14 +191,14 @@ def _encode(
     count: int,
     size: tuple[int, int],
     rate: float,
-    recipe: Recipe,
+    encoding: Encoding,
     bit_rate: int | None = None,
 ) -> None:
-    encoder, _, options = ENCODERS[recipe.codec or "h264"]
+    encoder, _, options = ENCODERS[encoding.codec or "h264"]
     if bit_rate and encoder == "libx264":
         options = {"b": str(bit_rate), "preset": "veryfast"}
-    if recipe.keyframes:
-        options = {**options, "g": str(recipe.keyframes), "keyint_min": str(recipe.keyframes), "sc_threshold": "0"}
+    if encoding.keyframes:
+        options = {**options, "g": str(encoding.keyframes), "keyint_min": str(encoding.keyframes), "sc_threshold": "0"}
     with av.open(f"file:{target}", "w") as file:
         stream: Any = file.add_stream(encoder, Fraction(rate).limit_denominator(1001), options)
         stream.width, stream.height = (max(2, side - side % 2) for side in size)

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 
-class Clip(NamedTuple):
+class WantedClip(NamedTuple):
     """Frames of one file, by number from 0 and by time in seconds from its first frame."""
 
     path: str
@@ -15,7 +15,7 @@ class Clip(NamedTuple):
     slot: int | None  # the batch row that it continues, in `streams`
 
 
-class Visit(NamedTuple):
+class FileVisit(NamedTuple):
     """One stay in a file: all of it that is read in order, or the span of one random clip."""
 
     path: str
@@ -50,12 +50,12 @@ class Workload:
     group_size: int  # clips in a row that were shuffled together
     cache: str | None  # the folder of a filled frame cache, in the `cache` row alone
     interpolation: str  # of `sf.resize`: its default, except in the `fast` row
-    clips: list[Clip]
-    runs: list[Clip]  # `clips`, with those that follow each other in a file joined: one worker's job each
-    visits: list[Visit]
+    clips: list[WantedClip]
+    runs: list[WantedClip]  # `clips`, with those that follow each other in a file joined: one worker's job each
+    visits: list[FileVisit]
 
     @cached_property
-    def batches(self) -> list[list[Clip]]:
+    def batches(self) -> list[list[WantedClip]]:
         return [self.clips[first : first + self.batch_size] for first in range(0, len(self.clips), self.batch_size)]
 
     @property
