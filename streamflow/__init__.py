@@ -10,16 +10,16 @@ from streamflow.sources.clips import clips
 from streamflow.sources.iterable import source
 from streamflow.sources.live.source import live
 from streamflow.sources.streams import streams
-from streamflow.stages.batch import batch
+from streamflow.stages.batch.stage import batch
+from streamflow.stages.batch.unbatch import unbatch
 from streamflow.stages.cache import cache
 from streamflow.stages.dali.stage import dali
 from streamflow.stages.decode.stage import decode
 from streamflow.stages.device import to_device
-from streamflow.stages.flat_map import flat_map
-from streamflow.stages.functions import filter, map, stateful
-from streamflow.stages.pixels import crop, flip, resize
+from streamflow.stages.pixels.stage import crop, flip, resize
 from streamflow.stages.tensors import model, normalize, pathway
-from streamflow.stages.unbatch import unbatch
+from streamflow.stages.user.flat_map import flat_map
+from streamflow.stages.user.functions import filter, map, stateful
 from streamflow.stages.window import window
 from streamflow.video import Video
 

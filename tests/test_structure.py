@@ -6,7 +6,14 @@ from pathlib import Path
 import streamflow as sf
 
 PACKAGE = Path(sf.__file__).parent
-LAYERS = [{"errors", "items", "system"}, {"engine", "video"}, {"monitor", "sources", "stages"}, {"bench"}, {"cli"}]
+LAYERS = [
+    {"errors", "forks", "items", "system"},
+    {"engine", "video"},
+    {"monitor", "sources"},
+    {"stages"},
+    {"bench"},
+    {"cli"},
+]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
 
 

@@ -1,8 +1,8 @@
 """A plan as text."""
 
 from streamflow.engine.plan import Plan
-from streamflow.engine.runtime.call import Call
 from streamflow.engine.runtime.segment import Segment, cut_into_segments
+from streamflow.engine.runtime.worker_step import Call
 
 
 class Explanation(str):

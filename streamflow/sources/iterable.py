@@ -12,8 +12,8 @@ import numpy as np
 from streamflow.engine.envelope import VALUE, Envelope, hole
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.call import Call, Executor, Workers, check_workers
 from streamflow.engine.runtime.feeds import AsyncFeed, MemoryFeed, ThreadFeed
+from streamflow.engine.runtime.worker_step import Call, Executor, Workers, check_workers
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.stats.diagnosis import NEXT_STEPS, Cause, cores_are_full, holds_the_gil
 from streamflow.engine.stats.snapshot import StageStats, Stats

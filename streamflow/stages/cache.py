@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.call import Call
+from streamflow.engine.runtime.worker_step import Call
 from streamflow.stages.decode.work import DecodeWork
 from streamflow.video.cache.frames import FrameCache
 from streamflow.video.pixels.geometry import Crop

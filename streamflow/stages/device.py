@@ -9,8 +9,8 @@ from typing import Any
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
 from streamflow.engine.runtime.buffers import Buffers, Bytes
-from streamflow.engine.runtime.call import Call
 from streamflow.engine.runtime.steps import Apply
+from streamflow.engine.runtime.worker_step import Call
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import Array, as_tensor, convert_arrays

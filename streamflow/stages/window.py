@@ -10,15 +10,15 @@ import numpy as np
 from streamflow.engine.envelope import HOLE, VALUE, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.call import Call
 from streamflow.engine.runtime.steps import Operator
+from streamflow.engine.runtime.worker_step import Call
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
 from streamflow.items import ORIGINAL, Clip
-from streamflow.stages.collate import stack
+from streamflow.stages.batch.collate import stack
 from streamflow.stages.decode.work import DecodeWork
-from streamflow.stages.pixel_work import PixelWork
+from streamflow.stages.pixels.work import PixelWork
 
 Row = tuple[Clip, int]  # one frame
 

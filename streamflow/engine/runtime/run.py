@@ -11,10 +11,10 @@ import anyio
 
 from streamflow.engine.envelope import ERROR, ROUND, Envelope
 from streamflow.engine.plan import Plan
-from streamflow.engine.runtime.call import Call
 from streamflow.engine.runtime.segment import cut_into_segments
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.tuner import tune
+from streamflow.engine.runtime.worker_step import Call
 from streamflow.engine.stats.counters import State
 
 _STOP_S = 1.0

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import anyio
 
 from streamflow.engine.plan import Plan
-from streamflow.engine.runtime.call import Call
 from streamflow.engine.runtime.segment import Segment
+from streamflow.engine.runtime.worker_step import Call
 from streamflow.engine.stats.diagnosis import waits_for_storage
 from streamflow.engine.stats.snapshot import Stats
 

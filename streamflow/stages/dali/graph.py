@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.call import Call
+from streamflow.engine.runtime.worker_step import Call
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import Array, Batch, arrange, as_tensor, is_array
-from streamflow.stages.collate import ROW_MAJOR
+from streamflow.stages.batch.collate import ROW_MAJOR
 from streamflow.stages.dali.slicing import exact_frame_steps
 from streamflow.stages.device import SideStream, resolve_device
 from streamflow.system import usable_cores

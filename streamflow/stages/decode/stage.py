@@ -6,7 +6,7 @@ from typing import Literal
 
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.call import Call, Executor, Workers, check_workers
+from streamflow.engine.runtime.worker_step import Call, Executor, Workers, check_workers
 from streamflow.engine.stats import diagnosis
 from streamflow.engine.stats.counters import MAX_REMEMBERED_FILES, Ledger
 from streamflow.engine.stats.snapshot import StageStats, Stats

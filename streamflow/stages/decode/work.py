@@ -9,7 +9,7 @@ import numpy as np
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.items import Clip, is_array
-from streamflow.stages.pixel_work import transform_item
+from streamflow.stages.pixels.work import transform_item
 from streamflow.video.decode.clip_reader import Look, Pass, convert_clip
 from streamflow.video.decode.reader import Reader
 from streamflow.video.decode.reader_pool import ReaderPool

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from streamflow.engine.envelope import HOLE, ROUND, VALUE, Envelope
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.call import Call
 from streamflow.engine.runtime.steps import Operator
+from streamflow.engine.runtime.worker_step import Call
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
 from streamflow.items import arrange
-from streamflow.stages import collate as collation
+from streamflow.stages.batch import collate as collation
 from streamflow.stages.decode.work import DecodeWork
 from streamflow.video.limits import MAX_CLIP_BYTES
 

@@ -7,11 +7,11 @@ from typing import Literal, get_args
 
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.call import Call
+from streamflow.engine.runtime.worker_step import Call
 from streamflow.errors import UsageError, check_choice, check_count
 from streamflow.stages.cache import Cache
 from streamflow.stages.decode.work import DecodeWork
-from streamflow.stages.pixel_work import PixelWork
+from streamflow.stages.pixels.work import PixelWork
 from streamflow.video.decode.clip_reader import Look
 from streamflow.video.limits import MAX_FRAME_PIXELS
 from streamflow.video.pixels.convert import INTERPOLATIONS

@@ -10,14 +10,14 @@ from typing import Any
 from streamflow.engine.envelope import HOLE, VALUE, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.call import Call, Executor, Workers, check_workers
 from streamflow.engine.runtime.steps import Apply, Operator
+from streamflow.engine.runtime.worker_step import Call, Executor, Workers, check_workers
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import Clip, blank_like
-from streamflow.stages.unbatch import split_batches
+from streamflow.stages.batch.unbatch import split_batches
 
 Function = Callable[[Any], Any]
 

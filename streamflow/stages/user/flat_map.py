@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from streamflow.engine.envelope import VALUE, Envelope, measure
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan
-from streamflow.engine.runtime.call import Call, Executor, Workers
+from streamflow.engine.runtime.worker_step import Call, Executor, Workers
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Task
-from streamflow.stages.functions import FunctionStage, FunctionWork
+from streamflow.stages.user.functions import FunctionStage, FunctionWork
 
 _PART_ITEMS = 256
 _PART_BYTES = 16 * 2**20

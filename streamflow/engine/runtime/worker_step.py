@@ -1,0 +1,272 @@
+"""The head that sends items to workers and hands their results on."""
+
+import concurrent.futures
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Literal
+
+import anyio.abc
+
+from streamflow.engine.envelope import HOLE, VALUE, Envelope, Route
+from streamflow.engine.plan import Plan
+from streamflow.engine.runtime.signals import Signal
+from streamflow.engine.runtime.steps import Head
+from streamflow.engine.stats.counters import State
+from streamflow.engine.workers.backends import Backend, FuturesBackend
+from streamflow.engine.workers.gil import GilProbe
+from streamflow.engine.workers.pool import Job, LoopPool, Pool, ThreadPool
+from streamflow.engine.workers.work import Outcome, Task, Work, perform
+from streamflow.errors import UsageError, WorkerError
+
+Workers = int | Literal["auto"]
+Executor = Literal["thread", "process", "inline", "ray"] | concurrent.futures.Executor
+
+_QUICK_JOB_S = 300e-6
+_QUICK_WINDOW = 32
+
+
+def check_workers(workers: Workers, executor: Executor) -> None:
+    if workers != "auto" and (isinstance(workers, bool) or not isinstance(workers, int) or workers < 1):
+        raise UsageError(f'workers must be "auto" or a whole number from 1, not {workers!r}')
+    if not isinstance(executor, concurrent.futures.Executor) and executor not in ("thread", "process", "inline", "ray"):
+        raise UsageError(
+            f'executor must be "thread", "process", "inline", "ray" or a concurrent.futures.Executor, not {executor!r}'
+        )
+
+
+class Call(Head):
+    """Keeps a bounded window of jobs, oldest first. A job's place in it is free again once its result has left."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        work: Work,
+        *,
+        workers: Workers = 1,
+        executor: Executor = "thread",
+        ordered: bool = True,
+        awaited: bool = False,
+    ) -> None:
+        super().__init__(plan.counters)
+        self.work = work
+        self.tuned = workers == "auto" and executor != "inline"
+        self.jobs_per_worker = 4
+        self.lookahead = 0  # a wider window, where the source's routes need one
+        self.follows_routes = False
+        self.on_skip: Callable[[str, str], Exception | None] = lambda subject, cause: None
+        self.is_cheap: Callable[[Envelope], bool] | None = None  # not worth the trip to a worker
+        self.reserve_row: Callable[[], Any] | None = None
+        self.backend = _make_backend(plan, work, executor)
+        self.stages[0].executor = "async" if awaited else "inline" if executor == "inline" else self.backend.label
+        limit = self.backend.default_workers() if workers == "auto" else workers
+        self.pool: Pool
+        if awaited or executor == "inline":
+            self.pool = LoopPool(work, limit, plan.max_bytes, awaited=awaited)
+        else:
+            self.pool = ThreadPool(self.stages[0].name, self.backend, limit, plan.max_bytes)
+        self._plan = plan
+        self._ordered = (ordered and not plan.serving) or plan.on_demand or work.stateful
+        self._window: deque[Job] = deque()
+        self._staged: list[Job] = []
+        self._unfinished = 0
+        self._cost = 0
+        self._probe = GilProbe(self.stages[0].name, self.stages[0].tallies, self._keeps_consumer_waiting)
+        if not ordered:
+            plan.lose_order(f"{self.stages[0].name!r} has ordered=False")
+
+    def fuse(self, plan: Plan) -> str:
+        """Count the stage that is being compiled as part of this call, and return its name."""
+        plan.counters.executor, plan.counters.advice = self.stages[0].executor, self.stages[0].advice
+        self.stages.append(plan.counters)
+        return plan.counters.name
+
+    def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
+        self._wake = wake
+        self.pool.start(wake, tasks)
+        if self.work.runs_user_code and self.stages[0].executor == "thread":
+            self._probe.start()
+
+    def pump(self) -> None:
+        if self.pool.done:
+            self._collect()
+        self._admit()
+        if self.pool.full and self._window and not self._window[0].urgent:
+            self._window[0].urgent = True
+            self.pool.dispatch()
+
+    def take(self, most: int) -> list[Envelope]:
+        window = self._window
+        chunk: list[Envelope] = []
+        held = 0
+        while window and len(chunk) < most:
+            job = window[0] if self._ordered else next((job for job in window if job.ready), window[0])
+            if not job.ready:
+                break
+            held += job.held
+            if self._hand_on(job, chunk):
+                window.remove(job)
+                self._cost -= job.cost
+                if not chunk:  # nothing came of it, so nothing else would refill the window
+                    self._wake.set()
+        if held:
+            self.pool.release(held)
+        return chunk
+
+    @property
+    def ended(self) -> bool:
+        return not self._window and self.input.ended
+
+    @property
+    def starved(self) -> bool:
+        return self._unfinished < self.pool.limit and not len(self.input) and not self.input.closed
+
+    @property
+    def idle(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def workers(self) -> int:
+        return self.pool.limit
+
+    @property
+    def window_size(self) -> int:
+        size = max(self.jobs_per_worker * self.pool.limit, self.lookahead)
+        if self._plan.settings.prefetch is None and 0 < self.pool.job_s < _QUICK_JOB_S and self.jobs_per_worker > 1:
+            return max(size, _QUICK_WINDOW * (self.pool.limit if self.backend.call_cost_s else 1))
+        return size
+
+    def stop(self) -> None:
+        self.pool.stop()
+        self._probe.stop()
+
+    def threads(self) -> dict[threading.Thread, str]:
+        return dict.fromkeys([self._probe.thread, *self.pool.threads], self.work.label)
+
+    def finish(self) -> None:
+        self.pool.finish()
+        # A run is full of cycles, so the frames in it would otherwise wait for the garbage collector.
+        self._window.clear()
+        self._staged, self.reserve_row = [], None
+
+    def _keeps_consumer_waiting(self) -> bool:
+        return not self.idle and self._plan.ledger.consumer.state is State.STARVED
+
+    def _admit(self) -> None:
+        window, size = self._window, self.window_size
+        starting: list[Job] = []
+        while len(window) < size and (self._cost < self._plan.max_bytes or len(window) < self.pool.limit):
+            if not (taken := self.input.take(1)):
+                break
+            job = self._make_job(taken[0])
+            window.append(job)
+            self._cost += job.cost
+            if not job.ready:
+                self._staged.append(job)
+            if self._staged and (job.route is None or not job.route.more):
+                starting += self._staged
+                self._staged = []
+        # A group that will not fit, or whose end will not come, must not leave the workers idle.
+        stuck = self.input.ended or (len(self.input) and not window[0].ready) if self._staged else False
+        if stuck and self._unfinished + len(starting) < self.pool.limit:
+            starting += self._staged
+            self._staged = []
+        if starting:
+            self._unfinished += len(starting)
+            self.pool.submit(starting)
+
+    def _make_job(self, envelope: Envelope) -> Job:
+        out = None
+        if self.reserve_row is not None and envelope.kind in (VALUE, HOLE) and not envelope.stand_in:
+            envelope.row = self.reserve_row()
+            out = envelope.row.frames
+        seed = (envelope.seed or f"{self._plan.seed}/{envelope.start}") if self.work.random else ""
+        job = Job(envelope, Task(envelope.value, seed, out, envelope.lane if self.work.stateful else None))
+        job.cost = envelope.nbytes + (0 if out is None else out.nbytes)
+        if envelope.kind is not VALUE:
+            job.ready = True
+        elif self.work.stateful:
+            job.route = Route(envelope.lane.name if envelope.lane else None)
+        elif self.follows_routes:
+            job.route = envelope.route
+        elif self.is_cheap is not None and self.is_cheap(envelope):
+            started = time.monotonic()
+            job.settle(perform(self.work, [job.task])[0] or Outcome(), started, "loop")
+            job.held = 0
+            self._record(job)
+        return job
+
+    def _collect(self) -> None:
+        done = self.pool.done
+        while done:
+            self._unfinished -= 1
+            self._record(done.popleft())
+
+    def _record(self, job: Job) -> None:
+        outcome, envelope, ledger = job.outcome, job.envelope, self._plan.ledger
+        assert outcome is not None
+        job.ready = True
+        if outcome.skipped is not None:
+            envelope.kind = HOLE
+        if envelope.stand_in:
+            envelope.kind = envelope.kind if outcome.error is None else HOLE
+            return
+        if outcome.error is not None:
+            self._fail(envelope, outcome.error, outcome.failed_stage)
+        for subject, warning in outcome.warnings or ():
+            ledger.warn_once(subject, warning)
+        first = self.stages[0]
+        first.cpu_s += outcome.cpu_s
+        if outcome.tallies:
+            first.tallies.update(outcome.tallies)
+        shares, start = outcome.shares or {}, job.started
+        items = self._count_items(job) if envelope.kind is VALUE else 0
+        for stage in self.stages:
+            seconds = max(0.0, outcome.seconds - sum(shares.values())) if stage is first else shares.get(stage.name, 0)
+            stage.busy_s += seconds
+            if items:
+                stage.items += items
+                stage.frames += job.frames
+                stage.bytes += job.nbytes
+                stage.latency.add(seconds / items, items)
+            if ledger.tracer:
+                ledger.tracer(stage.name, job.track, start, seconds, envelope.start)
+                start += seconds
+
+    def _fail(self, envelope: Envelope, error: BaseException, stage_name: str | None) -> None:
+        stage = next((stage for stage in self.stages if stage.name == stage_name), self.stages[0])
+        stage.errors += 1
+        envelope.fail(error, stage.name)
+        if isinstance(error, WorkerError) and not self._plan.serving:
+            self._plan.abort(error)
+
+    def _count_items(self, job: Job) -> int:
+        return 1
+
+    def _hand_on(self, job: Job, chunk: list[Envelope]) -> bool:
+        """Add the job's result to `chunk`, and return whether the job is over."""
+        envelope, outcome = job.envelope, job.outcome
+        if outcome is not None and envelope.kind is VALUE:
+            envelope.value, envelope.frames, envelope.nbytes = outcome.value, job.frames, job.nbytes
+        elif outcome is not None and outcome.skipped is not None and not envelope.stand_in:
+            # Counted on the way out, so that the budget runs out at the same item with any number of workers.
+            self.stages[0].skips += 1
+            if (error := self.on_skip(*outcome.skipped)) is not None:
+                self._fail(envelope, error, None)
+        chunk.append(envelope)
+        return True
+
+
+def _make_backend(plan: Plan, work: Work, executor: Executor) -> Backend:
+    if isinstance(executor, concurrent.futures.Executor):
+        return FuturesBackend(work, executor)
+    if executor == "process":
+        from streamflow.engine.workers.process.backend import ProcessBackend
+
+        return ProcessBackend(work, plan)
+    if executor == "ray":
+        from streamflow.engine.workers.ray.backend import RayBackend
+
+        return RayBackend(work, plan)
+    return Backend(work)

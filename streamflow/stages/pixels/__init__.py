@@ -1,0 +1,1 @@
+"""`resize`, `crop` and `flip`, and what their workers do."""
