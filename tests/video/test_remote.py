@@ -5,7 +5,7 @@ import pytest
 import streamflow as sf
 from streamflow.errors import VideoError
 from streamflow.video import Video, identity
-from streamflow.video.io import remote
+from streamflow.video.io.remote import file, origin
 from tests.conftest import need_module
 from tests.footage import frame_numbers, make_video
 from tests.video.http_server import serving
@@ -20,8 +20,8 @@ def content(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_blocks_and_short_waits(monkeypatch):
-    monkeypatch.setattr(remote, "_BLOCK_BYTES", 2**13)
-    monkeypatch.setattr(remote, "RETRY_WAITS_S", (0, 0, 0))
+    monkeypatch.setattr(file, "BLOCK_BYTES", 2**13)
+    monkeypatch.setattr(origin, "RETRY_WAITS_S", (0, 0, 0))
     monkeypatch.setenv("no_proxy", "*")
 
 
@@ -57,7 +57,7 @@ def test_a_server_without_ranges_is_read_once(server):
 
 
 def test_passing_faults_are_retried(server, monkeypatch):
-    monkeypatch.setattr(remote, "TIMEOUT_S", 0.5)
+    monkeypatch.setattr(origin, "TIMEOUT_S", 0.5)
     server.faults = [503, None, "hang up", None, "stall", None, 429, "drip"]
     assert read(server.url, [300]) == [300]
     assert server.faults == []
@@ -68,7 +68,7 @@ def test_a_lasting_fault_ends_in_an_error_and_the_video_recovers(fault, cause, s
     with Video(server.url) as video:
         server.faults = [fault] * 4
         with monkeypatch.context() as patch, pytest.raises(VideoError, match=f"failed 4 times.*{cause}"):
-            patch.setattr(remote, "TIMEOUT_S", 0.15 if fault != 500 else 10)
+            patch.setattr(origin, "TIMEOUT_S", 0.15 if fault != 500 else 10)
             video.read([200])
         assert frame_numbers(video.read([200])) == [200]
 
@@ -123,7 +123,7 @@ def test_a_pipeline_names_or_skips_a_url_that_keeps_failing(server):
 # The tests against a real S3 server are in tests/scale.
 def test_object_storage_that_never_answers_times_out(monkeypatch):
     need_module("s3fs")
-    monkeypatch.setattr(remote, "TIMEOUT_S", 0.2)
+    monkeypatch.setattr(origin, "TIMEOUT_S", 0.2)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"

@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import BinaryIO, TypeAlias
 
 from streamflow.errors import UsageError, redact
+from streamflow.video.io.remote.file import RemoteFile
 from streamflow.video.io.storage import FileObject, LocalFile, Storage, file_identity, unreadable
 
 VideoInput: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO
@@ -50,9 +51,7 @@ def open_storage(source: VideoInput) -> Storage:
     if (path := local_path(source)) is not None:
         return LocalFile(path)
     if isinstance(source, str):
-        from streamflow.video.io.remote import open_url  # urllib and ssl are slow to import
-
-        return open_url(source)
+        return RemoteFile(source)
     if isinstance(source, bytes | bytearray | memoryview):
         return FileObject(describe(source), io.BytesIO(source))
     if isinstance(source, io.TextIOBase | os.PathLike) or not hasattr(source, "read"):

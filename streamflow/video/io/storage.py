@@ -8,11 +8,15 @@ import os
 import stat
 import weakref
 from abc import ABC, abstractmethod
-from typing import BinaryIO
+from collections.abc import Iterable
+from typing import BinaryIO, TypeAlias
 
 from streamflow.errors import StreamflowError, UsageError, VideoError, redact
 from streamflow.forks import ForkSafeLock, ProcessBound
 
+ByteSpan: TypeAlias = tuple[int, int]  # an offset and a count
+
+OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 CHANGED = "the file changed while it was being read."
 
 _seeking = ForkSafeLock()  # several readers may share one file, and with it one position
@@ -33,6 +37,7 @@ class Storage(ABC):
 
     name: str
     identity: str
+    former_identity: str | None = None  # what version 1 stored its index and frames under, if that is another
     size: int
     lasting = True  # whether a later process may meet it again, so that its index belongs on disk
     remote = False
@@ -40,6 +45,12 @@ class Storage(ABC):
     @abstractmethod
     def read(self, offset: int, count: int) -> bytes:
         """Return `count` bytes from `offset`, or fewer at the end."""
+
+    def expect(self, spans: Iterable[ByteSpan]) -> None:  # noqa: B027
+        """Say what is going to be read next, so that a remote file fetches just that, in few requests at once."""
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raise if the file has changed. Only reading that goes round `read` has to ask."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -152,7 +163,7 @@ def read_at(descriptor: int, offset: int, count: int) -> bytes:
 
 
 def unreadable(name: str, error: Exception) -> StreamflowError:
-    if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+    if getattr(error, "errno", None) in OUT_OF_RESOURCES:
         # Not a VideoError: the file may well be sound, so it must not be skipped.
         advice = "Use fewer workers or slots, or raise the process's limits (ulimit)."
         return StreamflowError(redact(f"{name} can't be opened: {getattr(error, 'strerror', error)}. {advice}"))

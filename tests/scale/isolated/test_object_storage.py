@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import streamflow as sf
-from streamflow.video.io import remote
+from streamflow.video.io.remote import buckets, file, origin
 from tests.conftest import need_module, need_program
 from tests.footage import frame_numbers, make_video
 from tests.soak.pipelines import rows_of
@@ -60,9 +60,9 @@ def read(source, **options):
 def test_an_object_is_read_by_ranges_and_a_change_is_noticed(bucket, tmp_path, monkeypatch):
     content = make_video(tmp_path / "long.mp4", 400, options=PADDED).read_bytes()
     bucket.pipe("videos/long.mp4", content)
-    fetched, fetch = [], remote.FsspecFile._fetch
-    monkeypatch.setattr(remote, "_BLOCK_BYTES", 2**13)
-    monkeypatch.setattr(remote.FsspecFile, "_fetch", lambda *call: fetched.append(call[2] - call[1]) or fetch(*call))
+    fetched, fetch = [], buckets.FsspecOrigin.fetch
+    monkeypatch.setattr(file, "BLOCK_BYTES", 2**13)
+    monkeypatch.setattr(buckets.FsspecOrigin, "fetch", lambda *call: fetched.append(call[2] - call[1]) or fetch(*call))
     with sf.Video("s3://videos/long.mp4") as video:
         assert frame_numbers(video.read([300, 2])) == [300, 2]
         assert 0 < sum(fetched) < len(content) / 2
@@ -95,10 +95,9 @@ def test_ray_workers_get_past_a_slow_failing_http_server(cluster, videos):
         assert len(http.faults) < 5
 
 
-@pytest.mark.filterwarnings("ignore:decoding.*has not returned")  # other workers are still in their retries
 def test_a_server_that_dies_in_mid_epoch_ends_it_with_an_error(server, bucket, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_WAITS_S", (0, 0, 0))
-    monkeypatch.setattr(remote, "TIMEOUT_S", 0.3)
+    monkeypatch.setattr(origin, "RETRY_WAITS_S", (0, 0, 0))
+    monkeypatch.setattr(origin, "TIMEOUT_S", 0.3)
     with pytest.raises(sf.VideoError, match=r"s3://videos/0\.mp4: reading failed 4 times"):
         for _ in sf.clips(["s3://videos/0.mp4"] * 200, 2, sampling="random") | sf.decode():
             server.kill()

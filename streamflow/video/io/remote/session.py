@@ -1,0 +1,138 @@
+"""What the remote reads of one epoch share: connections, what the servers have said, and a way to stop."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
+
+from streamflow.errors import StreamflowError, VideoError
+from streamflow.forks import ProcessBound
+
+T = TypeVar("T")
+
+REMEMBER_S = 30.0
+
+
+class Version(NamedTuple):
+    """One version of a remote file."""
+
+    size: int
+    tags: tuple[Any, ...]  # what the server calls it, such as an ETag
+    lasting: bool  # the server has a name for it at all
+    identity: str = ""
+    former_identity: str | None = None
+
+
+class Piece(NamedTuple):
+    start: int
+    data: Any  # bytes, or a flat array of them
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.data)
+
+
+class Fetched(NamedTuple):
+    """What was learned of a URL ahead of decoding. It travels with a request, so that any executor can use it."""
+
+    url: str
+    version: Version | None = None
+    pieces: tuple[Piece, ...] = ()
+    failure: VideoError | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(piece.data) for piece in self.pieces)
+
+
+class RemoteSession(ProcessBound):
+    """Remote files that are opened or read within `using` belong to this session. Others belong to a shared one.
+
+    For `remember_s` it takes a URL's version, or its failure, as known. A copy in another process starts empty.
+    """
+
+    def __init__(self, remember_s: float = REMEMBER_S) -> None:
+        self._remember_s = remember_s
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._stopped = threading.Event()
+        self._lock = threading.RLock()  # a finalizer may stop a run from within
+        self._kept: dict[Any, Any] = {}
+        self._known: OrderedDict[str, tuple[float, Version | VideoError]] = OrderedDict()
+        self._turns: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._remember_s,)
+
+    @contextmanager
+    def using(self, fetched: Sequence[Fetched] = ()) -> Iterator[None]:
+        before = _current.session, _current.fetched
+        _current.session, _current.fetched = self, fetched
+        try:
+            yield
+        finally:
+            _current.session, _current.fetched = before
+
+    def keep(self, make: Callable[[], T]) -> T:
+        """Return this session's own instance of a class, whose `stop` must end its requests."""
+        with self._lock:
+            self.pause(0)
+            if make not in self._kept:
+                self._kept[make] = make()
+            return self._kept[make]  # type: ignore[no-any-return]
+
+    def stop(self) -> None:
+        """End every request and retry, now and later, and close the connections. From any thread."""
+        self._stopped.set()
+        with self._lock:
+            kept, self._kept = self._kept, {}
+        for each in kept.values():
+            each.stop()
+
+    def pause(self, seconds: float) -> None:
+        if self._stopped.wait(seconds):
+            raise StreamflowError("the pipeline has been closed")
+
+    def turn(self, url: str) -> "threading.Lock":
+        """Return the lock that lets one thread ask for a URL's version while the others wait for the answer."""
+        with self._lock:
+            return self._turns.setdefault(url, threading.Lock()) if self._remember_s else threading.Lock()
+
+    def recall(self, url: str) -> Version | None:
+        """Return the URL's version if it is known, or raise its failure."""
+        with self._lock:
+            now = time.monotonic()
+            while self._known and next(iter(self._known.values()))[0] <= now:
+                self._known.popitem(last=False)
+            known = self._known[url][1] if url in self._known else None
+        if isinstance(known, VideoError):
+            raise VideoError(known.path, known.cause)
+        return known
+
+    def remember(self, url: str, known: Version | VideoError | None) -> None:
+        with self._lock:
+            self._known.pop(url, None)
+            if isinstance(known, VideoError):  # without the traceback, and the notes that it is going to get
+                known = VideoError(known.path, known.cause)
+            if known is not None and self._remember_s:
+                self._known[url] = time.monotonic() + self._remember_s, known
+
+
+class _Current(threading.local):
+    session = RemoteSession(remember_s=0)
+    fetched: Sequence[Fetched] = ()
+
+
+_current = _Current()
+
+
+def current_session() -> RemoteSession:
+    return _current.session
+
+
+def fetched_of(url: str) -> list[Fetched]:
+    return [fetched for fetched in _current.fetched if fetched.url == url]
