@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-SHARED_VIDEOS = Path(__file__).resolve().parents[2] / "shared" / "videos"
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+SHARED_VIDEOS = SHARED / "videos"
 
 
 def missing(what):
@@ -28,6 +29,18 @@ def need_module(name):
     if importlib.util.find_spec(name.partition(".")[0]) is None:
         missing(name)
     return importlib.import_module(name)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Where everything is meant to run and `../shared` is there, a test on real footage may skip only for a GPU."""
+    report = yield
+    insists = os.environ.get("STREAMFLOW_TEST_ALL") and SHARED.is_dir() and "shared_videos" in item.fixturenames
+    if insists and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if "GPU" not in reason and "CUDA" not in reason:
+            report.outcome, report.longrepr = "failed", f"STREAMFLOW_TEST_ALL is set, but this test can't run. {reason}"
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -57,24 +57,26 @@ def make_video(
     container_options=None,
     ticks=None,
     configure=None,
+    draw=draw_frame,
 ):
     """Write a video whose frame n shows `start + n`, and return its path.
 
     `ticks` gives each frame's time in units of `1 / rate`. `configure` is called with the stream before encoding.
+    `draw(number, size)` gives the pictures.
     """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(f"file:{path}", "w", format=format, container_options=container_options) as container:
         settings = {**CODEC_OPTIONS.get(codec, {}), **(options or {})}
         stream = container.add_stream(codec, rate=Fraction(rate).limit_denominator(1001), options=settings)
-        stream.height, stream.width = size
-        stream.pix_fmt = pix_fmt or PIXEL_FORMATS.get(codec, "yuv420p")
-        stream.codec_context.gop_size = gop
-        stream.codec_context.thread_count = 1
+        encoder = stream.codec_context
+        encoder.height, encoder.width = size
+        encoder.pix_fmt = pix_fmt or PIXEL_FORMATS.get(codec, "yuv420p")
+        encoder.gop_size, encoder.thread_count = gop, 1
         if configure:
             configure(stream)
         for number in range(frames):
-            frame = av.VideoFrame.from_ndarray(draw_frame(start + number, size), format="rgb24")
+            frame = av.VideoFrame.from_ndarray(draw(start + number, size), format="rgb24")
             frame.pts = number if ticks is None else int(ticks[number])
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
