@@ -75,7 +75,7 @@ def _benchmark(options: argparse.Namespace, command: str) -> Results:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench", ignore_cleanup_errors=True)))
         on_reading = None
         if options.metrics_port is not None or options.watch or "exporter" in options.opt_in:
-            from streamflow.bench.metrics import LiveView
+            from streamflow.bench.run.metrics import LiveView
 
             on_reading = stack.enter_context(LiveView(options.metrics_port, options.metrics_host, options.watch)).update
         launcher = stack.enter_context(contextlib.closing(Launcher()))

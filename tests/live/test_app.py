@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import streamflow as sf
-from streamflow.bench.live_cameras import free_port
+from streamflow.bench.live.cameras import free_port
 from tests.conftest import need_module, need_program
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cameras"

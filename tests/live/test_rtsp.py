@@ -10,7 +10,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 import streamflow as sf
-from streamflow.bench.live_cameras import Publisher, RtspServer, free_port
+from streamflow.bench.live.cameras import Publisher, RtspServer, free_port
 from tests.conftest import need_program
 from tests.footage import frame_numbers, make_video
 from tests.live.watching import number_of, read, read_until, seconds_to_stop, until

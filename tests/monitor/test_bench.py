@@ -1,7 +1,7 @@
 """The benchmark's own exporter. What Prometheus and --watch see of a run is in test_prometheus.py."""
 
 import streamflow as sf
-from streamflow.bench import metrics
+from streamflow.bench.run import metrics
 from tests.bench.racing import SMALL, bench
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import streamflow as sf
-from streamflow.bench.metrics import LiveView
+from streamflow.bench.run.metrics import LiveView
 from streamflow.engine.stats.diagnosis import Cause
 from streamflow.monitor.exporter import DEFAULT_PORT
 from tests.conftest import need_module, need_program

@@ -12,8 +12,8 @@ from typing import Any
 
 import av
 
+from streamflow.bench.live.cameras import Publisher, RtspServer
 from streamflow.bench.live.trial import READERS, LiveFigures, LiveTrial, run_trial
-from streamflow.bench.live_cameras import Publisher, RtspServer
 from streamflow.bench.machine import describe_machine, installed_versions
 from streamflow.bench.ratios import ratio_of
 from streamflow.bench.workloads.sample import camera_bit_rate, scene

@@ -161,7 +161,7 @@ def _measure(job: RunSpec, folder: Path, outcome: RunResult, clean_up: contextli
     cpu_at_start, start = tree_cpu_seconds(psutil.Process()), time.perf_counter()
     source = build(workload)
     if job.export:
-        from streamflow.bench.metrics import export_from_run
+        from streamflow.bench.run.metrics import export_from_run
 
         source = export_from_run(source, loader.name, folder)
     batches = iter(source)
