@@ -27,6 +27,9 @@ class ProcessBound:
         _living[id(self)] = self
         return self
 
+    def before_fork(self) -> None:
+        """Called in the parent, in the thread that is about to fork."""
+
     def after_fork(self) -> None:
         """Override this to go on working in the child: assign new attributes, and call nothing on the old ones.
 
@@ -59,6 +62,8 @@ def _alive() -> list[ProcessBound]:
 def _hold() -> None:
     # Before our turn comes in the child, Python frees the other threads' locals and may collect garbage.
     _forking.held = _alive()
+    for owner in _forking.held:
+        owner.before_fork()
 
 
 def _let_go() -> None:

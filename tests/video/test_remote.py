@@ -1,4 +1,9 @@
+import logging
 import socket
+import ssl
+import subprocess
+import time
+from email.utils import formatdate
 
 import pytest
 
@@ -6,7 +11,10 @@ import streamflow as sf
 from streamflow.errors import VideoError
 from streamflow.video import Video, identity
 from streamflow.video.io.remote import file, origin
-from tests.conftest import need_module
+from streamflow.video.io.inputs import open_storage
+from streamflow.video.io.remote.session import RemoteSession
+from streamflow.video.io.remote.urls import unsigned
+from tests.conftest import need_module, need_program
 from tests.footage import frame_numbers, make_video
 from tests.video.http_server import serving
 from tests.video.kinds import PADDED
@@ -71,6 +79,144 @@ def test_a_lasting_fault_ends_in_an_error_and_the_video_recovers(fault, cause, s
             patch.setattr(origin, "TIMEOUT_S", 0.15 if fault != 500 else 10)
             video.read([200])
         assert frame_numbers(video.read([200])) == [200]
+
+
+def test_one_connection_serves_many_requests_and_outlives_an_error(server):
+    read(server.url, [0])
+    server.faults, before = [None, 503], len(server.connections)
+    with Video(server.url) as video:
+        for number in (390, 10, 200):
+            video.read([number])
+    assert server.requests > 5
+    assert len(server.connections) == before
+
+
+def test_a_connection_that_the_server_has_closed_is_replaced(server):
+    with Video(server.url) as video:
+        server.hang_up()
+        assert frame_numbers(video.read([200])) == [200]
+
+
+@pytest.mark.parametrize("fault", ["short", "aligned"])
+def test_a_server_may_send_another_part_than_was_asked_for(fault, server, monkeypatch):
+    monkeypatch.setattr(origin, "RETRY_WAITS_S", ())
+    server.usual_fault = fault
+    assert read(server.url, [300, 7]) == [300, 7]
+
+
+@pytest.mark.parametrize(("times", "requests"), [(1, 3), (9, 2)])
+def test_a_server_may_send_the_whole_file_for_a_range(times, requests, server):
+    storage = open_storage(server.url)
+    server.faults, server.requests = ["whole"] * times, 0
+    assert (
+        storage.read(50_000, 9) + storage.read(90_000, 9) == server.content[50_000:][:9] + server.content[90_000:][:9]
+    )
+    assert server.requests == requests
+    storage.close()
+
+
+def test_a_whole_file_of_another_version_is_not_taken_for_a_range(server):
+    with Video(server.url) as video:
+        server.content, server.ranges = server.content[::-1], False
+        with pytest.raises(VideoError, match="changed"):
+            video.read([200])
+
+
+@pytest.mark.parametrize("wait", ["7", "date", "soon"])
+def test_retry_after_is_honoured(wait, server, monkeypatch):
+    waits = []
+    monkeypatch.setattr(RemoteSession, "pause", lambda _, seconds: waits.append(seconds))
+    server.faults = [(429, {"Retry-After": formatdate(time.time() + 7, usegmt=True) if wait == "date" else wait})]
+    assert read(server.url, [5]) == [5]
+    assert max(waits) == 0 if wait == "soon" else 3 < max(waits) <= 7
+
+
+def test_a_server_that_asks_for_a_long_wait_is_given_up_at_once(server):
+    server.faults = [(503, {"Retry-After": 3600})]
+    with pytest.raises(VideoError, match=r"HTTP 503.*wait of 3600 s"):
+        Video(server.url)
+    assert server.requests == 1
+
+
+def test_a_redirect_is_followed_and_takes_no_password_to_another_server(server, content):
+    with serving(b"") as front:
+        front.login, front.usual_fault = b"me:pw", (302, {"Location": server.url})
+        assert read(front.url.replace("//", "//me:pw@"), [9]) == [9]
+        assert not any("Authorization" in headers for _, headers in server.seen)
+        front.login = None
+        for location, cause in [(front.url, "more than 10 times"), ("file:///a.mp4", "not HTTP")]:
+            front.usual_fault = 307, {"Location": location}
+            with pytest.raises(VideoError, match=cause):
+                Video(front.url)
+
+
+def test_the_proxy_of_the_environment_is_used(server, monkeypatch):
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("http_proxy", f"http://me:pw@127.0.0.1:{server.server_port}")
+    with serving(b"") as behind, RemoteSession().using():
+        assert read(behind.url, [9]) == [9]
+    path, headers = server.seen[0]
+    assert (path, headers["Proxy-Authorization"]) == (behind.url.replace(" ", "%20"), "Basic bWU6cHc=")
+    assert behind.requests == 0
+
+
+def test_https_needs_a_trusted_certificate(content, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    options = (
+        "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=a -addext subjectAltName=IP:127.0.0.1"
+    )
+    command = [need_program("openssl"), *options.split(), "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with serving(content, tls) as server:
+        with RemoteSession().using(), pytest.raises(VideoError, match="not trusted"):
+            Video(server.url)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        with RemoteSession().using():
+            assert read(server.url, [300]) == [300]
+
+
+@pytest.mark.parametrize("url", ["http://me:s3cret@127.0.0.1:port/a.mp4", "http://me:s3cret@[/a.mp4", "http:///a.mp4"])
+def test_a_malformed_url_is_named_without_its_password(url):
+    with pytest.raises(VideoError, match="not a valid URL") as caught:
+        Video(url)
+    assert "s3cret" not in str(caught.value)
+
+
+def test_no_secret_reaches_the_log(server, caplog):
+    with caplog.at_level(logging.DEBUG):
+        read(server.url.replace("//", "//me:s3cret@") + "?X-Amz-Signature=s3cret", [0])
+    assert "X-Amz-Signature=***" in caplog.text
+    assert "s3cret" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ("a?X-Amz-Algorithm=A&X-Amz-Credential=c&X-Amz-Date=1&X-Amz-Expires=9&X-Amz-Signature=f", "a"),
+        ("a?versionId=3&X-Amz-Security-Token=t&X-Amz-SignedHeaders=host&X-Amz-Signature=f", "a?versionId=3"),
+        ("a?AWSAccessKeyId=k&Expires=1&Signature=f", "a"),
+        ("a?X-Goog-Date=1&X-Goog-Signature=f&generation=5", "a?generation=5"),
+        ("a?sv=2022&sr=b&sp=r&st=1&se=2&skoid=o&spr=https&sig=f&snapshot=1", "a?snapshot=1"),
+        ("a?Policy=p&Signature=f&Key-Pair-Id=k", "a"),
+        ("a?key=one&date=2020&signature=f", "a?key=one&date=2020"),
+        ("a.mp4?alt=media&token=t", "a.mp4?alt=media"),
+        ("download?token=t", "download?token=t"),
+        ("a?st=1&expires=2", "a?st=1&expires=2"),
+        ("a?", "a?"),
+    ],
+)
+def test_only_a_signature_is_left_out_of_a_url(given, kept):
+    assert unsigned(f"https://host/{given}") == f"https://host/{kept}"
+
+
+def test_a_file_with_no_version_is_told_apart_by_its_first_bytes(server):
+    server.tags = False
+    before = identity(server.url)
+    assert read(server.url, [300]) == [300]
+    server.content = b"x" + server.content[1:]
+    assert identity(server.url) != before
 
 
 def test_a_missing_file_is_not_retried(server):

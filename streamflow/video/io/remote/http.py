@@ -96,10 +96,11 @@ class HttpOrigin(Origin):
                 headers = {"Range": f"bytes={start}-{end - 1}"} | ({"Authorization": login} if login else {})
                 connections = current_session().keep(Connections)
                 with _finishing(connections.get(quote(url, _SAFE), headers, origin.TIMEOUT_S)) as response:
-                    if not (location := response.get_redirect_location()):
-                        self._check_status(response, start)
+                    if HTTPStatus.OK <= response.status < HTTPStatus.MULTIPLE_CHOICES:
                         yield response
                         return
+                if not (location := response.get_redirect_location()):
+                    raise self._refusal(response, start)
                 before, url = urlsplit(url), without_login(urljoin(url, quote(location, _SAFE, "latin-1")))
                 if urlsplit(url).scheme not in ("http", "https"):
                     raise VideoError(self.name, "the server redirects to an address that is not HTTP.")
@@ -108,14 +109,13 @@ class HttpOrigin(Origin):
         except (exceptions.HTTPError, HTTPException, ValueError, OSError) as error:
             raise self._explain(error) from None
 
-    def _check_status(self, response: BaseHTTPResponse, start: int) -> None:
+    def _refusal(self, response: BaseHTTPResponse, start: int) -> Exception:
         status = f"HTTP {response.status} {response.reason or ''}".strip()
         if response.status in _PASSING_STATUSES:
-            raise ServerBusy(status, _asked_wait_s(response))
+            return ServerBusy(status, _asked_wait_s(response))
         if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            raise VideoError(self.name, CHANGED if start else "the file is empty.")
-        if not HTTPStatus.OK <= response.status < HTTPStatus.MULTIPLE_CHOICES:
-            raise VideoError(self.name, f"the server answered {status}.")
+            return VideoError(self.name, CHANGED if start else "the file is empty.")
+        return VideoError(self.name, f"the server answered {status}.")
 
     def _explain(self, error: BaseException) -> BaseException:
         while isinstance(error, exceptions.HTTPError) and error.args and isinstance(error.args[-1], Exception):
