@@ -7,10 +7,11 @@ positions and mappings. Using such an object gives wrong results, and even freei
 import ctypes
 import os
 import threading
+import weakref
+from functools import partial
 from typing import Any, Self
-from weakref import WeakValueDictionary
 
-_living: "WeakValueDictionary[int, ProcessBound]" = WeakValueDictionary()
+_living: "dict[int, weakref.ref[ProcessBound]]" = {}
 _forking = threading.local()
 
 
@@ -24,7 +25,8 @@ class ProcessBound:
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         self = super().__new__(cls)
-        _living[id(self)] = self
+        # No Python code runs in this callback, where a Ctrl-C would be lost.
+        _living[id(self)] = weakref.ref(self, partial(_living.pop, id(self)))
         return self
 
     def before_fork(self) -> None:
@@ -56,7 +58,7 @@ class ForkSafeLock(ProcessBound):
 
 
 def _alive() -> list[ProcessBound]:
-    return [owner for reference in _living.valuerefs() if (owner := reference()) is not None]
+    return [owner for reference in _living.copy().values() if (owner := reference()) is not None]
 
 
 def _hold() -> None:

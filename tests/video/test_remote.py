@@ -10,8 +10,8 @@ import pytest
 import streamflow as sf
 from streamflow.errors import VideoError
 from streamflow.video import Video, identity
-from streamflow.video.io.remote import file, origin
 from streamflow.video.io.inputs import open_storage
+from streamflow.video.io.remote import file, origin
 from streamflow.video.io.remote.session import RemoteSession
 from streamflow.video.io.remote.urls import unsigned
 from tests.conftest import need_module, need_program
