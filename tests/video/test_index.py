@@ -1,16 +1,27 @@
+import gc
+import signal
+import subprocess
+import sys
+import threading
+import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from streamflow.video import Video, load_index
+from streamflow.errors import VideoWarning
+from streamflow.video import Video, identity, load_index
+from streamflow.video.index import file_format, scan
 from streamflow.video.index import store as index_store
 from streamflow.video.index.scan import build_index
 from streamflow.video.index.timing import display_order, frame_times, reorder_depth
 from streamflow.video.io.storage import LocalFile
 from tests.footage import frame_numbers, make_video
-from tests.video.kinds import PADDED
+from tests.video.kinds import KINDS, PADDED
 
 NAN = float("nan")
 
@@ -21,7 +32,9 @@ def scans(tmp_path, monkeypatch):
     names = []
     monkeypatch.setenv("STREAMFLOW_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(index_store, "_memory", index_store._Memory())
-    monkeypatch.setattr(index_store, "build_index", lambda storage: names.append(storage.name) or build_index(storage))
+    monkeypatch.setattr(
+        index_store, "build_index", lambda file, **more: names.append(file.name) or build_index(file, **more)
+    )
     return names
 
 
@@ -67,6 +80,153 @@ def test_a_spoilt_entry_is_rebuilt(spoil, tmp_path, scans):
         as_a_new_process()
         assert len(load_index(path)) == 30
     assert len(scans) == 2
+
+
+def store(path, index, version):
+    data = file_format.to_bytes(index, identity(path))
+    index_store._path(identity(path)).write_bytes(data.replace(b"index 2", b"index %d" % version, 1))
+    as_a_new_process()
+
+
+def with_packets(index, **changes):
+    return replace(index, packets=replace(index.packets, **changes))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda index: with_packets(index, offsets=index.packets.offsets + 10**6),
+        lambda index: with_packets(index, sizes=-index.packets.sizes),
+        lambda index: with_packets(index, sizes=index.packets.sizes.astype(np.int32)),
+        lambda index: with_packets(index, keys=index.packets.keys[:5]),
+        lambda index: with_packets(index, frames=index.packets.frames[::-1]),
+        lambda index: replace(index, frame_packets=index.frame_packets + 1),
+        lambda index: replace(index, keyframes=index.keyframes + 1),
+        lambda index: replace(index, times=index.times[::-1]),
+        lambda index: replace(index, width=2**31),
+        lambda index: replace(index, decoder=replace(index.decoder, name="aac")),
+    ],
+)
+def test_an_entry_with_a_true_checksum_but_impossible_contents_is_rebuilt(spoil, tmp_path, scans):
+    path = make_video(tmp_path / "a.mp4")
+    store(path, spoil(load_index(path)), 2)
+    with Video(path) as video:
+        assert frame_numbers(video.read([29, 13])) == [29, 13]
+    assert len(scans) == 2
+
+
+def test_a_sound_version_1_entry_is_kept_without_decoding_the_file_again(tmp_path, scans, monkeypatch):
+    path = KINDS["h264.avi"].make(tmp_path / "a.avi")
+    first = load_index(path)
+    assert not first.from_timestamps
+    store(path, first, 1)
+    (entry,) = entries(tmp_path)
+    header, _, body = entry.read_bytes().partition(b"\n")
+    entry.write_bytes(header + b"\n" + zlib.compress(zlib.decompress(body).replace(b', "crop": null', b"")))
+    monkeypatch.setattr(scan, "_by_decoding", None)
+    for _ in range(2):
+        as_a_new_process()
+        again = load_index(path)
+        assert again.decoder == first.decoder and all(map(np.array_equal, again.arrays(), first.arrays()))
+    assert len(scans) == 2
+
+
+def test_a_version_1_entry_that_low_memory_cut_short_is_made_anew(tmp_path, scans):
+    path = KINDS["h264.avi"].make(tmp_path / "a.avi")
+    whole = load_index(path)
+    short = replace(whole, times=whole.times[:5], frame_packets=whole.frame_packets[:5])
+    short = replace(short, keyframes=whole.keyframes[:1], key_packets=whole.key_packets[:1])
+    store(path, with_packets(short, frames=np.where(whole.packets.frames < 5, whole.packets.frames, -1)), 1)
+    assert len(index_store._read(identity(path), path.stat().st_size)[1]) == 5
+    assert len(load_index(path)) == 40
+
+
+def test_a_version_1_entry_that_hid_a_loss_now_tells_it(tmp_path, scans):
+    path = make_video(tmp_path / "a.webm", 40, codec="libvpx")
+    with path.open("r+b") as file:
+        file.seek(load_index(path).packets.offsets[15])
+        file.write(bytes(500))
+    store(path, replace(load_index(path), losses=()), 1)
+    with pytest.warns(VideoWarning, match="damaged near byte"):
+        Video(path).close()
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "ts"])
+def test_ctrl_c_inside_the_demuxer_is_never_dropped_or_taken_for_damage(suffix, tmp_path, scans):
+    data = make_video(tmp_path / f"a.{suffix}", 6).read_bytes()
+
+    def interrupt(frame, event, _):  # Python may raise it wherever a function is entered or resumed
+        nonlocal left
+        ours = all(each.f_code.co_filename.endswith("container.py") for each in (frame, frame.f_back))
+        if ours and frame.f_back.f_code.co_name != "close" and not (left := left - 1):
+            raise KeyboardInterrupt
+
+    earlier = sys.gettrace()
+    for moment in range(1, 2000):
+        left = moment
+        gc.disable()  # a generator that is collected counts as resumed
+        sys.settrace(interrupt)
+        try:
+            index = load_index(data)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(earlier)
+            gc.enable()
+    assert moment > 20 and left > 0
+    assert (len(index), index.losses) == (6, ())
+
+
+def test_ctrl_c_ends_the_scan_of_a_file_and_nothing_is_stored(tmp_path, scans):
+    class Interrupting(LocalFile):
+        reads = 0
+
+        def read(self, offset, count):
+            self.reads += 1
+            if self.reads == 3:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.02)
+            return super().read(offset, count)
+
+    path = make_video(tmp_path / "a.mkv", 300, options=PADDED)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with closing(Interrupting(str(path))) as storage, pytest.raises(KeyboardInterrupt):
+            index_store.index_of(storage)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert storage.reads < 100
+    assert not (tmp_path / "cache").exists()
+    assert len(load_index(path)) == 300
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
+def test_low_memory_is_neither_taken_for_damage_nor_stored(tmp_path, scans):
+    path = make_video(tmp_path / "a.avi", 10, size=(720, 1280))
+    code = """
+import os, resource, sys, warnings
+import streamflow as sf
+from streamflow.video import limits
+warnings.simplefilter("error", sf.VideoWarning)
+limits._SPARE_BYTES = 2**22  # so that scans get as far as the decoder
+for spare in range(8, 150, 6):
+    os.utime(sys.argv[1], ns=(spare, spare))
+    if not (child := os.fork()):
+        cap = int(open("/proc/self/statm").read().split()[0]) * 4096 + spare * 2**20
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        try:
+            print(len(sf.Video(sys.argv[1])), flush=True)
+        except BaseException as error:
+            print(type(error).__name__, flush=True)
+        os._exit(0)
+    os.waitpid(child, 0)
+"""
+    root = Path(__file__).parents[2]
+    ran = subprocess.run([sys.executable, "-c", code, path], cwd=root, capture_output=True, text=True, timeout=100)
+    outcomes = ran.stdout.split()
+    assert set(outcomes) == {"MemoryError", "10"}, ran.stderr
+    assert len(entries(tmp_path)) <= outcomes.count("10")
 
 
 def test_a_changed_file_gets_a_new_index(tmp_path, scans):

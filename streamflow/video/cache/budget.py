@@ -31,7 +31,7 @@ class Budget:
         self._used = 0
         self._marked: dict[str, float] = {}
         self._stale: list[str] = []
-        self._next_survey = 0.0
+        self._next_recount = 0.0
 
     def mark_in_use(self, group: str) -> None:
         """Tell other jobs that the settings whose frames are in the folder `group` are still wanted."""
@@ -73,8 +73,8 @@ class Budget:
         """Return whether `size` more bytes fit, after removing as many stale entries as that takes."""
         if size + _LEDGER.size > self._max_bytes:
             return False
-        if self._used + size > self._max_bytes and time.monotonic() >= self._next_survey:
-            self._survey()
+        if self._used + size > self._max_bytes and time.monotonic() >= self._next_recount:
+            self._recount()
         while self._used + size > self._max_bytes:
             if not self._stale:
                 return False
@@ -97,15 +97,15 @@ class Budget:
 
     def recount_when_full(self) -> None:
         """Note that files changed behind the ledger's back."""
-        self._next_survey = 0.0
+        self._next_recount = 0.0
 
     def _read_ledger(self) -> None:
         data = os.pread(self._ledger, _LEDGER.size, 0)
         self._used, inverted = _LEDGER.unpack(data) if len(data) == _LEDGER.size else (0, 0)
         if self._used != ~inverted or self._used < 0:
-            self._survey()
+            self._recount()
 
-    def _survey(self) -> None:
+    def _recount(self) -> None:
         """Count the files anew, and list those that may go, with the longest unused last."""
         began = time.monotonic()
         used, stale = _LEDGER.size, []
@@ -121,7 +121,7 @@ class Budget:
         self._stale = [path for _, _, path in sorted(stale)]
         self.add(used - self._used)
         now = time.monotonic()
-        self._next_survey = now + max(10.0, 200 * (now - began))
+        self._next_recount = now + max(10.0, 200 * (now - began))
 
     def _is_abandoned(self, group: str) -> bool:
         """Return whether nobody has used a group's settings since this cache was set up."""

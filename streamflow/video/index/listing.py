@@ -1,6 +1,7 @@
 """The first pass over a file: list its packets, decoding only the first few."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 
@@ -9,23 +10,25 @@ import numpy as np
 
 from streamflow.errors import VideoError
 from streamflow.video.index.bitstream import NAL_CODECS, NalParser, PacketHead, is_from_old_x264, is_hidden
-from streamflow.video.index.model import DecoderSetup
+from streamflow.video.index.containers import matroska, mp4
+from streamflow.video.index.containers.check import StructureCheck, container_margins
+from streamflow.video.index.containers.walk import CUT_SHORT, FileBytes, StreamNumbers
+from streamflow.video.index.model import DecoderSetup, Margins
 from streamflow.video.index.timing import display_order
 from streamflow.video.io.container import Demuxer, Packet
 from streamflow.video.io.storage import Storage
-from streamflow.video.limits import MAX_FRAME_PIXELS
+from streamflow.video.limits import MAX_FRAME_PIXELS, rule_out_low_memory
 
 _DEFAULT_RATE = 25.0
 _HEADER_BYTES = 64  # the most that a container puts between a packet's reported offset and its data
 _HEAD_BYTES = 4096
-_MATROSKA = b"\x1a\x45\xdf\xa3"
 _MODERN_CODECS = (*NAL_CODECS, "vp8", "vp9", "av1")  # their bitstream tells the decoder all that it needs
 _MP4_INDEX_CODECS = (*NAL_CODECS, "av1", "mjpeg", "prores")  # their packets need no look inside
 _DECODER_SIDE_DATA = ("palette", "new_extradata", "param_change")
 
 
 @dataclass
-class Survey:
+class PacketListing:
     """What the container says of a video. Lists have one entry a packet."""
 
     format: str
@@ -35,6 +38,7 @@ class Survey:
     stated_rate: float
     pixel_aspect: float
     nal: NalParser | None
+    margins: Margins | None
 
     offsets: list[int] = field(default_factory=list)
     data_offsets: list[int] | None = field(default_factory=list)  # None once a packet is not found whole in the file
@@ -55,30 +59,33 @@ class Survey:
     losses: list[str] = field(default_factory=list)
 
 
-def survey(storage: Storage) -> Survey:
+def list_packets(storage: Storage) -> PacketListing:
     """List the packets of any file, and decode until its first keyframe is out."""
     with closing(Demuxer(storage)) as demuxer:
-        return _survey(storage, demuxer, _decode_opening)
+        return _list(storage, demuxer, _decode_opening)
 
 
-def quick_survey(storage: Storage) -> Survey | None:
-    """Survey a plain MP4 or Matroska file at the cost of one decoded frame. Return None for any other."""
+def list_plain_file(storage: Storage) -> PacketListing | None:
+    """List a plain MP4 or Matroska file at the cost of one decoded frame. Return None for any other."""
     head = storage.read(0, 8)
-    if head[4:] != b"ftyp" and not head.startswith(_MATROSKA):
+    if head[4:] != b"ftyp" and not head.startswith(matroska.SIGNATURE):
         return None
     with closing(Demuxer(storage, probe=False)) as demuxer:
         context = demuxer.stream.codec_context
         if context.codec.canonical_name not in _MODERN_CODECS:
             return None
-        found = _survey(storage, demuxer, _decode_first)
+        found = _list(storage, demuxer, _decode_first)
         found.decoder = replace(found.decoder, reorder_depth=context.reorder_depth)
         found.pixel_aspect = float(demuxer.stream.sample_aspect_ratio or context.sample_aspect_ratio or 1)
     starts_plainly = found.keys[:1] == [0] and found.stamps[0] == min(found.stamps)
     return found if starts_plainly and found.first_frame and found.first_frame.key_frame else None
 
 
-def _survey(storage: Storage, demuxer: Demuxer, decode: Callable[[Survey, av.VideoStream, Packet], bool]) -> Survey:
-    found, stream = _describe(demuxer), demuxer.stream
+def _list(
+    storage: Storage, demuxer: Demuxer, decode: Callable[[PacketListing, av.VideoStream, Packet], bool]
+) -> PacketListing:
+    found, stream = _describe(demuxer, storage), demuxer.stream
+    structure = StructureCheck(storage, demuxer.format, StreamNumbers(stream.index, stream.id))
     listed = len(stream.index_entries)
     indexed = _has_sound_index(found, stream, storage)
     stream.codec_context.thread_count = 1
@@ -89,6 +96,7 @@ def _survey(storage: Storage, demuxer: Demuxer, decode: Callable[[Survey, av.Vid
         if partial and (demuxer.format == "mov" or (demuxer.format == "flv" and found.nal)):
             break  # the decoder refuses a packet that is shorter than it says
         _list_packet(found, packet, number)
+        structure.go_to(found.offsets[-1])
         if not blank:
             _look_inside(found, packet, number)
         if found.data_offsets is not None:
@@ -105,35 +113,37 @@ def _survey(storage: Storage, demuxer: Demuxer, decode: Callable[[Survey, av.Vid
         found.keys = [number for number, offset in enumerate(found.offsets) if offset in keys]
     if not opened:
         _decode_opening(found, stream, None)
-    if demuxer.damage:
-        found.losses.append(f"the file can't be read to its end ({demuxer.damage}); the frames before that can.")
-    elif partial or _ends_early(found, demuxer, listed):
-        found.losses.append("the file is cut short; only the frames that are there can be read.")
-    elif found.torn and display_order(np.array(found.stamps)) is not None:  # else it is two files joined
-        found.losses.append("pieces of the file are missing, so some frames may be lost or damaged.")
+    if loss := _loss(found, demuxer, structure, listed, partial):
+        rule_out_low_memory()
+        found.losses.append(loss)
     return found
 
 
-def read_heads(found: Survey, storage: Storage, numbers: Iterable[int]) -> Iterator[PacketHead]:
-    """Yield the heads of these H.264 or HEVC packets, reading those that the survey passed over."""
+def read_heads(found: PacketListing, storage: Storage, numbers: Sequence[int]) -> Iterator[PacketHead]:
+    """Yield the heads of these H.264 or HEVC packets, reading those that the listing passed over."""
     assert found.nal
+    storage.expect([(found.offsets[n], min(found.sizes[n], _HEAD_BYTES)) for n in numbers if n not in found.heads])
     for number in numbers:
         offset, size = found.offsets[number], found.sizes[number]
         head = found.heads.get(number) or found.nal.head(storage.read(offset, min(size, _HEAD_BYTES)))
         yield head if head.has_picture or number in found.heads else found.nal.head(storage.read(offset, size))
 
 
-def _describe(demuxer: Demuxer) -> Survey:
+def _describe(demuxer: Demuxer, storage: Storage) -> PacketListing:
     stream = demuxer.stream
     context = stream.codec_context
     codec, extradata = context.codec.canonical_name, context.extradata or b""
-    return Survey(
+    try:
+        tag = context.codec_tag
+    except UnicodeDecodeError:
+        tag = "\0" * 4
+    return PacketListing(
         format=demuxer.format,
         codec=codec,
         decoder=DecoderSetup(
             name=context.name,
             extradata=extradata,
-            tag=context.codec_tag,
+            tag=tag,
             width=context.width,
             height=context.height,
             pix_fmt=context.pix_fmt,
@@ -146,33 +156,20 @@ def _describe(demuxer: Demuxer) -> Survey:
         stated_rate=float(stream.guessed_rate or stream.average_rate or _DEFAULT_RATE),
         pixel_aspect=float(stream.sample_aspect_ratio or 1),
         nal=NalParser(codec, extradata) if codec in NAL_CODECS else None,
+        margins=container_margins(storage, demuxer.format, stream.id),
     )
 
 
-def _has_sound_index(found: Survey, stream: av.VideoStream, storage: Storage) -> bool:
+def _has_sound_index(found: PacketListing, stream: av.VideoStream, storage: Storage) -> bool:
     """Return whether the container's own index lists the packets, so that they need not be read."""
     if found.format != "mov" or not stream.frames or found.codec not in _MP4_INDEX_CODECS:
         return False
     if found.codec == "av1" and all(entry.is_keyframe for entry in stream.index_entries[:8]):
         return False  # the table of keyframes is missing
-    return not _is_fragmented(storage)
+    return not mp4.is_fragmented(FileBytes(storage))
 
 
-def _is_fragmented(storage: Storage) -> bool:
-    """Return whether an MP4 has more index after its first data, which blanking would hide."""
-    offset = 0
-    for _ in range(16):
-        header = storage.read(offset, 16) if offset < storage.size else b""
-        size = int.from_bytes(header[8:16] if header[:4] == b"\0\0\0\1" else header[:4])
-        if header[4:8] == b"moof":
-            break
-        if size < 8:
-            return False
-        offset += size
-    return True
-
-
-def _list_packet(found: Survey, packet: Packet, number: int) -> None:
+def _list_packet(found: PacketListing, packet: Packet, number: int) -> None:
     offset, stamp = packet.pos, packet.pts
     found.offsets.append(-1 if offset is None else offset)
     found.sizes.append(packet.size)
@@ -190,7 +187,7 @@ def _list_packet(found: Survey, packet: Packet, number: int) -> None:
             found.data_offsets = None
 
 
-def _look_inside(found: Survey, packet: Packet, number: int) -> None:
+def _look_inside(found: PacketListing, packet: Packet, number: int) -> None:
     found.inspected += 1
     if found.nal:
         head = found.nal.head(memoryview(packet))
@@ -204,7 +201,7 @@ def _look_inside(found: Survey, packet: Packet, number: int) -> None:
         found.hidden.append(number)
 
 
-def _locate(found: Survey, packet: Packet, storage: Storage, *, search: bool) -> None:
+def _locate(found: PacketListing, packet: Packet, storage: Storage, *, search: bool) -> None:
     assert found.data_offsets is not None
     offset, shift = found.offsets[-1], 0
     if search and offset >= 0:
@@ -215,35 +212,69 @@ def _locate(found: Survey, packet: Packet, storage: Storage, *, search: bool) ->
         found.data_offsets.append(offset + shift)
 
 
-def _decode_first(found: Survey, stream: av.VideoStream, packet: Packet) -> bool:
+def _decode_first(found: PacketListing, stream: av.VideoStream, packet: Packet) -> bool:
     copy: Packet = av.Packet(packet.size)  # without the flag that hides a frame before an edit
     copy.update(bytes(packet))
-    with suppress(av.FFmpegError):
-        found.first_frame = next(iter(stream.decode(copy) or stream.decode(None)), None)
+    found.first_frame = next(iter(_decode(stream, copy) or _decode(stream, None)), None)
     found.opening.append(0)
     return True
 
 
-def _decode_opening(found: Survey, stream: av.VideoStream, packet: "Packet | None") -> bool:
+def _decode_opening(found: PacketListing, stream: av.VideoStream, packet: "Packet | None") -> bool:
     """Decode one more packet, and return whether a frame at or after the first keyframe has come out."""
     if packet is not None:
         packet.pts, packet.dts = len(found.sizes) - 1, None
-    with suppress(av.FFmpegError):
-        for frame in stream.decode(packet):
-            found.first_frame = found.first_frame or frame
-            if frame.pts is None:
-                found.irregular = True
-                return True
-            found.opening.append(frame.pts)
+    for frame in _decode(stream, packet):
+        found.first_frame = found.first_frame or frame
+        if frame.pts is None or not 0 <= frame.pts < len(found.sizes):
+            found.irregular = True
+            return True
+        found.opening.append(frame.pts)
     if not found.opening or not found.keys:
         return False
     return not found.stamps[found.opening[-1]] < found.stamps[found.keys[0]]
 
 
-def _ends_early(found: Survey, demuxer: Demuxer, listed: int) -> bool:
+def _decode(stream: av.VideoStream, packet: "Packet | None") -> list[av.VideoFrame]:
+    try:
+        return stream.decode(packet)
+    except av.FFmpegError as error:
+        rule_out_low_memory(error, stream.codec_context.width * stream.codec_context.height)
+        return []
+
+
+def _loss(found: PacketListing, demuxer: Demuxer, structure: StructureCheck, listed: int, partial: bool) -> str | None:
+    """Return how frames may have gone missing, given how many the container `listed` and if the last is `partial`."""
+    structure.go_to(math.inf)
+    if structure.fault:
+        return structure.fault
+    if demuxer.damage:
+        return f"the file can't be read to its end ({demuxer.damage}); the frames before that can."
+    if found.format == "mov" and len(found.sizes) < listed:
+        sizes = [entry.size for entry in demuxer.stream.index_entries[:listed]]
+        if empty := np.count_nonzero(np.trim_zeros(np.array(sizes), "b") == 0):  # a last one may only mark the end
+            return f"{empty} of the frames that it lists have no data, and are not counted."
+    if partial or _ends_early(found, demuxer, listed):
+        return CUT_SHORT
+    stamps = np.array(found.stamps)
+    torn = found.torn and display_order(stamps) is not None  # else it is two files joined
+    if torn or len(found.sizes) < structure.video_packets or structure.skipped_bytes(found.offsets, stamps):
+        return "pieces of the file are missing, so some frames may be lost or damaged."
+    return None
+
+
+def _ends_early(found: PacketListing, demuxer: Demuxer, listed: int) -> bool:
     stream = demuxer.stream
     if found.format == "mov":
         return any(entry.size for entry in stream.index_entries[len(found.sizes) : listed])
+    if found.format == "yuv4mpegpipe":
+        return found.offsets[-1] + found.sizes[-1] < demuxer.size
+    if (
+        found.format == "nut"
+        and (duration := int(demuxer.container.duration or 0))
+        and len(demuxer.container.streams) == 1
+    ):
+        return duration / av.time_base - (max(found.stamps) + max(found.durations)) * found.tick_s > 0.01
     if found.format == "matroska" and len(clock := stream.metadata.get("DURATION", "").split(":")) == 3:
         with suppress(ValueError):
             stated_s = (int(clock[0]) * 60 + int(clock[1])) * 60 + float(clock[2])

@@ -1,8 +1,10 @@
 """What one scan of a file learns: its frames, and how to reach each of them."""
 
 from dataclasses import dataclass, field, fields
+from typing import NamedTuple
 
 import av
+import av.filter
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +12,38 @@ from streamflow.video.limits import MAX_FRAME_PIXELS
 from streamflow.video.pixels.picture import Orientation, Picture
 
 NO_FRAME = -1
+SMALLEST_CROP = 4  # pixels; a chroma sample covers up to so many
+
+
+class Margins(NamedTuple):
+    """The stored pixels that a container says to cut off each side of every frame."""
+
+    top: int
+    bottom: int
+    left: int
+    right: int
+
+    def cut(self, frame: av.VideoFrame) -> av.VideoFrame:
+        """Crop with the filter that the ffmpeg command uses, which rounds down to whole chroma samples."""
+        height, width = frame.height - self.top - self.bottom, frame.width - self.left - self.right
+        if min(height, width) < SMALLEST_CROP:  # the size has changed
+            return frame
+        graph = av.filter.Graph()
+        graph.threads = 1
+        source = graph.add(
+            "buffer",
+            video_size=f"{frame.width}x{frame.height}",
+            pix_fmt=frame.format.name,
+            time_base="1",
+            colorspace=str(frame.colorspace),
+            range=str(frame.color_range),
+        )
+        crop = graph.add("crop", f"{width}:{height}:{self.left}:{self.top}")
+        graph.link_nodes(source, crop, graph.add("buffersink")).configure()
+        graph.push(frame)
+        cropped = graph.pull()
+        assert isinstance(cropped, av.VideoFrame)
+        return cropped
 
 
 @dataclass(frozen=True)
@@ -79,6 +113,7 @@ class VideoIndex:
     key_packets: NDArray[np.int64] = field(repr=False)  # where decoding starts for each of `keyframes`
     from_timestamps: bool = field(repr=False)  # each packet is one whole frame, and its timestamp is true
     losses: tuple[str, ...] = field(repr=False)  # damage that the scan met
+    crop: Margins | None = field(default=None, repr=False)  # `width` and `height` are what it leaves
 
     def __post_init__(self) -> None:
         for array in self.arrays():
@@ -96,4 +131,13 @@ class VideoIndex:
         return [value for value in values if isinstance(value, np.ndarray)]
 
     def picture(self, frame: av.VideoFrame) -> Picture:
+        frame = self.crop.cut(frame) if self.crop else frame
         return Picture(frame, self.orientation, self.height, self.width, self.pixel_aspect)
+
+
+def frames_of_packets(frame_packets: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+    """Return the first frame that each of `count` packets gives, or NO_FRAME."""
+    numbers = np.full(count, NO_FRAME, np.int64)
+    packets, firsts = np.unique(frame_packets, return_index=True)
+    numbers[packets] = firsts
+    return numbers

@@ -12,15 +12,23 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from streamflow.errors import VideoError
+from streamflow.errors import StreamflowError, VideoError
 from streamflow.video.decode.packets import PacketSource
 from streamflow.video.decode.pyav import decode_packet, frame_number, primed_decoder
-from streamflow.video.index.listing import Survey, quick_survey, read_heads, survey
-from streamflow.video.index.model import NO_FRAME, DecoderSetup, PacketTable, VideoIndex
+from streamflow.video.index.listing import PacketListing, list_packets, list_plain_file, read_heads
+from streamflow.video.index.model import (
+    SMALLEST_CROP,
+    DecoderSetup,
+    Margins,
+    PacketTable,
+    VideoIndex,
+    frames_of_packets,
+)
 from streamflow.video.index.timing import MAX_REORDER, display_order, frame_times, mean_rate, reorder_depth
+from streamflow.video.index.validation import check_index
 from streamflow.video.io.container import Packet
 from streamflow.video.io.storage import Storage
-from streamflow.video.limits import MAX_FRAME_PIXELS, check_clip_size
+from streamflow.video.limits import MAX_FRAME_PIXELS, check_clip_size, rule_out_low_memory
 from streamflow.video.pixels.picture import Picture
 from streamflow.video.pixels.planes import view
 
@@ -31,7 +39,6 @@ _STAMPED_FORMATS = {"mov", "matroska", "mpegts", "flv", "nut", "mxf"}  # they st
 _RESTARTING_FORMATS = {"mpegts", "mpeg"}
 _RESTART_S = 10.0  # the jump at which the ffmpeg command, too, takes such a clock to have restarted
 _EMPTY_MPEG4_BYTES = 16  # a packet this small may be a placeholder that gives no frame
-_REMOTE_KEY_SAMPLE = 3
 _SAMPLED_RUNS = 4
 _FRAMES_TO_VERIFY = 4
 
@@ -42,19 +49,37 @@ class _Frames(NamedTuple):
     decoder: DecoderSetup
 
 
-def build_index(storage: Storage) -> VideoIndex:
-    found = quick_survey(storage)
+def build_index(storage: Storage, unchecked: VideoIndex | None = None) -> VideoIndex:
+    """Scan a file. An `unchecked` index of it spares the full decode, if it numbers every packet that is there."""
+    rule_out_low_memory()  # FFmpeg passes over failures while it probes a file
+    try:
+        index = _scan(storage, unchecked)
+        check_index(index, storage.size)
+    except StreamflowError:
+        raise
+    except (av.FFmpegError, ValueError, OverflowError) as error:
+        rule_out_low_memory(error)
+        raise VideoError(storage.name, f"it is damaged ({getattr(error, 'strerror', None) or error}).") from error
+    return index
+
+
+def _scan(storage: Storage, unchecked: VideoIndex | None) -> VideoIndex:
+    found = list_plain_file(storage)
     from_timestamps = _from_timestamps(found, storage) if found else None
     if found is None or from_timestamps is None:
-        found = survey(storage)
+        found = list_packets(storage)
         from_timestamps = _from_timestamps(found, storage)
     if found.first_frame is None:
+        rule_out_low_memory(pixels=found.decoder.width * found.decoder.height)
         raise VideoError(
             storage.name,
             f"none of its {found.codec} frames can be decoded: it is damaged or encrypted, "
             f"or its frames are past the limit of {MAX_FRAME_PIXELS:,} pixels.",
         )
-    first = Picture.from_frame(found.first_frame, pixel_aspect=found.pixel_aspect)
+    crop = _crop(found.margins, found.first_frame)
+    first = Picture.from_frame(
+        crop.cut(found.first_frame) if crop else found.first_frame, pixel_aspect=found.pixel_aspect
+    )
     check_clip_size(storage.name, (1, first.height, first.width, 3))
     stamps = np.array(found.stamps, np.float64)
     table = PacketTable(
@@ -65,8 +90,8 @@ def build_index(storage: Storage) -> VideoIndex:
         frames=np.empty(0, np.int64),
         direct=bool(found.data_offsets),
     )
-    frames = from_timestamps or _by_decoding(found, storage, table)
-    numbers = _frames_of_packets(frames.packets, len(stamps))
+    frames = from_timestamps or _as_before(unchecked, found, table) or _by_decoding(found, storage, table)
+    numbers = frames_of_packets(frames.packets, len(stamps))
     keyframes, key_packets = [0], [0]
     for packet in frames.key_packets:
         if numbers[packet] == 0:  # what comes before is never shown
@@ -92,29 +117,43 @@ def build_index(storage: Storage) -> VideoIndex:
         rate=rate,
         codec=found.codec,
         orientation=first.orientation,
-        decoder=frames.decoder,
+        decoder=replace(frames.decoder, pix_fmt=frames.decoder.pix_fmt or found.first_frame.format.name),
         packets=replace(table, frames=numbers),
         frame_packets=frames.packets,
         key_packets=np.array(key_packets, np.int64),
         from_timestamps=from_timestamps is not None,
         losses=tuple(found.losses),
+        crop=crop,
     )
 
 
-def _frames_of_packets(frame_packets: NDArray[np.int64], count: int) -> NDArray[np.int64]:
-    numbers = np.full(count, NO_FRAME, np.int64)
-    packets, firsts = np.unique(frame_packets, return_index=True)
-    numbers[packets] = firsts
-    return numbers
-
-
-def _from_timestamps(found: Survey, storage: Storage) -> _Frames | None:
-    """Return the frames that the packets promise, or None if there is any reason to doubt them."""
-    if found.first_frame is None or found.irregular or found.codec not in _ONE_FRAME_A_PACKET or not found.keys:
+def _crop(margins: Margins | None, frame: av.VideoFrame) -> Margins | None:
+    if margins is None or not any(margins):
         return None
+    left_over = min(frame.height - margins.top - margins.bottom, frame.width - margins.left - margins.right)
+    return margins if left_over >= SMALLEST_CROP else None
+
+
+def _as_before(index: VideoIndex | None, found: PacketListing, table: PacketTable) -> _Frames | None:
+    if index is None or index.losses or found.losses or index.from_timestamps:
+        return None
+    if not np.array_equal(index.packets.sizes, table.sizes) or (index.packets.frames < 0).sum() != len(found.hidden):
+        return None
+    return _Frames(index.frame_packets, index.key_packets.tolist(), index.decoder)
+
+
+def _is_one_to_one(found: PacketListing) -> bool:
+    """Return whether each packet that isn't hidden should give one frame."""
+    if found.first_frame is None or found.irregular or found.codec not in _ONE_FRAME_A_PACKET:
+        return False
     if found.nal and found.first_frame.interlaced_frame:  # each field may have its own packet
-        return None
-    if found.codec == "mpeg4" and (found.decoder.reorder_depth or min(found.sizes) <= _EMPTY_MPEG4_BYTES):
+        return False
+    return found.codec != "mpeg4" or not (found.decoder.reorder_depth or min(found.sizes) <= _EMPTY_MPEG4_BYTES)
+
+
+def _from_timestamps(found: PacketListing, storage: Storage) -> _Frames | None:
+    """Return the frames that the packets promise, or None if there is any reason to doubt them."""
+    if not _is_one_to_one(found) or not found.keys:
         return None
     stamps = np.array(found.stamps, np.float64)
     visible = np.delete(np.arange(len(stamps)), found.hidden)
@@ -133,7 +172,10 @@ def _from_timestamps(found: Survey, storage: Storage) -> _Frames | None:
     if not len(opening) or (np.diff(stamps[opening]) <= 0).any():
         return None
     packets = packets[np.isin(packets, opening) | (stamps[packets] > stamps[opening[-1]])]
+    if not len(packets):
+        return None
     if len(packets) < len(visible):
+        rule_out_low_memory(pixels=found.decoder.width * found.decoder.height)
         found.losses.append(f"its first {len(visible) - len(packets)} frames can't be decoded, and are not counted.")
 
     keys, setup = _seek_points(found, storage)
@@ -141,35 +183,30 @@ def _from_timestamps(found: Survey, storage: Storage) -> _Frames | None:
     return _Frames(packets, keys, setup)
 
 
-def _may_skip(found: Survey) -> bool:
+def _may_skip(found: PacketListing) -> bool:
     assert found.first_frame
     if found.nal:
         return not found.first_frame.interlaced_frame and not found.nal.has_temporal_layers()
     return found.codec in ("mpeg1video", "mpeg2video")
 
 
-def _may_reorder(found: Survey, storage: Storage) -> bool:
+def _may_reorder(found: PacketListing, storage: Storage) -> bool:
     if found.codec != "h264":
         return found.codec == "hevc" and found.decoder.reorder_depth > 0
     # Many encoders allow B-frames in their header and then use none, and a few do the opposite.
     unseen: Sequence[int] = range(found.inspected, len(found.sizes))
-    if storage.remote or not found.decoder.reorder_depth:
-        places = range(0, len(unseen), len(unseen) // (1 if storage.remote else _SAMPLED_RUNS) + 1)
+    if not found.decoder.reorder_depth:
+        places = range(0, len(unseen), len(unseen) // _SAMPLED_RUNS + 1)
         unseen = [number for place in places for number in unseen[place : place + MAX_REORDER]]
     return found.reordered or any(head.reordered for head in read_heads(found, storage, unseen))
 
 
-def _seek_points(found: Survey, storage: Storage) -> tuple[list[int], DecoderSetup]:
+def _seek_points(found: PacketListing, storage: Storage) -> tuple[list[int], DecoderSetup]:
     """Return the keyframes at which decoding can start, and what the decoder needs for that."""
     primed = found.codec not in _SELF_CONTAINED or found.from_old_x264
     setup = replace(found.decoder, stateless=not primed, needs_first_packet=primed)
     if not found.nal:
         return found.keys, setup
-    if storage.remote and found.inspected < len(found.sizes):
-        # A request for each keyframe is too dear. If the first few are plain, the reader's own check will do.
-        sample = read_heads(found, storage, found.keys[:_REMOTE_KEY_SAMPLE])
-        if all(head.starts_clean and not head.parameter_sets for head in sample):
-            return found.keys, replace(setup, stateless=False)
     key_heads = dict(zip(found.keys, read_heads(found, storage, found.keys), strict=True))
     keys, opening_sets, changed = [], b"", False
     for number, head in sorted((found.heads | key_heads).items()):
@@ -182,7 +219,7 @@ def _seek_points(found: Survey, storage: Storage) -> tuple[list[int], DecoderSet
     return keys, replace(setup, stateless=not (primed or opening_sets or changed), needs_first_packet=primed)
 
 
-def _by_decoding(found: Survey, storage: Storage, table: PacketTable) -> _Frames:
+def _by_decoding(found: PacketListing, storage: Storage, table: PacketTable) -> _Frames:
     """Decode every packet, then keep the keyframes from which decoding gives the same pixels again."""
     hidden = set(found.hidden)
     packets: list[int] = []
@@ -190,14 +227,20 @@ def _by_decoding(found: Survey, storage: Storage, table: PacketTable) -> _Frames
     with closing(PacketSource(storage, table)) as source:
         decoder = found.decoder.create()
         refused: list[int] = []
+        concealed = False
         for frame in _decode_all(decoder, source.starting_at(0), refused):
+            if frame.is_corrupt:
+                rule_out_low_memory(pixels=frame.width * frame.height)
+                concealed = True
             packet = frame.pts if frame.pts is not None else packets[-1] if packets else 0
-            if packet not in hidden:
+            if packet not in hidden and 0 <= packet < len(table.sizes):
                 packets.append(packet)
                 checksums.append(_checksum(frame))
         if not packets:
             raise VideoError(storage.name, f"none of its {found.codec} frames can be decoded.")
-        if refused and not found.losses:
+        missing = _is_one_to_one(found) and len(packets) + len(hidden) < len(table.sizes)
+        if (refused or concealed or missing) and not found.losses:
+            rule_out_low_memory(pixels=decoder.width * decoder.height)
             found.losses.append("some of its packets are damaged; frames that can't be decoded are not counted.")
         keys, setup = _seek_points(found, storage)
         setup = replace(
@@ -207,7 +250,7 @@ def _by_decoding(found: Survey, storage: Storage, table: PacketTable) -> _Frames
             may_skip=_may_skip(found) and not found.irregular and len(set(packets)) == len(packets),
         )
         frame_packets = np.array(packets, np.int64)
-        numbers = _frames_of_packets(frame_packets, len(table.sizes))
+        numbers = frames_of_packets(frame_packets, len(table.sizes))
 
         def repeats(key: int, following: int) -> bool:
             first = expected = int(numbers[key])
@@ -234,6 +277,7 @@ def _decode_all(
 ) -> Iterator[av.VideoFrame]:
     for number, packet in enumerate(chain(packets, [None])):
         if (frames := decode_packet(decoder, packet)) is None:
+            rule_out_low_memory(pixels=decoder.width * decoder.height)
             refused.append(number)
         yield from frames or ()
 

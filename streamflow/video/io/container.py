@@ -2,16 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+import struct
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, TypeAlias, TypeVar
 
 import av
 from av.stream import Discard, Disposition
 
 from streamflow.errors import VideoError
+from streamflow.forks import ProcessBound
 from streamflow.video.io.storage import Storage
-from streamflow.video.limits import MAX_FRAME_PIXELS, check_clip_size
+from streamflow.video.limits import MAX_FRAME_PIXELS, check_clip_size, rule_out_low_memory
 
+T = TypeVar("T")
 Packet: TypeAlias = "av.Packet[Any]"
 
 # PyAV 18 refuses a title that isn't UTF-8 unless told otherwise. PyAV 19 takes it, and has no such argument.
@@ -21,59 +26,86 @@ ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.
 _OPTIONS = {"protocol_whitelist": "none", "max_pixels": str(MAX_FRAME_PIXELS)}
 _NO_PROBING = {"probesize": "32", "skip_frame": "all"}
 _PLAYLISTS = (b"#extm3u", b"ffconcat", b"v=0")
+_MOVE = struct.Struct("qq")  # the arguments of `seek`
 
 
-class _File:
-    """The file object that PyAV reads. A failure is kept for later, since FFmpeg would go on past it."""
+class _Cursor:
+    """FFmpeg's position in a `Storage`. A failure is kept for later, since FFmpeg would go on past it."""
 
     def __init__(self, storage: Storage) -> None:
-        extension = re.search(r"\.\w{1,8}(?=$|\?)", storage.name)
-        self.name = f"video{extension[0] if extension else ''}"  # a hint for formats that have no signature
         self.blank = False
         self.failure: BaseException | None = None
         self._storage = storage
-        self._offset = 0
+        self._offset: int = 0
+        self._move = bytearray(_MOVE.pack(0, os.SEEK_CUR))  # the last seek, until it is carried out
 
-    def read(self, count: int) -> bytes:
-        count = min(count, self._storage.size - self._offset)
-        if count <= 0 or self.failure:
-            return b""
+    def as_file(self) -> Any:
+        """Return the file object that PyAV reads.
+
+        PyAV drops a `KeyboardInterrupt` that is raised in its methods, and Python may raise one on entering a
+        function, before any `try`. So the methods are generators, which resume inside theirs, and a C function.
+        """
+        extension = re.search(r"\.\w{1,8}(?=$|\?)", self._storage.name)
+        reads, tells = self._answers(self._read, b""), self._answers(lambda _: self._tell(), 0)
+        next(reads), next(tells)
+        self.raise_failure()
+        return SimpleNamespace(
+            name=f"video{extension[0] if extension else ''}",  # a hint for formats that have no signature
+            read=reads.send,
+            seek=partial(_MOVE.pack_into, self._move, 0),
+            tell=tells.__next__,
+        )
+
+    def _answers(self, answer: Callable[[Any], T], after_failure: T) -> Generator[T, Any, None]:
         try:
-            data = bytes(count) if self.blank else self._storage.read(self._offset, count)
+            question = yield after_failure
+            while True:
+                question = yield answer(question)
+        except GeneratorExit:
+            raise
         except BaseException as error:
             self.failure = error
+        while True:
+            yield after_failure
+
+    def _read(self, count: int) -> bytes:
+        count = min(count, self._storage.size - self._tell())
+        if count <= 0 or self._offset < 0 or self.failure:
             return b""
+        data = bytes(count) if self.blank else self._storage.read(self._offset, count)
         self._offset += len(data)
         return data
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        offset += (0, self._offset, self._storage.size)[whence]
-        if offset < 0:
-            return -1
-        self._offset = offset
-        return offset
-
-    def tell(self) -> int:
+    def _tell(self) -> int:
+        offset, whence = _MOVE.unpack(self._move)
+        _MOVE.pack_into(self._move, 0, 0, os.SEEK_CUR)
+        self._offset = int(offset) + (0, self._offset, self._storage.size)[whence]
         return self._offset
 
+    def raise_failure(self) -> None:
+        if self.failure:
+            raise self.failure from None
 
-class Demuxer:
+
+class Demuxer(ProcessBound):
     """An open container and its first video stream that is not cover art.
 
     Without `probe`, FFmpeg decodes nothing, and knows of the stream only what the container's header says.
     """
 
     def __init__(self, storage: Storage, *, probe: bool = True) -> None:
-        self._file = _File(storage)
+        self._cursor = _Cursor(storage)
+        self.size = storage.size
         self.damage: str | None = None  # why the packets ended early
         options = _OPTIONS if probe else _OPTIONS | _NO_PROBING
         try:
-            self.container = av.open(self._file, "r", options=options, **ANY_METADATA)
+            self.container = av.open(self._cursor.as_file(), "r", options=options, **ANY_METADATA)
         except (av.FFmpegError, ValueError) as error:
-            self._raise_failure()
+            self._cursor.raise_failure()
+            rule_out_low_memory(error)
             raise VideoError(storage.name, _why_unreadable(storage, error)) from None
         try:
-            self._raise_failure()
+            self._cursor.raise_failure()
             self.stream = self._video_stream(storage.name)
         except BaseException:
             self.close()
@@ -85,7 +117,7 @@ class Demuxer:
         if not videos or self.container.format.name == "tty":  # FFmpeg would play a text file as a terminal
             sound = self.container.streams.audio
             raise VideoError(name, "the file has no video stream" + (", only audio." if sound else "."))
-        stream = videos[0]
+        stream: av.VideoStream = videos[0]
         if stream.codec_context is None:
             raise VideoError(name, "FFmpeg has no decoder for its video codec.")
         check_clip_size(name, (1, stream.codec_context.height, stream.codec_context.width, 3))
@@ -96,25 +128,29 @@ class Demuxer:
 
     def blank_the_data(self) -> None:
         """Give zeros from now on, so that a container with a whole index lists its packets without any reading."""
-        self._file.blank = True
+        self._cursor.blank = True
 
     def packets(self) -> Iterator[Packet]:
         """Yield the video's packets from the current position. An empty one holds no frame, and is left out."""
-        try:
-            for packet in self.container.demux(self.stream):
-                self._raise_failure()
-                if packet.size:
-                    yield packet
-        except av.FFmpegError as error:
-            self.damage = error.strerror
-        self._raise_failure()
-
-    def _raise_failure(self) -> None:
-        if self._file.failure:
-            raise self._file.failure from None
+        # Ogg's demuxer fails on a packet of any stream that it dislikes, such as empty sound, and is then past it.
+        for _ in range(self.size if self.format == "ogg" else 1):
+            try:
+                for packet in self.container.demux(self.stream):
+                    self._cursor.raise_failure()
+                    if packet.size:
+                        yield packet
+            except av.FFmpegError as error:
+                self._cursor.raise_failure()
+                rule_out_low_memory(error)
+                self.damage = error.strerror
+            else:
+                self.damage = None
+                break
+        self._cursor.raise_failure()
 
     def close(self) -> None:
-        self.container.close()
+        if not self.inherited:
+            self.container.close()
 
 
 def _why_unreadable(storage: Storage, error: Exception) -> str:

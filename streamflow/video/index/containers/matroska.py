@@ -1,0 +1,100 @@
+"""The elements of Matroska and WebM."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from streamflow.video.index.containers.walk import FileBytes, StreamNumbers, StructureError, Walk, broken_at
+from streamflow.video.index.model import Margins
+
+SIGNATURE = b"\x1a\x45\xdf\xa3"
+
+_SEGMENT, _CLUSTER, _BLOCK_GROUP, _BLOCK, _SIMPLE_BLOCK = 0x18538067, 0x1F43B675, 0xA0, 0xA1, 0xA3
+_TRACKS, _TRACK, _TRACK_NUMBER, _VIDEO = 0x1654AE6B, 0xAE, 0xD7, 0xE0
+_CROPS = (0x54BB, 0x54AA, 0x54CC, 0x54DD)  # top, bottom, left, right
+# All else that may stand among clusters and blocks, apart from the top level's elements, whose names are 4 bytes.
+_PASSED_OVER = {0xEC, 0xBF, 0xE7, 0xA7, 0xAB, 0xAF, 0x5854, 0xA2, 0x75A1, 0x9B, 0xFA, 0xFB, 0xFD, 0xA4, 0x75A2, 0x8E}
+_BLOCK_HEADER_BYTES = 4
+
+
+class _Element(NamedTuple):
+    name: int
+    start: int  # of its content
+    end: int  # the same as `start` if its size is unknown, as in a recording
+
+
+def walk(file: FileBytes, stream: StreamNumbers) -> Walk:
+    tracks = list(_tracks(file))
+    numbers = {_number(file, track.get(_TRACK_NUMBER)) for track in tracks}
+    video = next((_number(file, track.get(_TRACK_NUMBER)) for track in tracks if _VIDEO in track), None)
+    offset = count = segment_end = cluster_end = 0
+    while offset < file.size:
+        yield offset
+        if 0 < offset == segment_end and file.at(offset, 4) != SIGNATURE:
+            break  # what follows is no part of the video
+        name, start, end = _element(file, offset)
+        if offset < cluster_end < end:
+            raise broken_at(offset)
+        if name == _SEGMENT:
+            segment_end = end if end > start else 0
+        elif name == _CLUSTER:
+            cluster_end = end
+        elif name in (_BLOCK, _SIMPLE_BLOCK):
+            header = file.whole(start, _BLOCK_HEADER_BYTES)
+            length = 9 - header[0].bit_length()
+            track = int.from_bytes(header[:length]) & ~(1 << 7 * length)
+            if track not in numbers:
+                raise broken_at(offset)
+            count += track == video and end - start > _BLOCK_HEADER_BYTES
+        elif name != _BLOCK_GROUP and name not in _PASSED_OVER and name < 2**24:
+            raise broken_at(offset)
+        offset = start if name in (_SEGMENT, _CLUSTER, _BLOCK_GROUP) else end
+    file.must_reach(max(offset, segment_end, cluster_end))
+    return count
+
+
+def margins(file: FileBytes, track_id: int) -> Margins | None:
+    """Return what the first video track's header cuts off."""
+    for track in _tracks(file):
+        if _VIDEO in track:
+            settings = {each.name: each for each in _children(file, track[_VIDEO])}
+            return Margins(*(_number(file, settings.get(name)) for name in _CROPS))
+    return None
+
+
+def _tracks(file: FileBytes) -> Iterator[dict[int, _Element]]:
+    for segment in _children(file, _Element(0, 0, file.size)):
+        if segment.name == _SEGMENT:
+            for part in _children(file, segment._replace(end=file.size)):
+                if part.name == _TRACKS:
+                    tracks = (track for track in _children(file, part) if track.name == _TRACK)
+                    yield from ({each.name: each for each in _children(file, track)} for track in tracks)
+                    break
+            return
+
+
+def _children(file: FileBytes, parent: _Element) -> Iterator[_Element]:
+    offset = parent.start
+    while offset < parent.end:
+        try:
+            child = _element(file, offset)
+        except StructureError:
+            return
+        yield child
+        offset = child.end
+
+
+def _element(file: FileBytes, offset: int) -> _Element:
+    header = file.at(offset, 12).ljust(12, b"\xff")
+    name_bytes = 9 - header[0].bit_length()
+    size_bytes = 9 - header[min(name_bytes, 4)].bit_length()
+    if name_bytes > 4 or size_bytes > 8:
+        raise broken_at(offset)
+    start = offset + name_bytes + size_bytes
+    file.must_reach(start)
+    unknown = (1 << 7 * size_bytes) - 1
+    size = int.from_bytes(header[name_bytes : name_bytes + size_bytes]) & unknown
+    return _Element(int.from_bytes(header[:name_bytes]), start, start + (size if size != unknown else 0))
+
+
+def _number(file: FileBytes, element: _Element | None) -> int:
+    return int.from_bytes(file.at(element.start, min(element.end - element.start, 8))) if element else 0

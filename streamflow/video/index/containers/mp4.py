@@ -1,0 +1,97 @@
+"""The boxes of MP4 and MOV."""
+
+import struct
+from collections.abc import Iterator
+from fractions import Fraction
+from itertools import islice
+from typing import NamedTuple
+
+from streamflow.video.index.containers.walk import FileBytes, StreamNumbers, Walk, broken_at
+from streamflow.video.index.model import Margins
+
+_SAMPLE_ENTRY_BYTES = 78  # of a video's, before the boxes in it
+_FIRST_FRAGMENT_WITHIN = 16  # boxes
+
+
+class Box(NamedTuple):
+    kind: bytes
+    start: int  # of its content
+    end: int
+
+
+def boxes(file: FileBytes, start: int, end: int) -> Iterator[Box]:
+    """Yield the boxes from `start`, up to one that makes no sense. The last may claim to go past `end`."""
+    while start + 8 <= end and len(header := file.at(start, 16)) >= 8:
+        size, content = int.from_bytes(header[:4]), start + 8
+        if size == 1:
+            size, content = int.from_bytes(header[8:]), start + 16
+        elif size == 0 and header[4:8].isalpha():
+            size = end - start
+        if start + size < content:
+            return
+        yield Box(header[4:8], content, start + size)
+        start += size
+
+
+def find(file: FileBytes, within: Box | None, *path: bytes) -> Iterator[Box]:
+    """Yield the boxes at the end of `path`, which starts in a box or at the top of the file."""
+    start, end = (within.start, within.end) if within else (0, file.size)
+    for box in boxes(file, start, end):
+        if box.kind == path[0]:
+            box = box._replace(end=min(box.end, end))
+            yield from find(file, box, *path[1:]) if path[1:] else [box]
+            if box.kind == b"moov":
+                return
+
+
+def is_fragmented(file: FileBytes) -> bool:
+    """Return whether there is more index after the first data."""
+    first = list(islice(boxes(file, 0, file.size), _FIRST_FRAGMENT_WITHIN))
+    return len(first) == _FIRST_FRAGMENT_WITHIN or any(box.kind == b"moof" for box in first)
+
+
+def walk(file: FileBytes, stream: StreamNumbers) -> Walk:
+    """Only fragments need a walk: a file with one index is checked against that."""
+    if not any(find(file, None, b"moov", b"mvex")):
+        return 0
+    reached, last = 0, b""
+    for box in boxes(file, 0, file.size):
+        yield box.start
+        if not box.kind.isalnum() or (box.kind == last == b"mdat"):
+            raise broken_at(reached)
+        file.must_reach(box.end)
+        if box.kind == b"moof":
+            for part in (box, *find(file, box, b"traf")):
+                if max((each.end for each in boxes(file, part.start, part.end)), default=0) != part.end:
+                    raise broken_at(part.start)
+        reached, last = box.end, box.kind
+    if last == b"moof" or 0 < file.size - reached < 8:
+        file.must_reach(reached + 8)
+    if reached < file.size and last != b"mfra":
+        raise broken_at(reached)
+    return 0
+
+
+def margins(file: FileBytes, track_id: int) -> Margins | None:
+    """Return what a track's clean aperture cuts off, rounded as FFmpeg rounds it."""
+    for track in find(file, None, b"moov", b"trak"):
+        header = next((file.at(box.start, 24) for box in find(file, track, b"tkhd")), b"")
+        if int.from_bytes(header[20:24] if header[:1] == b"\1" else header[12:16]) != track_id:
+            continue
+        for table in find(file, track, b"mdia", b"minf", b"stbl", b"stsd"):
+            for entry in islice(boxes(file, table.start + 8, table.end), 1):
+                inside = Box(entry.kind, entry.start + _SAMPLE_ENTRY_BYTES, min(entry.end, table.end))
+                for aperture in find(file, inside, b"clap"):
+                    return _aperture_margins(file.at(entry.start + 24, 4) + file.at(aperture.start, 32))
+    return None
+
+
+def _aperture_margins(data: bytes) -> Margins | None:
+    try:
+        stored_width, stored_height, *ratios = struct.unpack(">2H8i", data)
+        width, height, across, down = map(Fraction, ratios[::2], ratios[1::2])
+    except (struct.error, ZeroDivisionError):
+        return None
+    top, left = (stored_height - height) / 2 + down, (stored_width - width) / 2 + across
+    found = Margins(int(top), stored_height - int(top + height), int(left), stored_width - int(left + width))
+    return found if min(found) >= 0 else None
