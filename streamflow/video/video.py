@@ -1,7 +1,6 @@
 """One video file, read by frame number."""
 
 import operator
-import threading
 import warnings
 from collections.abc import Iterable
 from functools import partial
@@ -11,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import VideoWarning
+from streamflow.forks import ForkSafeLock
+from streamflow.video.decode.output import Output
 from streamflow.video.decode.reader import Reader
 from streamflow.video.io.inputs import VideoInput
 from streamflow.video.limits import check_clip_size
-from streamflow.video.pixels.convert import Converter
+from streamflow.video.pixels.viewport import Viewport
 
 
 class Video:
@@ -26,8 +27,7 @@ class Video:
     def __init__(self, source: VideoInput, *, threads: int = 1) -> None:
         self._reader = Reader(source, threads=threads)
         self._reopen = partial(Video, source, threads=threads)
-        self._converter = Converter()
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         self._warned = False
         try:
             self._warn()
@@ -63,21 +63,16 @@ class Video:
 
     def read(self, indices: Iterable[int]) -> NDArray[np.uint8]:
         """Return uint8 RGB [T, H, W, 3]. `indices` may come in any order, repeat, and count from the end."""
-        rows: dict[int, list[int]] = {}
-        for row, index in enumerate(map(operator.index, indices)):
-            if not -len(self) <= index < len(self):
-                raise IndexError(f"{self._reader.name} has {len(self)} frames, so there is no frame {index}.")
-            rows.setdefault(index % len(self), []).append(row)
-        shape = (sum(map(len, rows.values())), self.height, self.width, 3)
+        numbers, count = [operator.index(index) for index in indices], len(self)
+        for number in numbers:
+            if not -count <= number < count:
+                raise IndexError(f"{self._reader.name} has {count} frames, so there is no frame {number}.")
+        shape = (len(numbers), self.height, self.width, 3)
         check_clip_size(self._reader.name, shape)
         frames = np.empty(shape, np.uint8)
-        wanted = sorted(rows)
+        output = Output(np.array(numbers, np.int64) % count, Viewport.whole(self.height, self.width), "rgb", frames)
         with self._lock:
-            for number, picture in zip(wanted, self._reader.pictures(wanted), strict=True):
-                first, *repeats = rows[number]
-                self._converter.convert(picture, out=frames[first])
-                for row in repeats:
-                    frames[row] = frames[first]
+            self._reader.read_into([output])
         self._warn()
         return frames
 

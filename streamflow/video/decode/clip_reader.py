@@ -3,97 +3,96 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import Any
 
 import av
 import numpy as np
 
 from streamflow.items import ORIGINAL, Clip
-from streamflow.video.cache.frames import CacheEntry, FrameCache
+from streamflow.video.cache.frames import CacheEntry
+from streamflow.video.decode.output import Output
 from streamflow.video.decode.reader import Reader
+from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.io.inputs import local_path
 from streamflow.video.limits import check_clip_size
-from streamflow.video.pixels.convert import thread_converter
-from streamflow.video.pixels.geometry import Canvas
-from streamflow.video.pixels.picture import Picture
-from streamflow.video.pixels.plan import PixelStage, Recipe, Seconds
-from streamflow.video.pixels.planes import Pixels, copy_pixels
+from streamflow.video.pixels.draw import draw
+from streamflow.video.pixels.geometry import Canvas, Size
+from streamflow.video.pixels.plan import PixelPlan, Seconds
+from streamflow.video.pixels.planes import Pixels
+from streamflow.video.pixels.viewport import Viewport
 from streamflow.video.request import ClipRequest, DecodedClip
 
 _CACHED_WHOLE_UP_TO = 600  # frames
+_FILLED_AT_ONCE = 2**22  # bytes
 
 
-@dataclass
-class Look:
-    """What a clip should look like: the colour, and the pixel stages before and after the cache."""
+class PendingClip:
+    """One clip while its frames are being filled in. `outputs` says where decoded frames go, unless it is cached."""
 
-    color: str = "rgb"
-    backend: str = "pyav"
-    stages: list[PixelStage] = field(default_factory=list)
-    cache: FrameCache | None = None
-    cache_name: str = ""
-    cached_stages: int = 0
-    records_placement: bool = False
-    keeps_original: bool = False
-
-    @property
-    def channels(self) -> int:
-        return 1 if self.color == "gray" else 3
-
-
-class Draft:
-    """One clip while its frames are being filled in."""
-
-    def __init__(self, clip: Clip, canvas: Canvas, look: Look, seed: str, out: Pixels | None) -> None:
+    def __init__(self, clip: Clip, canvas: Canvas, settings: FrameSettings, seed: str, out: Pixels | None) -> None:
         self.clip = clip
-        self.to_cache = Recipe(look.stages[: look.cached_stages], canvas, seed) if look.cache else None
-        self.recipe = Recipe(look.stages[look.cached_stages :], self.to_cache.result if self.to_cache else canvas, seed)
-        shape = (len(clip.valid), *self.recipe.result[:2], look.channels)
-        check_clip_size(clip.path, shape)
-        clip.frames = np.empty(shape, np.uint8) if out is None else out
-        self.nbytes = math.prod(shape) if out is None else 0
-        if look.records_placement:
-            clip.extras.update(self.recipe.placement(self.to_cache.placement({}) if self.to_cache else {}))
-        self.original = None
-        if look.keeps_original:
-            check_clip_size(clip.path, shape := (len(clip.valid), *canvas[:2], look.channels))
-            self.original = clip.extras[ORIGINAL] = np.zeros(shape, np.uint8)
-            self.nbytes += math.prod(shape)
+        self.nbytes = 0
+        self._channels = settings.channels
+        self.to_cache, self.plan = settings.plans(canvas, seed)
+        clip.frames = self._allocate(self.plan.result[:2]) if out is None else out
+        if settings.records_placement:
+            clip.extras.update(self.plan.placement(self.to_cache.placement({}) if self.to_cache else {}))
+        self.outputs: list[Output] = []
+        if self.to_cache is None:
+            rows = self._allocate(self.plan.first_pass.result) if self.plan.second_pass else clip.frames
+            self.outputs.append(Output(clip.indices, self.plan.first_pass, settings.color, rows))
+        if settings.keeps_original:
+            original = clip.extras[ORIGINAL] = self._allocate(canvas[:2], np.zeros)
+            self.outputs.append(Output(clip.indices, Viewport.whole(*canvas[:2]), settings.color, original))
 
-    def draw(self, picture: Picture, rows: Sequence[int], color: str, seconds: Seconds) -> None:
-        converter = thread_converter(color)
-        self.place(self.recipe.convert(picture, converter, seconds), rows)
-        if self.original is not None:
-            self.original[list(rows)] = converter.convert(picture)
+    def finish(self, seconds: Seconds) -> None:
+        """Take the steps that remain once `outputs` are filled."""
+        if self.outputs and self.plan.second_pass:
+            self.plan.finish(self.outputs[0].rows, self.clip.frames, seconds)
+        if self.clip.indices[-1] < 0:  # blank rows come last
+            self.clip.frames[self.clip.indices < 0] = 0
 
-    def place(self, pixels: Pixels, rows: Sequence[int]) -> None:
-        for row in rows:
-            copy_pixels(pixels, self.clip.frames[row])
+    def _allocate(self, size: Size, make: Callable[..., Pixels] = np.empty) -> Pixels:
+        check_clip_size(self.clip.path, shape := (len(self.clip.valid), *size, self._channels))
+        self.nbytes += math.prod(shape)
+        return make(shape, np.uint8)
 
 
-def convert_clip(decoded: DecodedClip, look: Look, seed: str, seconds: Seconds, out: Pixels | None) -> Clip:
+def convert_clip(
+    decoded: DecodedClip, settings: FrameSettings, seed: str, seconds: Seconds, out: Pixels | None
+) -> Clip:
     first = decoded.pictures[0]
-    draft = Draft(decoded.clip(), Canvas(first.height, first.width, first.pixel_aspect), look, seed, out)
-    for row, picture in enumerate(decoded.pictures):
-        draft.draw(picture, [row], look.color, seconds)
-    return draft.clip
+    pending = PendingClip(decoded.clip(), Canvas(first.height, first.width, first.pixel_aspect), settings, seed, out)
+    start = perf_counter()
+    for _, viewport, color, rows in pending.outputs:
+        viewport.clear_bars(rows)
+        for row, picture in enumerate(decoded.pictures):
+            draw(picture, viewport, color, rows, row)
+    _count_conversion(pending.plan, perf_counter() - start, seconds)
+    pending.finish(seconds)
+    return pending.clip
 
 
-class Pass:
+def _count_conversion(plan: PixelPlan, spent: float, seconds: Seconds) -> None:
+    if plan.scaling_stage is not None:
+        seconds[plan.scaling_stage] += spent
+
+
+class ClipReader:
     """Collects the clips that are wanted of one file, and then reads each frame of them once."""
 
-    def __init__(self, reader: Reader, look: Look, seconds: Seconds) -> None:
+    def __init__(self, reader: Reader, settings: FrameSettings, seconds: Seconds) -> None:
         self.nbytes = 0
         self.cache_hits = 0
         self._reader = reader
-        self._look = look
+        self._settings = settings
         self._seconds = seconds
-        self._wanted: defaultdict[int, dict[Draft, list[int]]] = defaultdict(dict)
+        self._clips: list[PendingClip] = []
         self._entry: CacheEntry | None = None
-        self._to_cache: Recipe | None = None
         self._worth_caching: list[tuple[range, list[int]]] = []  # spans that later epochs draw other clips from
 
     def add(self, request: ClipRequest, seed: str, out: Pixels | None) -> Clip:
@@ -101,66 +100,87 @@ class Pass:
         index = self._reader.index
         numbers, real = request.resolve(index, seed)
         canvas = Canvas(index.height, index.width, index.pixel_aspect, request.view or 0)
-        draft = Draft(request.clip(index, numbers, real), canvas, self._look, seed, out)
-        self.nbytes += draft.nbytes
-        for row, number in enumerate(numbers.tolist()):
-            if number < 0:
-                draft.clip.frames[row] = 0
-            else:
-                self._wanted[number].setdefault(draft, []).append(row)
-        if draft.to_cache is not None:
-            self._to_cache, self._entry = draft.to_cache, self._entry or self._open_entry(request, draft.to_cache)
+        pending = PendingClip(request.clip(index, numbers, real), canvas, self._settings, seed, out)
+        self._clips.append(pending)
+        self.nbytes += pending.nbytes
+        if pending.to_cache is not None:
+            self._entry = self._entry or self._open_entry(request, pending.to_cache)
             if request.sampler and request.sampler.mode in ("random", "keyframe"):
                 span = request.segment.span(index, request.path)
                 self._worth_caching.append((range(span.first, span.end), numbers[:real].tolist()))
-        return draft.clip
+        return pending.clip
 
     def read(self, *, final: bool, fill_cache: bool, check_stop: Callable[[], None]) -> None:
         """`final` says that no later pass goes on from here. `fill_cache` also stores frames nobody wants yet."""
-        wanted, entry, look = self._wanted, self._entry, self._look
-        numbers = sorted(wanted)
-        if entry is not None:
-            start, before = perf_counter(), sum(self._seconds.values())
-            numbers = [number for number in numbers if not self._place_cached(entry, number)]
-            later_stages = sum(self._seconds.values()) - before
-            self._seconds[look.cache_name] += perf_counter() - start - later_stages
-            if numbers and fill_cache and self._worth_caching and entry.has_room():
-                around = (_around(self._reader.index, *each) for each in self._worth_caching)
-                numbers = sorted({*numbers, *entry.missing(set().union(*around) - wanted.keys())})
-        if not numbers:
-            return
-        converter, has_room = thread_converter(look.color), True
-        for number, picture in zip(numbers, self._reader.pictures(numbers, final=final), strict=True):
-            check_stop()
-            if entry is None or self._to_cache is None:
-                for draft, rows in wanted[number].items():
-                    draft.draw(picture, rows, look.color, self._seconds)
-            elif has_room or number in wanted:
-                pixels = self._to_cache.convert(picture, converter, self._seconds)
-                start = perf_counter()
-                has_room = entry.put(number, pixels)
-                self._seconds[look.cache_name] += perf_counter() - start
-                self._place(pixels, number)
+        if self._entry is None:
+            outputs = [output for pending in self._clips for output in pending.outputs]
+            spent = self._reader.read_into(outputs, final=final, check_stop=check_stop)
+            _count_conversion(self._clips[0].plan, spent, self._seconds)
+        else:
+            self._read_through_cache(self._entry, final, fill_cache, check_stop)
+        for pending in self._clips:
+            pending.finish(self._seconds)
 
-    def _place_cached(self, entry: CacheEntry, number: int) -> bool:
-        if (pixels := entry.get(number)) is not None:
-            self.cache_hits += sum(map(len, self._wanted[number].values()))
-            self._place(pixels, number)
-        return pixels is not None
+    def _read_through_cache(
+        self, entry: CacheEntry, final: bool, fill_cache: bool, check_stop: Callable[[], None]
+    ) -> None:
+        settings, seconds, plan = self._settings, self._seconds, self._clips[0].to_cache
+        assert plan is not None
+        wanted: defaultdict[int, list[tuple[PendingClip, int]]] = defaultdict(list)
+        for pending in self._clips:
+            for row, number in enumerate(pending.clip.indices.tolist()):
+                if number >= 0:
+                    wanted[number].append((pending, row))
 
-    def _place(self, pixels: Pixels, number: int) -> None:
-        for draft, rows in self._wanted.get(number, {}).items():
-            draft.place(draft.recipe.apply(pixels, self._seconds), rows)
+        def place(pixels: Pixels, number: int) -> None:
+            for pending, row in wanted.get(number, ()):
+                pending.plan.apply(pixels[None], pending.clip.frames[row : row + 1], seconds)
 
-    def _open_entry(self, request: ClipRequest, recipe: Recipe) -> CacheEntry:
-        look, reader = self._look, self._reader
-        assert look.cache is not None
-        transforms = [stage.transform for stage in look.stages[: look.cached_stages]]
-        settings = f"{look.color} {look.backend} av {av.__version__} {transforms}"
+        start, before, numbers = perf_counter(), sum(seconds.values()), []
+        for number in sorted(wanted):
+            if (pixels := entry.get(number)) is None:
+                numbers.append(number)
+            else:
+                self.cache_hits += len(wanted[number])
+                place(pixels, number)
+        later_stages = sum(seconds.values()) - before
+        seconds[settings.cache_name] += perf_counter() - start - later_stages
+        if numbers and fill_cache and self._worth_caching and entry.has_room():
+            around = (_around(self._reader.index, *each) for each in self._worth_caching)
+            numbers = sorted({*numbers, *entry.missing(set().union(*around) - wanted.keys())})
+        count = max(1, _FILLED_AT_ONCE // (math.prod(plan.first_pass.result) * settings.channels))
+        while numbers:
+            part, numbers = numbers[:count], numbers[count:]
+            frames = self._decode(plan, part, final and not numbers, check_stop)
+            start = perf_counter()
+            stored = [entry.put(number, pixels) for number, pixels in zip(part, frames, strict=True)]
+            seconds[settings.cache_name] += perf_counter() - start
+            for number, pixels in zip(part, frames, strict=True):
+                place(pixels, number)
+            if not stored[-1]:
+                numbers = [number for number in numbers if number in wanted]
+
+    def _decode(self, plan: PixelPlan, numbers: list[int], final: bool, check_stop: Callable[[], None]) -> Pixels:
+        check_stop()
+        settings = self._settings
+        rows = np.empty((len(numbers), *plan.first_pass.result, settings.channels), np.uint8)
+        output = Output(np.array(numbers, np.int64), plan.first_pass, settings.color, rows)
+        _count_conversion(plan, self._reader.read_into([output], final=final, check_stop=check_stop), self._seconds)
+        if not plan.second_pass:
+            return rows
+        plan.finish(rows, frames := np.empty((len(rows), *plan.result[:2], rows.shape[3]), np.uint8), self._seconds)
+        return frames
+
+    def _open_entry(self, request: ClipRequest, plan: PixelPlan) -> CacheEntry:
+        settings, reader = self._settings, self._reader
+        assert settings.cache is not None
+        transforms = [stage.transform for stage in settings.stages[: settings.cached_stages]]
+        key = f"{settings.color} {settings.backend} av {av.__version__} {transforms}"
+        key += "" if settings.quality == "exact" else f" {settings.quality}"
         path = local_path(request.video)
-        shape = (*recipe.result[:2], look.channels)
-        return look.cache.entry(
-            reader.identity, len(reader.index), shape, settings=settings, path=os.path.abspath(path) if path else ""
+        shape = (*plan.result[:2], settings.channels)
+        return settings.cache.entry(
+            reader.identity, len(reader.index), shape, settings=key, path=os.path.abspath(path) if path else ""
         )
 
 
@@ -170,3 +190,22 @@ def _around(index: VideoIndex, span: range, numbers: list[int]) -> range:
         return span
     key = index.keyframe_for(numbers[0])
     return range(max(span.start, key, numbers[0] - _CACHED_WHOLE_UP_TO), numbers[-1] + 1)
+
+
+@dataclass(eq=False)
+class Look:
+    color: str = "rgb"
+    backend: str = "pyav"
+    quality: str = "exact"
+    stages: Any = field(default_factory=list)
+    cache: Any = None
+    cache_name: str = ""
+    cached_stages: int = 0
+    records_placement: bool = False
+    keeps_original: bool = False
+    _fixed_plans: Any = field(default_factory=dict)
+    channels = FrameSettings.channels
+    plans = FrameSettings.plans
+
+
+Pass = ClipReader

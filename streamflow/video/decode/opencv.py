@@ -33,7 +33,7 @@ def load_opencv() -> ModuleType:
 class OpenCVFrames:
     """Counts frames from the start, and seeks only where the timestamp can show that the seek was right."""
 
-    def __init__(self, storage: Storage, index: VideoIndex, threads: int) -> None:
+    def __init__(self, storage: Storage, index: VideoIndex, threads: int, quality: str) -> None:
         if not isinstance(storage, LocalFile):
             raise VideoError(storage.name, f"the OpenCV back end reads only local files. {_USE_PYAV}")
         if index.losses and not index.from_timestamps:  # nothing would show a frame that OpenCV counts differently

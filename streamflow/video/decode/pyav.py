@@ -29,9 +29,16 @@ def decode_packet(decoder: av.VideoCodecContext, packet: "Packet | None") -> lis
         return None
 
 
-def primed_decoder(setup: DecoderSetup, source: PacketSource, start: int, threads: int = 1) -> av.VideoCodecContext:
+def quality_options(setup: DecoderSetup, quality: str) -> dict[str, str]:
+    return {"skip_loop_filter": "all"} if quality == "fast" and setup.name in ("h264", "hevc") else {}
+
+
+def primed_decoder(
+    setup: DecoderSetup, source: PacketSource, start: int, threads: int = 1, quality: str = "exact"
+) -> av.VideoCodecContext:
     """Return a new decoder that is ready for packet number `start`."""
     decoder = setup.create(threads)
+    decoder.options |= quality_options(setup, quality)
     if start and setup.needs_first_packet:
         decode_packet(decoder, next(source.starting_at(0)))
         decode_packet(decoder, None)
@@ -55,12 +62,13 @@ def frame_number(
 class PyAVFrames:
     """One run of a decoder over consecutive packets, started again at a keyframe when that is needed or cheaper."""
 
-    def __init__(self, storage: Storage, index: VideoIndex, threads: int) -> None:
+    def __init__(self, storage: Storage, index: VideoIndex, threads: int, quality: str) -> None:
         self.decoded = 0
         self.damaged: bool = False
         self._name = storage.name
         self._index = index
         self._threads = threads
+        self._quality = quality
         self._source = PacketSource(storage, index.packets)
         self._decoder: av.VideoCodecContext | None = None
         self._false_keys: set[int] = set()
@@ -109,7 +117,7 @@ class PyAVFrames:
         self._end_run()
         if self._decoder is not None and self._index.decoder.stateless and self._threads == 1 and not self.damaged:
             self._decoder.flush_buffers()
-            _spare.decoders = {self._index.decoder: self._decoder}
+            _spare.decoders = {(self._index.decoder, self._quality): self._decoder}
         self._decoder = None
         self._source.close()
 
@@ -132,11 +140,11 @@ class PyAVFrames:
         self._end_run()
         setup, start = self._index.decoder, int(self._index.key_packets[key])
         if self._decoder is None and self._threads == 1:
-            self._decoder = getattr(_spare, "decoders", {}).pop(setup, None)
+            self._decoder = getattr(_spare, "decoders", {}).pop((setup, self._quality), None)
         if self._decoder is not None and setup.stateless:
             self._decoder.flush_buffers()
         else:
-            self._decoder = primed_decoder(setup, self._source, start, self._threads)
+            self._decoder = primed_decoder(setup, self._source, start, self._threads, self._quality)
         self._packets = self._source.starting_at(start)
         self._next_packet = start
         self._key = key

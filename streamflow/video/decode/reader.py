@@ -1,36 +1,50 @@
 """The one reader under every file source."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Self
 
-from streamflow.errors import UsageError, VideoError
+import numpy as np
+
+from streamflow.errors import StreamflowError, UsageError, VideoError
+from streamflow.forks import ProcessBound
+from streamflow.video.decode.native import NativeFrames
 from streamflow.video.decode.opencv import OpenCVFrames
+from streamflow.video.decode.output import Output
 from streamflow.video.decode.pyav import PyAVFrames
+from streamflow.video.decode.spans import byte_spans
 from streamflow.video.index.store import index_of
 from streamflow.video.io.inputs import VideoInput, describe, open_storage
+from streamflow.video.pixels.draw import draw
 from streamflow.video.pixels.picture import Picture
 
 BACKENDS: dict[str, type[PyAVFrames | OpenCVFrames]] = {"pyav": PyAVFrames, "opencv": OpenCVFrames}
+QUALITIES = ("exact", "fast")
 _CONCEALED = "the video is damaged; the decoder hid the damage as a player would."
 
 
-class Reader:
-    """Gives the frames of one video by number, decoded but not converted. For one thread at a time."""
+class Reader(ProcessBound):
+    """Gives the frames of one video by number. For one thread at a time."""
 
-    def __init__(self, source: VideoInput, *, threads: int = 1, backend: str = "pyav") -> None:
+    def __init__(self, source: VideoInput, *, threads: int = 1, backend: str = "pyav", quality: str = "exact") -> None:
         if backend not in BACKENDS:
             raise UsageError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
         if threads < 1:
             raise UsageError(f"threads must be at least 1, not {threads}.")
         began, cpu_began = time.perf_counter(), time.thread_time()
         self.name = describe(source)
+        self._backend_name, self._threads, self._quality = backend, threads, quality
+        self._backend: PyAVFrames | OpenCVFrames | None = None
         self._storage = open_storage(source)
         try:
-            self.identity = self._storage.identity
+            self.identity, self.former_identity = self._storage.identity, self._storage.former_identity
             self.index = index_of(self._storage)
-            self._backend = BACKENDS[backend](self._storage, self.index, threads)
+            self._native = NativeFrames(self._storage, self.index, threads, quality)
+            if backend != "pyav":
+                self._native.refusal = f'backend="{backend}" was asked for'
+                self._plain_backend()
         except BaseException:
             self._storage.close()
             raise
@@ -40,47 +54,100 @@ class Reader:
         self._calls = 0
         self._closed = False
 
+    def after_fork(self) -> None:
+        self._backend = None  # the native decoder sees to this itself
+
+    @property
+    def decoding_path(self) -> str:
+        """What `read_into` decodes with, and why if that is not the native core."""
+        if self._native.refusal is None:
+            return "the native core"
+        return f"{'OpenCV' if self._backend_name == 'opencv' else 'PyAV'}, since {self._native.refusal}"
+
     @property
     def position(self) -> int:
         """The next frame that it would give without a seek."""
-        return self._backend.position
+        return (self._backend or self._native).position
 
     @property
     def decoded(self) -> int:
         """How many frames it has decoded, wanted or not."""
-        return self._backend.decoded
+        return self._native.decoded + (self._backend.decoded if self._backend else 0)
 
     @property
     def read_seconds(self) -> float:
         """The time spent opening the file and reading packets."""
-        return self._open_seconds + self._backend.read_seconds
+        return self._open_seconds + self._native.read_seconds + (self._backend.read_seconds if self._backend else 0)
 
-    def pictures(self, wanted: Sequence[int], *, final: bool = False) -> Iterator[Picture]:
-        """Return the pictures of these strictly ascending frame numbers. An earlier call's iterator ends here.
+    def read_into(
+        self, outputs: Sequence[Output], *, final: bool = False, check_stop: Callable[[], None] = lambda: None
+    ) -> float:
+        """Fill the rows of all `outputs` in one pass over the file, and return the seconds that converting took.
 
         `final` says that the next call, if any, won't go on from this one, which saves decoding a frame or two.
+        `check_stop` is called between frames, and may raise.
+        """
+        self._begin_call()
+        if self._storage.remote and outputs:
+            numbers = np.concatenate([output.numbers for output in outputs])
+            self._storage.expect(byte_spans(self.index, numbers, final=final))
+        for output in outputs:
+            output.viewport.clear_bars(output.rows)
+        seconds = None if self._native.refusal else self._native.read_into(outputs, final, check_stop)
+        return self._draw_pictures(outputs, final, check_stop) if seconds is None else seconds
+
+    def _draw_pictures(self, outputs: Sequence[Output], final: bool, check_stop: Callable[[], None]) -> float:
+        places: defaultdict[int, list[tuple[Output, int]]] = defaultdict(list)
+        for output in outputs:
+            for row, number in enumerate(output.numbers.tolist()):
+                if number >= 0:
+                    places[number].append((output, row))
+        wanted, seconds = sorted(places), 0.0
+        for number, picture in zip(wanted, self.pictures(wanted, final=final), strict=True):
+            check_stop()
+            began = time.perf_counter()
+            for (_, viewport, color, rows), row in places[number]:
+                try:
+                    draw(picture, viewport, color, rows, row)
+                except StreamflowError as error:
+                    raise VideoError(self.name, str(error)) from None
+            seconds += time.perf_counter() - began
+        return seconds
+
+    def pictures(self, wanted: Sequence[int], *, final: bool = False) -> Iterator[Picture]:
+        """Return the pictures of these strictly ascending frame numbers, decoded but not converted.
+
+        An earlier call's iterator ends here.
         """
         numbers = [int(number) for number in wanted]
-        if self._closed:
-            raise UsageError(f"{self.name} is closed.")
+        self._begin_call()
         if any(earlier >= later for earlier, later in pairwise(numbers)):
             raise UsageError("Frame numbers must be strictly ascending.")
         if numbers and (numbers[0] < 0 or numbers[-1] >= len(self.index)):
             missing = numbers[0] if numbers[0] < 0 else numbers[-1]
             raise VideoError(self.name, f"there is no frame {missing}: the video has {len(self.index)} frames.")
-        self._calls += 1
         return self._pictures(numbers, final, self._calls)
 
     def _pictures(self, numbers: list[int], final: bool, call: int) -> Iterator[Picture]:
-        frames = self._backend.frames(numbers, final)
+        frames = self._plain_backend().frames(numbers, final)
         for _ in numbers:
             if call != self._calls:
                 raise UsageError(f"{self.name} was closed or read elsewhere since these pictures were asked for.")
             yield self.index.picture(next(frames))
 
+    def _plain_backend(self) -> PyAVFrames | OpenCVFrames:
+        if self._backend is None:
+            self._backend = BACKENDS[self._backend_name](self._storage, self.index, self._threads, self._quality)
+        return self._backend
+
+    def _begin_call(self) -> None:
+        if self._closed:
+            raise UsageError(f"{self.name} is closed.")
+        self._calls += 1
+
     def take_warnings(self) -> list[str]:
         """Return what has turned out to be wrong with the file since the last call."""
-        known = self.index.losses or ((_CONCEALED,) if self._backend.damaged else ())
+        known = self.index.losses or ((_CONCEALED,) if self._backend and self._backend.damaged else ())
         new = [loss for loss in known if loss not in self._warned]
         self._warned.update(new)
         return [f"{self.name}: {' '.join(new)}"] if new else []
@@ -88,7 +155,9 @@ class Reader:
     def close(self) -> None:
         self._closed = True
         self._calls += 1
-        self._backend.close()
+        self._native.close()
+        if self._backend is not None:
+            self._backend.close()
         self._storage.close()
 
     def __enter__(self) -> Self:

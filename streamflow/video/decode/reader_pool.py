@@ -1,9 +1,9 @@
 """Readers that stay open between clips that follow each other."""
 
-import threading
 import weakref
 from collections.abc import Hashable
 
+from streamflow.forks import ForkSafeLock
 from streamflow.video.decode.reader import Reader
 
 
@@ -13,7 +13,7 @@ class ReaderPool:
     def __init__(self, most: int) -> None:
         self._most = most
         self._idle: dict[Hashable, Reader] = {}
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         weakref.finalize(self, _close_all, self._idle)
 
     def take(self, key: Hashable) -> Reader | None:

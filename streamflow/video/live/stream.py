@@ -143,7 +143,7 @@ def _open_stream(address: Address, settings: StreamSettings, stop: threading.Eve
 def _connect(address: Address, settings: StreamSettings) -> InputContainer:
     network = address.kind == "network"
     try:
-        return av.open(
+        return av.open(  # type: ignore[no-any-return]
             address.target,
             "r",
             format=None if network else "v4l2",

@@ -1,4 +1,4 @@
-"""From a decoded picture to uint8 pixels: crop and shrink the native planes, and only then convert the colour."""
+"""From a picture of any format to uint8 pixels, by swscale: crop and shrink its planes, and convert colour last."""
 
 import threading
 
@@ -7,6 +7,7 @@ import numpy as np
 from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 
 from streamflow.errors import StreamflowError, UsageError
+from streamflow.video.pixels import kernels
 from streamflow.video.pixels.picture import Picture
 from streamflow.video.pixels.planes import (
     Pixels,
@@ -187,8 +188,11 @@ def resize_frames(frames: Pixels, size: tuple[int, int], interpolation: str = "a
     flags = _flags(interpolation)
     if frames.dtype != np.uint8 or frames.ndim != 4:
         raise UsageError(f"Only uint8 [T, H, W, C] can be resized, not {frames.dtype} {list(frames.shape)}.")
-    converter = thread_converter()
     resized = np.empty((len(frames), *size, frames.shape[3]), np.uint8)
+    if frames.size and frames.shape[3] <= 4 and kernels.can_scale(frames.shape[1:3], size, interpolation):
+        kernels.resize(frames, resized, interpolation)
+        return resized
+    converter = thread_converter()
     for frame, out in zip(frames, resized, strict=True):
         out[...] = converter._resize(frame, size, flags)
     return resized

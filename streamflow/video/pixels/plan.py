@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamflow.video.pixels.convert import Converter, resize_frames
+from streamflow.video.pixels.convert import resize_frames
 from streamflow.video.pixels.geometry import Canvas, Cut, Mirror, Pad, Scale, Step, Transform, after
-from streamflow.video.pixels.picture import Picture
-from streamflow.video.pixels.planes import Pixels, Region
+from streamflow.video.pixels.planes import Pixels, copy_pixels
+from streamflow.video.pixels.viewport import Viewport
 
 SCALE, OFFSET = "scale", "offset"  # keys in `extras`
+_WORKING_BYTES = 2**21
 
 Seconds = defaultdict[str, float]  # by stage
 
@@ -23,32 +24,42 @@ class PixelStage(NamedTuple):
     salt: int  # keeps the draws of two random stages apart
 
 
-class Recipe:
-    """What `stages` do to pictures like `canvas`."""
+class PixelPlan:
+    """What `stages` do to pictures like `canvas`.
+
+    On decoded pictures, all steps before a second scaling are one operation, `first_pass`. `second_pass` has the rest.
+    """
 
     def __init__(self, stages: Sequence[PixelStage], canvas: Canvas, seed: str) -> None:
-        self.steps: list[tuple[str, Step]] = []
         self.source = canvas
+        self.steps: list[tuple[str, Step]] = []
+        self.first_pass = Viewport.whole(canvas.height, canvas.width)
+        self.scaling_stage: str | None = None  # the stage that the time of the first pass is counted for
+        self.second_pass: list[tuple[str, Step]] = []
         for name, transform, salt in stages:
             for step in transform.steps(canvas, f"{seed}/{transform.kind}/{salt}"):
-                self.steps.append((name, step))
+                self._add(name, step)
                 canvas = after(canvas, step)
         self.result = canvas
-        self._fold()
 
-    def convert(self, picture: Picture, converter: Converter, seconds: Seconds) -> Pixels:
-        """Return the finished frame of a decoded picture, often as a view. Adds to each stage's `seconds`."""
-        if self._scale is None:
-            pixels = converter.convert(picture, region=self._region)
-        else:
-            start, (name, (size, interpolation)) = perf_counter(), self._scale
-            pixels = converter.convert(picture, region=self._region, size=size, interpolation=interpolation)
-            seconds[name] += perf_counter() - start
-        return _carry_out(self._rest, pixels[:, ::-1] if self._mirrored else pixels, seconds)
+    def _add(self, name: str, step: Step) -> None:
+        self.steps.append((name, step))
+        # A first scaling that changes nothing still ends the work on the planes, as it does with fusion off.
+        second_scaling = isinstance(step, Scale) and self.scaling_stage and step.size != self.first_pass.result
+        if self.second_pass or second_scaling or (joined := self.first_pass.then(step)) is None:
+            self.second_pass.append((name, step))
+            return
+        self.first_pass = joined
+        if isinstance(step, Scale):
+            self.scaling_stage = self.scaling_stage or name
 
-    def apply(self, pixels: Pixels, seconds: Seconds) -> Pixels:
-        """The same for a frame that is converted already."""
-        return _carry_out(self.steps, pixels, seconds)
+    def apply(self, frames: Pixels, out: Pixels, seconds: Seconds) -> None:
+        """Take all steps on frames [T, H, W, C] that are converted already. Adds to each stage's `seconds`."""
+        _carry_out(self.steps, frames, out, seconds)
+
+    def finish(self, frames: Pixels, out: Pixels, seconds: Seconds) -> None:
+        """The same for frames that have had the first pass."""
+        _carry_out(self.second_pass, frames, out, seconds)
 
     def placement(self, extras: dict[str, Any]) -> dict[str, Any]:
         """Return the scale and offset, each (x, y), that take a point of the source to the result."""
@@ -68,38 +79,34 @@ class Recipe:
             canvas = after(canvas, step)
         return {SCALE: scale.astype(np.float32), OFFSET: offset.astype(np.float32)}
 
-    def _fold(self) -> None:
-        """Turn the steps up to the first scaling into one operation on the decoder's planes."""
-        self._region: Region = (0, 0, self.source.height, self.source.width)
-        self._scale: tuple[str, Scale] | None = None
-        self._mirrored = False
-        self._rest = list(self.steps)
-        while self._rest and self._scale is None:
-            name, step = self._rest.pop(0)
-            if isinstance(step, Scale):
-                self._scale = name, step
-            elif isinstance(step, Cut):
-                top, left, height, width = step.region
-                if self._mirrored:
-                    left = self._region[3] - left - width
-                self._region = self._region[0] + top, self._region[1] + left, height, width
-            else:  # padding only ever follows a scaling
-                self._mirrored = not self._mirrored
+
+def _carry_out(steps: list[tuple[str, Step]], frames: Pixels, out: Pixels, seconds: Seconds) -> None:
+    # A few frames at a time, so that what lies between two steps is small, and still in the CPU's cache.
+    count = max(1, _WORKING_BYTES // max(1, frames[:1].nbytes, out[:1].nbytes))
+    for first in range(0, len(frames), count):
+        part = frames[first : first + count]
+        for name, step in steps:
+            start = perf_counter()
+            part = _take(step, part)
+            seconds[name] += perf_counter() - start
+        copy_pixels(part, out[first : first + count])
 
 
-def _carry_out(steps: list[tuple[str, Step]], pixels: Pixels, seconds: Seconds) -> Pixels:
-    for name, step in steps:
-        start = perf_counter()
-        if isinstance(step, Cut):
-            top, left, height, width = step.region
-            pixels = pixels[top : top + height, left : left + width]
-        elif isinstance(step, Mirror):
-            pixels = pixels[:, ::-1]
-        elif isinstance(step, Pad):
-            padded = np.zeros((*step.size, pixels.shape[2]), pixels.dtype)
-            padded[step.top : step.top + pixels.shape[0], step.left : step.left + pixels.shape[1]] = pixels
-            pixels = padded
-        elif step.size != pixels.shape[:2]:
-            pixels = resize_frames(pixels[None], step.size, step.interpolation)[0]
-        seconds[name] += perf_counter() - start
-    return pixels
+def _take(step: Step, frames: Pixels) -> Pixels:
+    if isinstance(step, Cut):
+        top, left, height, width = step.region
+        return frames[:, top : top + height, left : left + width]
+    if isinstance(step, Mirror):
+        return frames[:, :, ::-1]
+    if isinstance(step, Pad):
+        padded = np.zeros((len(frames), *step.size, frames.shape[3]), frames.dtype)
+        padded[:, step.top : step.top + frames.shape[1], step.left : step.left + frames.shape[2]] = frames
+        return padded
+    return frames if step.size == frames.shape[1:3] else resize_frames(frames, step.size, step.interpolation)
+
+
+class Recipe(PixelPlan):
+    def apply(self, pixels: Pixels, seconds: Seconds) -> Pixels:  # type: ignore[override]
+        out = np.empty((1, *self.result[:2], pixels.shape[2]), pixels.dtype)
+        super().apply(pixels[None], out, seconds)
+        return out[0]  # type: ignore[no-any-return]

@@ -81,8 +81,8 @@ def frame_of(pixels: Pixels, format: str) -> av.VideoFrame:
 def copy_pixels(pixels: Pixels, out: Pixels) -> None:
     if out.shape != pixels.shape:
         raise UsageError(f"out has the shape {list(out.shape)}, not {list(pixels.shape)}.")
-    if pixels.strides[1:] == out.strides[1:] == (out.shape[2], 1):
+    if pixels.strides[-2:] == out.strides[-2:] == (out.shape[-1], 1):
         out[...] = pixels
     else:  # NumPy would run its inner loop over the three channels
-        for channel in range(out.shape[2]):
+        for channel in range(out.shape[-1]):
             out[..., channel] = pixels[..., channel]

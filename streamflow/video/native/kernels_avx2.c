@@ -1,0 +1,245 @@
+// The kernels for AVX2. Only these functions are compiled for it, so the module loads on any x86 CPU.
+
+#include "kernels.h"
+
+#if defined(__x86_64__) && defined(__GNUC__)
+
+#include <immintrin.h>
+
+#define AVX2 __attribute__((target("avx2")))
+#define INLINE static inline __attribute__((always_inline)) AVX2
+
+typedef __m256i Vector;
+
+INLINE Vector load(const void *from) { return _mm256_loadu_si256(from); }
+
+INLINE void store(void *to, Vector vector) { _mm256_storeu_si256(to, vector); }
+
+INLINE Vector load_halves(const void *low, const void *high) { return _mm256_loadu2_m128i(high, low); }
+
+INLINE Vector all(int16_t value) { return _mm256_set1_epi16(value); }
+
+INLINE Vector add_weighted(Vector sum, Vector samples, Vector weight) {
+    return _mm256_subs_epi16(sum, _mm256_mulhrs_epi16(samples, weight));
+}
+
+INLINE Vector widen(const uint8_t *row, int x, int ten_bits) {
+    if (ten_bits)
+        return _mm256_slli_epi16(_mm256_and_si256(load(row + 2 * x), all(1023)), SAMPLE_SHIFT - 2);
+    return _mm256_slli_epi16(_mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)(row + x))), SAMPLE_SHIFT);
+}
+
+INLINE Vector blend_16(const uint8_t *source, ptrdiff_t stride, int ten_bits, const int16_t *weights, int count,
+                       int x) {
+    if (count == 1) // its weight is the whole
+        return widen(source, x, ten_bits);
+    Vector sum = _mm256_setzero_si256();
+    for (int tap = 0; tap < count; tap++)
+        sum = add_weighted(sum, widen(source + tap * stride, x, ten_bits), all(weights[tap]));
+    return sum;
+}
+
+INLINE void blend_counted_rows(const uint8_t *restrict source, ptrdiff_t stride, int ten_bits,
+                               const int16_t *restrict weights, int count, int16_t *restrict out, int width) {
+    for (int x = 0; x < width - 16; x += 16)
+        store(out + x, blend_16(source, stride, ten_bits, weights, count, x));
+    // The last vector overlaps the one before it, so that nothing past the row is read.
+    store(out + width - 16, blend_16(source, stride, ten_bits, weights, count, width - 16));
+}
+
+// With a constant count, the compiler unrolls the taps and keeps their weights in registers.
+#define WITH_CONSTANT(count, CALL)                                                                                     \
+    switch (count) {                                                                                                   \
+    case 1: CALL(1); break;                                                                                            \
+    case 2: CALL(2); break;                                                                                            \
+    case 3: CALL(3); break;                                                                                            \
+    case 4: CALL(4); break;                                                                                            \
+    case 5: CALL(5); break;                                                                                            \
+    case 6: CALL(6); break;                                                                                            \
+    default: CALL(count);                                                                                              \
+    }
+
+AVX2 static void blend_rows(const uint8_t *restrict source, ptrdiff_t stride, int ten_bits,
+                            const int16_t *restrict weights, int count, int16_t *restrict out, int width) {
+    if (width < 16) {
+        portable_kernels.blend_rows(source, stride, ten_bits, weights, count, out, width);
+    } else if (ten_bits) {
+        blend_counted_rows(source, stride, 1, weights, count, out, width);
+    } else {
+#define BLEND(taps) blend_counted_rows(source, stride, 0, weights, taps, out, width)
+        WITH_CONSTANT(count, BLEND)
+#undef BLEND
+    }
+}
+
+// Transposes the 8×8 samples in the low halves of the vectors, and those in the high halves.
+INLINE void transpose(Vector v[8]) {
+    Vector pairs[8], fours[8];
+    for (int i = 0; i < 8; i += 2) {
+        pairs[i] = _mm256_unpacklo_epi16(v[i], v[i + 1]);
+        pairs[i + 1] = _mm256_unpackhi_epi16(v[i], v[i + 1]);
+    }
+    for (int i = 0; i < 8; i += 4) {
+        for (int half = 0; half < 2; half++) {
+            fours[i + 2 * half] = _mm256_unpacklo_epi32(pairs[i + half], pairs[i + half + 2]);
+            fours[i + 2 * half + 1] = _mm256_unpackhi_epi32(pairs[i + half], pairs[i + half + 2]);
+        }
+    }
+    for (int i = 0; i < 4; i++) {
+        v[2 * i] = _mm256_unpacklo_epi64(fours[i], fours[i + 4]);
+        v[2 * i + 1] = _mm256_unpackhi_epi64(fours[i], fours[i + 4]);
+    }
+}
+
+INLINE void blend_counted_columns(const int16_t *restrict columns, const Taps *taps, int count, int step,
+                                  int16_t *restrict out, ptrdiff_t stride) {
+    const int32_t *first = taps->first;
+    const int16_t *weights = taps->weights;
+    for (int x = 0, size = taps->size; x < size; x += 8) { // the tables are padded with taps of no weight
+        Vector v[8];
+#pragma GCC unroll 8
+        for (int i = 0; i < 8; i++, weights += count) {
+            const int16_t *column = columns + (ptrdiff_t)first[x + i] * STRIP_ROWS;
+            v[i] = _mm256_setzero_si256();
+            for (int tap = 0; tap < count; tap++)
+                v[i] = add_weighted(v[i], load(column + (ptrdiff_t)tap * step * STRIP_ROWS), all(weights[tap]));
+        }
+        transpose(v);
+        for (int i = 0; i < 8; i++)
+            _mm256_storeu2_m128i((void *)(out + (i + 8) * stride + x), (void *)(out + i * stride + x), v[i]);
+    }
+}
+
+// Turned on its side, a column of the strip is one vector, and each tap one multiplication for all 16 rows.
+AVX2 static void blend_columns(const int16_t *restrict strip, int stride, int width, const Taps *taps, int step,
+                               int16_t *restrict scratch, int16_t *restrict out, int out_stride) {
+    for (ptrdiff_t x = 0; x < width; x += 8) {
+        Vector v[8];
+        for (ptrdiff_t i = 0; i < 8; i++)
+            v[i] = load_halves(strip + i * stride + x, strip + (i + 8) * stride + x);
+        transpose(v);
+        for (int i = 0; i < 8; i++)
+            store(scratch + (x + i) * STRIP_ROWS, v[i]);
+    }
+#define BLEND(count) blend_counted_columns(scratch, taps, count, step, out, out_stride)
+    WITH_CONSTANT(taps->count, BLEND)
+#undef BLEND
+}
+
+INLINE Vector enter(Vector samples, int16_t add, const Matrix *m) {
+    samples = _mm256_and_si256(_mm256_add_epi16(samples, all(add)), all(m->mask));
+    return _mm256_sra_epi16(samples, _mm_cvtsi32_si128(m->shift_in));
+}
+
+// What chroma adds to each of red, green and blue.
+INLINE void tints(Vector u, Vector v, const Matrix *m, Vector out[3]) {
+    u = enter(u, m->chroma_add, m);
+    v = enter(v, m->chroma_add, m);
+    out[0] = _mm256_mulhi_epi16(v, all(m->red_v));
+    out[1] = _mm256_add_epi16(_mm256_mulhi_epi16(u, all(m->green_u)), _mm256_mulhi_epi16(v, all(m->green_v)));
+    out[2] = _mm256_mulhi_epi16(u, all(m->blue_u));
+}
+
+// Of 32 pixels, part 0 is 0-7 and 16-23, and part 1 the others: packing the two puts them in order.
+INLINE Vector load_part(const int16_t *samples, int part) {
+    return load_halves(samples + 8 * part, samples + 16 + 8 * part);
+}
+
+INLINE void color_row(const int16_t *y, const int16_t *u, const int16_t *v, int half_chroma, const Matrix m,
+                      uint8_t *const rgb[3], int width) {
+    uint8_t *const out[3] = {rgb[0], rgb[1], rgb[2]};
+    __m128i shift = _mm_cvtsi32_si128(m.shift_out);
+    for (int x = 0; x < width; x += 32) {
+        Vector tint[2][3], luma[2];
+        if (half_chroma) {
+            Vector shared[3];
+            tints(load(u + x / 2), load(v + x / 2), &m, shared);
+            for (int channel = 0; channel < 3; channel++) {
+                tint[0][channel] = _mm256_unpacklo_epi16(shared[channel], shared[channel]);
+                tint[1][channel] = _mm256_unpackhi_epi16(shared[channel], shared[channel]);
+            }
+        }
+        for (int part = 0; part < 2; part++) {
+            if (!half_chroma)
+                tints(load_part(u + x, part), load_part(v + x, part), &m, tint[part]);
+            luma[part] = _mm256_mulhi_epi16(enter(load_part(y + x, part), m.luma_add, &m), all(m.luma));
+            luma[part] = _mm256_add_epi16(luma[part], all(m.rounding));
+        }
+        for (int channel = 0; channel < 3; channel++) {
+            Vector low = _mm256_sra_epi16(_mm256_add_epi16(luma[0], tint[0][channel]), shift);
+            Vector high = _mm256_sra_epi16(_mm256_add_epi16(luma[1], tint[1][channel]), shift);
+            store(out[channel] + x, _mm256_packus_epi16(low, high));
+        }
+    }
+}
+
+AVX2 static void to_rgb(const int16_t *y, const int16_t *u, const int16_t *v, int half_chroma, const Matrix *matrix,
+                        uint8_t *const rgb[3], int width) {
+    if (half_chroma)
+        color_row(y, u, v, 1, *matrix, rgb, width);
+    else
+        color_row(y, u, v, 0, *matrix, rgb, width);
+}
+
+AVX2 static void to_bytes(const int16_t *samples, int16_t offset, int16_t gain, uint8_t *out, int width) {
+    for (int x = 0; x < width; x += 32) {
+        Vector parts[2];
+        for (int part = 0; part < 2; part++) {
+            Vector scaled = _mm256_mulhi_epi16(_mm256_sub_epi16(load_part(samples + x, part), all(offset)), all(gain));
+            parts[part] = _mm256_srai_epi16(_mm256_add_epi16(scaled, all(16)), 5);
+        }
+        store(out + x, _mm256_packus_epi16(parts[0], parts[1]));
+    }
+}
+
+AVX2 static void reverse(const uint8_t *row, uint8_t *out, int width) {
+    Vector backwards = _mm256_broadcastsi128_si256(_mm_setr_epi8(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0));
+    int x = 0;
+    for (; x + 32 <= width; x += 32)
+        store(out + x, _mm256_shuffle_epi8(load_halves(row + width - x - 16, row + width - x - 32), backwards));
+    portable_kernels.reverse(row, out + x, width - x);
+}
+
+// Each channel is shuffled once, so that every byte stands where it will in one of three blocks of 16. Two blends
+// then make each block.
+INLINE void interleave_32(const uint8_t *const rgb[3], uint8_t *out, int x) {
+    const __m128i places[3] = {
+        _mm_setr_epi8(0, 11, 6, 1, 12, 7, 2, 13, 8, 3, 14, 9, 4, 15, 10, 5),
+        _mm_setr_epi8(5, 0, 11, 6, 1, 12, 7, 2, 13, 8, 3, 14, 9, 4, 15, 10),
+        _mm_setr_epi8(10, 5, 0, 11, 6, 1, 12, 7, 2, 13, 8, 3, 14, 9, 4, 15),
+    };
+    Vector second = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0));
+    Vector third = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0));
+    Vector placed[3], blocks[3];
+    for (int i = 0; i < 3; i++)
+        placed[i] = _mm256_shuffle_epi8(load(rgb[i] + x), _mm256_broadcastsi128_si256(places[i]));
+    for (int i = 0; i < 3; i++)
+        blocks[i] =
+            _mm256_blendv_epi8(_mm256_blendv_epi8(placed[i], placed[(i + 1) % 3], second), placed[(i + 2) % 3], third);
+    out += 3 * (ptrdiff_t)x;
+    store(out, _mm256_permute2x128_si256(blocks[0], blocks[1], 0x20));
+    store(out + 32, _mm256_blend_epi32(blocks[2], blocks[0], 0xf0));
+    store(out + 64, _mm256_permute2x128_si256(blocks[1], blocks[2], 0x31));
+}
+
+AVX2 static void interleave(const uint8_t *const rgb[3], uint8_t *out, int width) {
+    const uint8_t *const channels[3] = {rgb[0], rgb[1], rgb[2]};
+    if (width < 32) {
+        portable_kernels.interleave(rgb, out, width);
+        return;
+    }
+    for (int x = 0; x < width - 32; x += 32)
+        interleave_32(channels, out, x);
+    interleave_32(channels, out, width - 32);
+}
+
+const Kernels *avx2_kernels(void) {
+    static const Kernels kernels = {"AVX2", blend_rows, blend_columns, to_rgb, to_bytes, reverse, interleave};
+    return __builtin_cpu_supports("avx2") ? &kernels : NULL;
+}
+
+#else
+
+const Kernels *avx2_kernels(void) { return NULL; }
+
+#endif

@@ -1,0 +1,101 @@
+// The kernels in plain C, written so that compilers vectorise them.
+
+#include <string.h>
+
+#include "kernels.h"
+
+static inline int16_t add_weighted(int16_t sum, int16_t sample, int16_t weight) {
+    int total = sum - ((sample * weight + WEIGHT_ONE / 2) >> 15);
+    return (int16_t)(total > INT16_MAX ? INT16_MAX : total);
+}
+
+static inline int16_t times(int16_t sample, int16_t gain) { return (int16_t)((sample * gain) >> 16); }
+
+static inline uint8_t to_byte(int value) { return (uint8_t)(value < 0 ? 0 : value > 255 ? 255 : value); }
+
+static void blend_rows(const uint8_t *restrict source, ptrdiff_t stride, int ten_bits, const int16_t *weights,
+                       int count, int16_t *restrict out, int width) {
+    memset(out, 0, (size_t)width * sizeof *out);
+    for (int tap = 0; tap < count; tap++) {
+        const uint8_t *row = source + tap * stride;
+        int16_t weight = weights[tap];
+        if (ten_bits) {
+            for (int x = 0; x < width; x++) {
+                int sample = (row[2 * x] | row[2 * x + 1] << 8) & 1023;
+                out[x] = add_weighted(out[x], (int16_t)(sample << (SAMPLE_SHIFT - 2)), weight);
+            }
+        } else {
+            for (int x = 0; x < width; x++)
+                out[x] = add_weighted(out[x], (int16_t)(row[x] << SAMPLE_SHIFT), weight);
+        }
+    }
+}
+
+static void blend_columns(const int16_t *restrict strip, int stride, int width, const Taps *taps, int step,
+                          int16_t *restrict scratch, int16_t *restrict out, int out_stride) {
+    for (int x = 0; x < width; x++)
+        for (int row = 0; row < STRIP_ROWS; row++)
+            scratch[x * STRIP_ROWS + row] = strip[row * stride + x];
+    for (int x = 0; x < taps->size; x++) {
+        int16_t sums[STRIP_ROWS] = {0};
+        for (int tap = 0; tap < taps->count; tap++) {
+            const int16_t *column = scratch + (taps->first[x] + tap * step) * STRIP_ROWS;
+            int16_t weight = taps->weights[x * taps->count + tap];
+            for (int row = 0; row < STRIP_ROWS; row++)
+                sums[row] = add_weighted(sums[row], column[row], weight);
+        }
+        for (int row = 0; row < STRIP_ROWS; row++)
+            out[row * out_stride + x] = sums[row];
+    }
+}
+
+static inline int16_t enter(int16_t sample, int16_t add, const Matrix *m) {
+    return (int16_t)(((sample + add) & m->mask) >> m->shift_in);
+}
+
+static inline void color_pixel(int16_t y, int16_t u, int16_t v, const Matrix *m, uint8_t *red, uint8_t *green,
+                               uint8_t *blue) {
+    int luma = times(enter(y, m->luma_add, m), m->luma) + m->rounding;
+    u = enter(u, m->chroma_add, m);
+    v = enter(v, m->chroma_add, m);
+    *red = to_byte((luma + times(v, m->red_v)) >> m->shift_out);
+    *green = to_byte((luma + times(u, m->green_u) + times(v, m->green_v)) >> m->shift_out);
+    *blue = to_byte((luma + times(u, m->blue_u)) >> m->shift_out);
+}
+
+static void to_rgb(const int16_t *restrict y, const int16_t *restrict u, const int16_t *restrict v, int half_chroma,
+                   const Matrix *matrix, uint8_t *const rgb[3], int width) {
+    const Matrix m = *matrix;
+    uint8_t *restrict red = rgb[0], *restrict green = rgb[1], *restrict blue = rgb[2];
+    if (half_chroma) {
+        for (int pair = 0; pair < (width + 1) / 2; pair++) {
+            int x = 2 * pair;
+            color_pixel(y[x], u[pair], v[pair], &m, red + x, green + x, blue + x);
+            color_pixel(y[x + 1], u[pair], v[pair], &m, red + x + 1, green + x + 1, blue + x + 1);
+        }
+    } else {
+        for (int x = 0; x < width; x++)
+            color_pixel(y[x], u[x], v[x], &m, red + x, green + x, blue + x);
+    }
+}
+
+static void to_bytes(const int16_t *restrict samples, int16_t offset, int16_t gain, uint8_t *restrict out, int width) {
+    for (int x = 0; x < width; x++)
+        out[x] = to_byte((times((int16_t)(samples[x] - offset), gain) + 16) >> 5);
+}
+
+static void reverse(const uint8_t *restrict row, uint8_t *restrict out, int width) {
+    for (int x = 0; x < width; x++)
+        out[x] = row[width - 1 - x];
+}
+
+static void interleave(const uint8_t *const rgb[3], uint8_t *restrict out, int width) {
+    const uint8_t *restrict red = rgb[0], *restrict green = rgb[1], *restrict blue = rgb[2];
+    for (int x = 0; x < width; x++) {
+        out[3 * x] = red[x];
+        out[3 * x + 1] = green[x];
+        out[3 * x + 2] = blue[x];
+    }
+}
+
+const Kernels portable_kernels = {"portable C", blend_rows, blend_columns, to_rgb, to_bytes, reverse, interleave};

@@ -1,0 +1,339 @@
+#include "pixels.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    HALF_CHROMA_WIDTH = 128, // narrower results keep chroma for each pixel: there it shows most and costs least
+    MAX_SIDE = 1 << 20,      // keeps every offset within a strip in an int
+    FULL_RANGE = 2,          // AVCOL_RANGE_JPEG
+};
+
+const Kernels *kernels = &portable_kernels;
+
+// How one plane, or both chroma planes, are resized.
+typedef struct {
+    Taps rows, columns;
+    int left, width; // the samples of a source row that are read
+    int keeps_width; // then `columns` is not used
+} PlaneScaler;
+
+struct Scaler {
+    PlaneScaler luma, chroma;
+    int ten_bits, half_chroma;
+    int skipped; // 1 where the result starts at the second of two pixels that share chroma
+    int stride, wide_stride;
+    int16_t *wide, *scratch, *strips[3];
+    uint8_t *bytes[6]; // a row of each channel, and the same reversed
+    void *memory;
+};
+
+static int min(int a, int b) { return a < b ? a : b; }
+
+static int64_t clamp(int64_t value, int64_t least, int64_t most) {
+    return value < least ? least : value > most ? most : value;
+}
+
+// How much source sample `i` counts for result `x`: by a triangle around the result's centre, or by their overlap.
+static int64_t tap_share(const Axis *axis, int triangle, int64_t x, int64_t i) {
+    int64_t from = axis->length, to = axis->scaled;
+    if (triangle)
+        return clamp(2 * (from > to ? from : to) - llabs((2 * i + 1) * to - (2 * x + 1) * from), 0, INT64_MAX);
+    return clamp((x + 1) * from, i * to, (i + 1) * to) - clamp(x * from, i * to, (i + 1) * to);
+}
+
+// The first and the last source sample with a share in result `x`. They may lie past the edges.
+static void tap_range(const Axis *axis, int triangle, int64_t x, int64_t range[2]) {
+    int64_t from = axis->length, to = axis->scaled, reach = 2 * (from > to ? from : to);
+    if (triangle) { // adding `reach` first keeps the dividend positive, so that it rounds down
+        range[0] = ((2 * x + 1) * from - reach - to + 2 * to * reach) / (2 * to) - reach + 1;
+        range[1] = ((2 * x + 1) * from + reach - to - 1) / (2 * to);
+    } else {
+        range[0] = x * from / to;
+        range[1] = ((x + 1) * from - 1) / to;
+    }
+}
+
+static int allocate_taps(Taps *taps, int size, int count) {
+    size_t padded = (size_t)size + 8;
+    *taps = (Taps){size, count, calloc(padded, sizeof(int32_t)), calloc(padded * (size_t)count, sizeof(int16_t))};
+    return taps->first && taps->weights ? 0 : -1;
+}
+
+// Makes the taps of `size` results, each repeated for `step` channels that lie side by side.
+static int make_taps(Taps *taps, const Axis *axis, int bilinear, int size, int step) {
+    int triangle = bilinear || axis->scaled > axis->length, count = 1, last = axis->length - 1;
+    int64_t range[2];
+    for (int x = 0; x < size; x++) {
+        tap_range(axis, triangle, axis->shown + x, range);
+        int needed = (int)(clamp(range[1], 0, last) - clamp(range[0], 0, last)) + 1;
+        count = needed > count ? needed : count;
+    }
+    if (allocate_taps(taps, size * step, count))
+        return -1;
+    for (int x = 0; x < size; x++) {
+        tap_range(axis, triangle, axis->shown + x, range);
+        int first = (int)clamp(range[0], 0, axis->length - count);
+        int16_t *weights = taps->weights + (ptrdiff_t)x * step * count;
+        int64_t total = 0, so_far = 0, given = 0;
+        for (int64_t i = range[0]; i <= range[1]; i++)
+            total += tap_share(axis, triangle, axis->shown + x, i);
+        for (int64_t i = range[0]; i <= range[1]; i++) { // rounding the running sum makes the weights add up to 1
+            so_far += tap_share(axis, triangle, axis->shown + x, i);
+            int64_t due = (so_far * WEIGHT_ONE + total / 2) / total;
+            int16_t *weight = weights + clamp(i, 0, last) - first; // the edge stands for what lies past it
+            *weight = (int16_t)(*weight - (due - given));
+            given = due;
+        }
+        for (int channel = 0; channel < step; channel++) {
+            taps->first[x * step + channel] = (axis->start + first) * step + channel;
+            memmove(weights + channel * count, weights, (size_t)count * sizeof *weights);
+        }
+    }
+    return 0;
+}
+
+// Without a resize, two rows of the result share each row of chroma.
+static int make_doubling_taps(Taps *taps, int first_row, int size) {
+    if (allocate_taps(taps, size, 1))
+        return -1;
+    for (int y = 0; y < size; y++) {
+        taps->first[y] = (first_row + y) / 2;
+        taps->weights[y] = -WEIGHT_ONE;
+    }
+    return 0;
+}
+
+static int plan_columns(PlaneScaler *plane, const Axis *axis, int bilinear, int size, int step) {
+    plane->keeps_width = axis->length == axis->scaled;
+    if (plane->keeps_width) {
+        plane->left = (axis->start + axis->shown) * step;
+        plane->width = size * step;
+        return 0;
+    }
+    Taps *taps = &plane->columns;
+    if (make_taps(taps, axis, bilinear, size, step))
+        return -1;
+    plane->left = taps->first[0];
+    plane->width = taps->first[taps->size - 1] + (taps->count - 1) * step + 1 - plane->left;
+    for (int x = 0; x < taps->size; x++)
+        taps->first[x] -= plane->left;
+    return 0;
+}
+
+static int is_resized(const Geometry *g) {
+    return g->rows.length != g->rows.scaled || g->columns.length != g->columns.scaled;
+}
+
+// At an odd offset, chroma starts one luma pixel early.
+static Axis halved(const Axis *axis, int scaled, int shown) {
+    return (Axis){(axis->full + 1) / 2, axis->start / 2, (axis->length + 1) / 2, scaled, shown};
+}
+
+static int plan_chroma(Scaler *scaler, const Geometry *g, int height, int width) {
+    const Axis rows = halved(&g->rows, g->rows.scaled, g->rows.shown);
+    int half = scaler->half_chroma, shown = (g->columns.shown - scaler->skipped) >> half;
+    const Axis columns = halved(&g->columns, (g->columns.scaled + half) >> half, shown);
+    Taps *taps = &scaler->chroma.rows;
+    if (is_resized(g) ? make_taps(taps, &rows, g->bilinear, height, 1) : make_doubling_taps(taps, rows.shown, height))
+        return -1;
+    return plan_columns(&scaler->chroma, &columns, g->bilinear, (width + half) >> half, 1);
+}
+
+// A whole number of cache lines, and an odd one, so that the rows of a strip don't compete for the same sets.
+static int row_stride(int samples) { return ((samples + ROW_SLACK + 31) / 32 | 1) * 32; }
+
+static int allocate_strips(Scaler *scaler, int width) {
+    int source_width = scaler->luma.width > scaler->chroma.width ? scaler->luma.width : scaler->chroma.width;
+    size_t wide = (size_t)(scaler->wide_stride = row_stride(source_width)) * STRIP_ROWS;
+    size_t row = (size_t)(scaler->stride = row_stride(width)), strip = row * STRIP_ROWS;
+    if (!(scaler->memory = calloc(1, (2 * wide + 3 * strip) * sizeof(int16_t) + 6 * row + 64)))
+        return -1;
+    scaler->wide = (int16_t *)(((uintptr_t)scaler->memory + 63) & ~(uintptr_t)63);
+    scaler->scratch = scaler->wide + wide;
+    for (size_t plane = 0; plane < 3; plane++)
+        scaler->strips[plane] = scaler->scratch + wide + plane * strip;
+    for (size_t number = 0; number < 6; number++)
+        scaler->bytes[number] = (uint8_t *)(scaler->strips[2] + strip) + number * row;
+    return 0;
+}
+
+// `step` is the number of channels that lie side by side in the first plane.
+static Scaler *make_scaler(const Geometry *g, const Image *out, int step, int has_chroma, int ten_bits) {
+    Scaler *scaler = calloc(1, sizeof *scaler);
+    if (!scaler)
+        return NULL;
+    int even = !((g->rows.scaled | g->columns.scaled) & 1);
+    scaler->ten_bits = ten_bits;
+    scaler->half_chroma = has_chroma && !ten_bits && even && (!is_resized(g) || g->columns.scaled >= HALF_CHROMA_WIDTH);
+    scaler->skipped = scaler->half_chroma & g->columns.shown;
+    int width = out->width + scaler->skipped;
+    Axis columns = g->columns;
+    columns.shown -= scaler->skipped;
+    if (make_taps(&scaler->luma.rows, &g->rows, g->bilinear, out->height, 1) ||
+        plan_columns(&scaler->luma, &columns, g->bilinear, width, step) ||
+        (has_chroma && plan_chroma(scaler, g, out->height, width)) || allocate_strips(scaler, width * step)) {
+        free_scaler(scaler);
+        return NULL;
+    }
+    return scaler;
+}
+
+void free_scaler(Scaler *scaler) {
+    if (!scaler)
+        return;
+    const Taps all[] = {scaler->luma.rows, scaler->luma.columns, scaler->chroma.rows, scaler->chroma.columns};
+    for (int number = 0; number < 4; number++) {
+        free(all[number].first);
+        free(all[number].weights);
+    }
+    free(scaler->memory);
+    free(scaler);
+}
+
+// Makes `count` rows of the resized plane, from row `top` on.
+static void scale_strip(const Scaler *scaler, const PlaneScaler *plane, const uint8_t *data, ptrdiff_t stride, int step,
+                        int top, int count, int16_t *strip) {
+    int16_t *out = plane->keeps_width ? strip : scaler->wide;
+    int out_stride = plane->keeps_width ? scaler->stride : scaler->wide_stride;
+    data += plane->left << scaler->ten_bits;
+    for (int y = top; y < top + count; y++, out += out_stride) {
+        int taps = plane->rows.count, first = plane->rows.first[y];
+        const int16_t *weights = plane->rows.weights + (ptrdiff_t)y * taps;
+        for (; !weights[0]; taps--)
+            weights++, first++;
+        while (!weights[taps - 1])
+            taps--;
+        kernels->blend_rows(data + first * stride, stride, scaler->ten_bits, weights, taps, out, plane->width);
+    }
+    if (!plane->keeps_width)
+        kernels->blend_columns(scaler->wide, out_stride, plane->width, &plane->columns, step, scaler->scratch, strip,
+                               scaler->stride);
+}
+
+// Writes the finished row `y`, which waits in `scaler->bytes` with each channel apart.
+static void write_row(const Scaler *scaler, const Image *out, int y) {
+    uint8_t *to = out->data + y * out->strides[0];
+    ptrdiff_t across = out->strides[1], apart = out->strides[2];
+    int width = out->width, count = out->channels;
+    const uint8_t *channels[3];
+    for (int channel = 0; channel < count; channel++) {
+        const uint8_t *row = scaler->bytes[channel] + scaler->skipped;
+        if (across < 0) {
+            kernels->reverse(row, scaler->bytes[3 + channel], width);
+            row = scaler->bytes[3 + channel];
+        }
+        channels[apart < 0 ? count - 1 - channel : channel] = row;
+    }
+    if (across < 0)
+        to += (width - 1) * across, across = -across;
+    if (apart < 0)
+        to += (count - 1) * apart, apart = -apart;
+    if (count == 3 && across == 3 && apart == 1) {
+        kernels->interleave(channels, to, width);
+        return;
+    }
+    for (int channel = 0; channel < count; channel++) {
+        if (across == 1)
+            memcpy(to + channel * apart, channels[channel], (size_t)width);
+        else
+            for (int x = 0; x < width; x++)
+                to[channel * apart + x * across] = channels[channel][x];
+    }
+}
+
+static int16_t gain(double value) { return (int16_t)(value * 8192 + (value < 0 ? -0.5 : 0.5)); }
+
+// With `whole_levels`, every term is cut to a whole level. That is how swscale makes RGB from half chroma.
+static Matrix make_matrix(int colorspace, int full_range, int whole_levels) {
+    double red = 0.299, blue = 0.114; // their shares of luma
+    switch (colorspace) {
+    case 1: red = 0.2126, blue = 0.0722; break; // BT.709
+    case 4: red = 0.30, blue = 0.11; break;     // FCC
+    case 7: red = 0.212, blue = 0.087; break;   // SMPTE 240M
+    case 9:
+    case 10: red = 0.2627, blue = 0.0593; break; // BT.2020
+    }
+    double chroma = full_range ? 2 : 2 * 255.0 / 224, green = 1 - red - blue;
+    int half_level = whole_levels << (SAMPLE_SHIFT - 1);
+    return (Matrix){
+        .luma_add = (int16_t)(half_level - (full_range ? 0 : 16 << SAMPLE_SHIFT)),
+        .chroma_add = (int16_t)(half_level - (128 << SAMPLE_SHIFT)),
+        .mask = whole_levels ? -(1 << SAMPLE_SHIFT) : -1,
+        .shift_in = whole_levels ? 4 : 0,
+        .luma = gain(full_range ? 1 : 255.0 / 219),
+        .red_v = gain(chroma * (1 - red)),
+        .green_u = gain(-chroma * (1 - blue) * blue / green),
+        .green_v = gain(-chroma * (1 - red) * red / green),
+        .blue_u = gain(chroma * (1 - blue)),
+        .rounding = whole_levels ? 0 : 9, // half a level, and what the products lost
+        .shift_out = whole_levels ? 0 : 4,
+    };
+}
+
+static int axis_is_sound(const Axis *a, int size) {
+    return a->start >= 0 && a->length > 0 && a->length <= MAX_SIDE && a->full <= MAX_SIDE &&
+           a->start <= (int64_t)a->full - a->length && a->shown >= 0 && size > 0 && a->scaled <= MAX_SIDE &&
+           a->shown <= (int64_t)a->scaled - size;
+}
+
+int geometry_is_sound(const Geometry *g, const Image *out) {
+    int whole = g->rows.length == g->rows.full && g->columns.length == g->columns.full;
+    return axis_is_sound(&g->rows, out->height) && axis_is_sound(&g->columns, out->width) && (whole || is_resized(g));
+}
+
+static int has_ten_bits(const char *format) { return !strcmp(format, "yuv420p10le"); }
+
+int can_convert(const char *format, const Geometry *g, int channels) {
+    if (has_ten_bits(format))
+        return is_resized(g);
+    if (strcmp(format, "yuv420p") && strcmp(format, "yuvj420p"))
+        return 0;
+    // swscale interpolates the chroma of odd-sized and 10-bit frames, and unresized frames must equal its own.
+    return is_resized(g) || channels == 1 || !((g->rows.full | g->columns.full) & 1);
+}
+
+int convert_frame(Scaler **kept, const Frame *frame, const Geometry *geometry, const Image *out) {
+    int ten_bits = has_ten_bits(frame->format), colored = out->channels == 3;
+    if (!*kept || (*kept)->ten_bits != ten_bits) {
+        free_scaler(*kept);
+        if (!(*kept = make_scaler(geometry, out, 1, colored, ten_bits)))
+            return -1;
+    }
+    const Scaler *scaler = *kept;
+    int full_range = frame->color_range == FULL_RANGE || frame->format[3] == 'j', width = out->width + scaler->skipped;
+    const Matrix matrix = make_matrix(frame->colorspace, full_range, scaler->half_chroma);
+    int16_t black = full_range ? 0 : 16 << SAMPLE_SHIFT, gray_gain = full_range ? 16384 : 16384 * 255 / 219;
+    for (int top = 0; top < out->height; top += STRIP_ROWS) {
+        int count = min(STRIP_ROWS, out->height - top);
+        for (int plane = 0; plane < out->channels; plane++)
+            scale_strip(scaler, plane ? &scaler->chroma : &scaler->luma, frame->planes[plane], frame->strides[plane], 1,
+                        top, count, scaler->strips[plane]);
+        for (int y = 0; y < count; y++) {
+            int at = y * scaler->stride;
+            if (colored)
+                kernels->to_rgb(scaler->strips[0] + at, scaler->strips[1] + at, scaler->strips[2] + at,
+                                scaler->half_chroma, &matrix, scaler->bytes, width);
+            else
+                kernels->to_bytes(scaler->strips[0] + at, black, gray_gain, scaler->bytes[0], width);
+            write_row(scaler, out, top + y);
+        }
+    }
+    return 0;
+}
+
+int resize_image(Scaler **kept, const Image *image, const Geometry *geometry, const Image *out) {
+    int step = out->channels, width = out->width * step;
+    if (!*kept && !(*kept = make_scaler(geometry, out, step, 0, 0)))
+        return -1;
+    const Scaler *scaler = *kept;
+    for (int top = 0; top < out->height; top += STRIP_ROWS) {
+        int count = min(STRIP_ROWS, out->height - top);
+        scale_strip(scaler, &scaler->luma, image->data, image->strides[0], step, top, count, scaler->strips[0]);
+        for (int y = 0; y < count; y++) {
+            kernels->to_bytes(scaler->strips[0] + y * scaler->stride, 0, 16384, scaler->bytes[0], width);
+            memcpy(out->data + (top + y) * out->strides[0], scaler->bytes[0], (size_t)width);
+        }
+    }
+    return 0;
+}
