@@ -8,6 +8,8 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from subprocess import PIPE, STDOUT
 
 import numpy as np
 import psutil
@@ -48,10 +50,17 @@ def age(folder, seconds):
         os.utime(file, (time.time() - seconds,) * 2)
 
 
+@contextmanager
 def job(code, *arguments):
-    prelude = "import os, sys\nfrom tests.video.test_cache import *\n"
+    """Run `code` in a process that ends with the block, or by itself after a minute, and holds none of our pipes."""
+    prelude = "import os, signal, sys\nsignal.alarm(60)\nfrom tests.video.test_cache import *\n"
     root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    return subprocess.Popen([sys.executable, "-c", prelude + code, *map(str, arguments)], cwd=root)
+    command = [sys.executable, "-c", prelude + code, *map(str, arguments)]
+    with subprocess.Popen(command, cwd=root, stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def test_a_frame_comes_back_exactly_and_read_only_in_any_copy_of_the_cache(tmp_path):
@@ -137,7 +146,8 @@ def dying(descriptor, data, offset):
 os.pwrite = dying
 visit(FrameCache(sys.argv[1], PLENTY), 0)
 """
-    assert job(code, tmp_path, writes).wait() == -signal.SIGKILL
+    with job(code, tmp_path, writes) as process:
+        assert process.wait() == -signal.SIGKILL
     cache = FrameCache(tmp_path, PLENTY)
     assert visit(cache, 0) <= 1
     assert visit(cache, 0) == 10
@@ -174,16 +184,17 @@ def test_the_budget_holds_across_processes_and_threads(tmp_path):
     budget = 300 * FRAME_BYTES
     code = f"""
 cache = FrameCache(sys.argv[1], {budget})
-while not os.path.exists(sys.argv[1] + "/go"):
-    open(f"{{sys.argv[1]}}/ready{{sys.argv[2]}}", "w").close()
+print("ready", flush=True)
+sys.stdin.read()
 with ThreadPoolExecutor(3) as pool:
     list(pool.map(lambda video: visit(cache, video), np.random.default_rng(int(sys.argv[2])).integers(0, 60, 120)))
 """
-    jobs = [job(code, tmp_path, seed) for seed in range(3)]
-    while len(list(tmp_path.glob("ready*"))) < 3 and all(each.poll() is None for each in jobs):
-        time.sleep(0.01)
-    (tmp_path / "go").touch()
-    assert [each.wait() for each in jobs] == [0, 0, 0]
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(job(code, tmp_path, seed)) for seed in range(3)]
+        assert [each.stdout.readline() for each in jobs] == ["ready\n"] * 3
+        for each in jobs:
+            each.stdin.close()
+        assert [(each.stdout.read(), each.wait()) for each in jobs] == [("", 0)] * 3
     assert budget - 2 * FRAME_BYTES < bytes_in(tmp_path) <= budget
 
 
