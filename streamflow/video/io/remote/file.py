@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from streamflow.errors import VideoError
 from streamflow.video.io.remote.origin import Origin
-from streamflow.video.io.remote.session import Piece, Version, current_session, fetched_of
+from streamflow.video.io.remote.session import OUTSIDE_PIPELINES, Piece, Version, current_session, fetched_of
 from streamflow.video.io.remote.urls import unsigned
 from streamflow.video.io.storage import CHANGED, ByteSpan, Storage, digest
 
@@ -18,6 +18,7 @@ BLOCK_BYTES = 2**17  # less than this isn't worth a request of its own, nor is a
 _MOST_READ_AHEAD_BLOCKS = 32
 _EXPECTED_BYTES = 32 * 2**20  # fetched at once
 _REQUESTS_AT_ONCE = 16
+_MANY_SPANS = 128
 _KEPT_BYTES = 8 * 2**20
 _KEPT_PIECES = 64
 
@@ -62,7 +63,9 @@ class RemoteFile(Storage):
 
         if len(spans) <= 1:
             return [fetch_one(span) for span in spans]
-        pool = ThreadPoolExecutor(min(len(spans), _REQUESTS_AT_ONCE), "streamflow-fetch")
+        # A new connection costs several round trips, which only other files or many ranges make up for.
+        worthwhile = session is not OUTSIDE_PIPELINES or len(self._expected) > _MANY_SPANS
+        pool = ThreadPoolExecutor(min(len(spans), _REQUESTS_AT_ONCE if worthwhile else 2), "streamflow-fetch")
         try:
             pieces = list(pool.map(fetch_one, spans))
         except BaseException as error:

@@ -49,7 +49,7 @@ class Fetched(NamedTuple):
 
 
 class RemoteSession(ProcessBound):
-    """Remote files that are opened or read within `using` belong to this session. Others belong to a shared one.
+    """Remote files that are opened or read within `using` belong to this session. Others belong to `OUTSIDE_PIPELINES`.
 
     For `remember_s` it takes a URL's version, or its failure, as known. A copy in another process starts empty.
     """
@@ -122,8 +122,11 @@ class RemoteSession(ProcessBound):
                 self._known[url] = time.monotonic() + self._remember_s, known
 
 
+OUTSIDE_PIPELINES = RemoteSession(remember_s=0)
+
+
 class _Current(threading.local):
-    session = RemoteSession(remember_s=0)
+    session = OUTSIDE_PIPELINES
     fetched: Sequence[Fetched] = ()
 
 
