@@ -123,7 +123,7 @@ def drawn(picture, viewport, color):
 def test_unresized_frames_equal_those_of_swscale(format, color_range):
     chance = Random(color_range)
     for matrix, color in itertools.product(range(18), ["rgb", "bgr", "gray"]):
-        frame = noisy_frame(chance, chance.choice([2, 34, 35]), 2 * chance.randint(1, 99) + (matrix == 5), format)
+        frame = noisy_frame(chance, chance.choice([2, 16, 34, 35]), 2 * chance.randint(1, 99) + (matrix == 5), format)
         frame.colorspace, frame.color_range = matrix, color_range
         picture = Picture.from_frame(frame)
         assert np.array_equal(

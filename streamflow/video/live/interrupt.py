@@ -2,7 +2,8 @@
 
 PyAV has no call for this. All that ends a blocked open or read is its time-out, which it checks ten times a second
 against `time.monotonic`. So while a camera is read, that one PyAV module gets a clock that a thread can put forward
-for itself. Every other thread reads the true clock through it.
+for itself. Every other thread reads the true clock through it. A PyAV that this was not made for is left alone, and
+its calls then end at their own time-outs.
 """
 
 import contextlib
@@ -12,9 +13,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import av
 import av.container.core
 
 _LEAP_S = 10**7
+_MADE_FOR = ("18.", "19.")
 
 
 class _ThreadTime(threading.local):
@@ -38,7 +41,7 @@ def interrupted_by(stop: threading.Event) -> Iterator[None]:
     names = vars(av.container.core)
     with _lock:
         _threads.add(threading.get_ident())
-        if names.get("time") is time:
+        if av.__version__.startswith(_MADE_FOR) and names.get("time") is time:
             names["time"] = _time
     try:
         yield

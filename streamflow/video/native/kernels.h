@@ -39,6 +39,10 @@ typedef struct {
     // With `half_chroma`, two pixels share a sample of `u` and `v`.
     void (*to_rgb)(const int16_t *y, const int16_t *u, const int16_t *v, int half_chroma, const Matrix *matrix,
                    uint8_t *const rgb[3], int width);
+    // The same straight from 8-bit planes with half chroma, to whole levels. `width` is even. If `packed` is not NULL
+    // the pixels go there, interleaved.
+    void (*bytes_to_rgb)(const uint8_t *const yuv[3], const Matrix *matrix, uint8_t *const rgb[3], uint8_t *packed,
+                         int width);
     // (sample - offset) * gain / 16384, as a byte.
     void (*to_bytes)(const int16_t *samples, int16_t offset, int16_t gain, uint8_t *out, int width);
     void (*reverse)(const uint8_t *row, uint8_t *out, int width);

@@ -133,8 +133,6 @@ INLINE Vector enter(Vector samples, int16_t add, const Matrix *m) {
 
 // What chroma adds to each of red, green and blue.
 INLINE void tints(Vector u, Vector v, const Matrix *m, Vector out[3]) {
-    u = enter(u, m->chroma_add, m);
-    v = enter(v, m->chroma_add, m);
     out[0] = _mm256_mulhi_epi16(v, all(m->red_v));
     out[1] = _mm256_add_epi16(_mm256_mulhi_epi16(u, all(m->green_u)), _mm256_mulhi_epi16(v, all(m->green_v)));
     out[2] = _mm256_mulhi_epi16(u, all(m->blue_u));
@@ -153,7 +151,7 @@ INLINE void color_row(const int16_t *y, const int16_t *u, const int16_t *v, int 
         Vector tint[2][3], luma[2];
         if (half_chroma) {
             Vector shared[3];
-            tints(load(u + x / 2), load(v + x / 2), &m, shared);
+            tints(enter(load(u + x / 2), m.chroma_add, &m), enter(load(v + x / 2), m.chroma_add, &m), &m, shared);
             for (int channel = 0; channel < 3; channel++) {
                 tint[0][channel] = _mm256_unpacklo_epi16(shared[channel], shared[channel]);
                 tint[1][channel] = _mm256_unpackhi_epi16(shared[channel], shared[channel]);
@@ -161,7 +159,8 @@ INLINE void color_row(const int16_t *y, const int16_t *u, const int16_t *v, int 
         }
         for (int part = 0; part < 2; part++) {
             if (!half_chroma)
-                tints(load_part(u + x, part), load_part(v + x, part), &m, tint[part]);
+                tints(enter(load_part(u + x, part), m.chroma_add, &m), enter(load_part(v + x, part), m.chroma_add, &m),
+                      &m, tint[part]);
             luma[part] = _mm256_mulhi_epi16(enter(load_part(y + x, part), m.luma_add, &m), all(m.luma));
             luma[part] = _mm256_add_epi16(luma[part], all(m.rounding));
         }
@@ -202,7 +201,7 @@ AVX2 static void reverse(const uint8_t *row, uint8_t *out, int width) {
 
 // Each channel is shuffled once, so that every byte stands where it will in one of three blocks of 16. Two blends
 // then make each block.
-INLINE void interleave_32(const uint8_t *const rgb[3], uint8_t *out, int x) {
+INLINE void store_interleaved(const Vector rgb[3], uint8_t *out) {
     const __m128i places[3] = {
         _mm_setr_epi8(0, 11, 6, 1, 12, 7, 2, 13, 8, 3, 14, 9, 4, 15, 10, 5),
         _mm_setr_epi8(5, 0, 11, 6, 1, 12, 7, 2, 13, 8, 3, 14, 9, 4, 15, 10),
@@ -212,29 +211,65 @@ INLINE void interleave_32(const uint8_t *const rgb[3], uint8_t *out, int x) {
     Vector third = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0));
     Vector placed[3], blocks[3];
     for (int i = 0; i < 3; i++)
-        placed[i] = _mm256_shuffle_epi8(load(rgb[i] + x), _mm256_broadcastsi128_si256(places[i]));
+        placed[i] = _mm256_shuffle_epi8(rgb[i], _mm256_broadcastsi128_si256(places[i]));
     for (int i = 0; i < 3; i++)
         blocks[i] =
             _mm256_blendv_epi8(_mm256_blendv_epi8(placed[i], placed[(i + 1) % 3], second), placed[(i + 2) % 3], third);
-    out += 3 * (ptrdiff_t)x;
     store(out, _mm256_permute2x128_si256(blocks[0], blocks[1], 0x20));
     store(out + 32, _mm256_blend_epi32(blocks[2], blocks[0], 0xf0));
     store(out + 64, _mm256_permute2x128_si256(blocks[1], blocks[2], 0x31));
 }
 
 AVX2 static void interleave(const uint8_t *const rgb[3], uint8_t *out, int width) {
-    const uint8_t *const channels[3] = {rgb[0], rgb[1], rgb[2]};
+    const uint8_t *red = rgb[0], *green = rgb[1], *blue = rgb[2];
     if (width < 32) {
         portable_kernels.interleave(rgb, out, width);
         return;
     }
-    for (int x = 0; x < width - 32; x += 32)
-        interleave_32(channels, out, x);
-    interleave_32(channels, out, width - 32);
+    for (ptrdiff_t next = 0; next < width; next += 32) {
+        ptrdiff_t x = next + 32 > width ? width - 32 : next;
+        store_interleaved((Vector[]){load(red + x), load(green + x), load(blue + x)}, out + 3 * x);
+    }
+}
+
+INLINE Vector centred_chroma(const uint8_t *from) {
+    Vector samples = _mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)from));
+    return _mm256_sub_epi16(_mm256_slli_epi16(samples, 3), all(128 << 3));
+}
+
+// Even and odd pixels are worked on apart, so that each lies beside its chroma without a shuffle.
+AVX2 static void bytes_to_rgb(const uint8_t *const yuv[3], const Matrix *matrix, uint8_t *const rgb[3], uint8_t *packed,
+                              int width) {
+    if (width < 32) {
+        portable_kernels.bytes_to_rgb(yuv, matrix, rgb, packed, width);
+        return;
+    }
+    const Matrix m = *matrix;
+    const uint8_t *y = yuv[0], *u = yuv[1], *v = yuv[2];
+    Vector black = all((int16_t)((m.luma_add & m.mask) >> m.shift_in));
+    Vector in_turn = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15));
+    for (ptrdiff_t next = 0; next < width; next += 32) {
+        ptrdiff_t x = next + 32 > width ? width - 32 : next;
+        Vector tint[3], colors[3], luma = load(y + x);
+        tints(centred_chroma(u + x / 2), centred_chroma(v + x / 2), &m, tint);
+        Vector even = _mm256_mulhi_epi16(_mm256_add_epi16(_mm256_maddubs_epi16(luma, all(8)), black), all(m.luma));
+        Vector odd = _mm256_mulhi_epi16(_mm256_add_epi16(_mm256_maddubs_epi16(luma, all(8 << 8)), black), all(m.luma));
+        for (int i = 0; i < 3; i++) {
+            Vector apart = _mm256_packus_epi16(_mm256_add_epi16(even, tint[i]), _mm256_add_epi16(odd, tint[i]));
+            colors[i] = _mm256_shuffle_epi8(apart, in_turn);
+        }
+        if (packed)
+            store_interleaved(colors, packed + 3 * x);
+        else
+            for (int i = 0; i < 3; i++)
+                store(rgb[i] + x, colors[i]);
+    }
 }
 
 const Kernels *avx2_kernels(void) {
-    static const Kernels kernels = {"AVX2", blend_rows, blend_columns, to_rgb, to_bytes, reverse, interleave};
+    static const Kernels kernels = {
+        "AVX2", blend_rows, blend_columns, to_rgb, bytes_to_rgb, to_bytes, reverse, interleave,
+    };
     return __builtin_cpu_supports("avx2") ? &kernels : NULL;
 }
 

@@ -9,6 +9,8 @@ static inline int16_t add_weighted(int16_t sum, int16_t sample, int16_t weight) 
     return (int16_t)(total > INT16_MAX ? INT16_MAX : total);
 }
 
+static inline int16_t widen(uint8_t value) { return (int16_t)(value << SAMPLE_SHIFT); }
+
 static inline int16_t times(int16_t sample, int16_t gain) { return (int16_t)((sample * gain) >> 16); }
 
 static inline uint8_t to_byte(int value) { return (uint8_t)(value < 0 ? 0 : value > 255 ? 255 : value); }
@@ -26,7 +28,7 @@ static void blend_rows(const uint8_t *restrict source, ptrdiff_t stride, int ten
             }
         } else {
             for (int x = 0; x < width; x++)
-                out[x] = add_weighted(out[x], (int16_t)(row[x] << SAMPLE_SHIFT), weight);
+                out[x] = add_weighted(out[x], widen(row[x]), weight);
         }
     }
 }
@@ -98,4 +100,18 @@ static void interleave(const uint8_t *const rgb[3], uint8_t *restrict out, int w
     }
 }
 
-const Kernels portable_kernels = {"portable C", blend_rows, blend_columns, to_rgb, to_bytes, reverse, interleave};
+static void bytes_to_rgb(const uint8_t *const yuv[3], const Matrix *matrix, uint8_t *const rgb[3], uint8_t *packed,
+                         int width) {
+    const Matrix m = *matrix;
+    const uint8_t *restrict y = yuv[0], *restrict u = yuv[1], *restrict v = yuv[2];
+    uint8_t *restrict red = rgb[0], *restrict green = rgb[1], *restrict blue = rgb[2];
+    for (int pair = 0; pair < width / 2; pair++)
+        for (int x = 2 * pair; x < 2 * pair + 2; x++)
+            color_pixel(widen(y[x]), widen(u[pair]), widen(v[pair]), &m, red + x, green + x, blue + x);
+    if (packed)
+        interleave((const uint8_t *const *)rgb, packed, width);
+}
+
+const Kernels portable_kernels = {
+    "portable C", blend_rows, blend_columns, to_rgb, bytes_to_rgb, to_bytes, reverse, interleave,
+};

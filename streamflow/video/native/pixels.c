@@ -93,17 +93,6 @@ static int make_taps(Taps *taps, const Axis *axis, int bilinear, int size, int s
     return 0;
 }
 
-// Without a resize, two rows of the result share each row of chroma.
-static int make_doubling_taps(Taps *taps, int first_row, int size) {
-    if (allocate_taps(taps, size, 1))
-        return -1;
-    for (int y = 0; y < size; y++) {
-        taps->first[y] = (first_row + y) / 2;
-        taps->weights[y] = -WEIGHT_ONE;
-    }
-    return 0;
-}
-
 static int plan_columns(PlaneScaler *plane, const Axis *axis, int bilinear, int size, int step) {
     plane->keeps_width = axis->length == axis->scaled;
     if (plane->keeps_width) {
@@ -134,8 +123,7 @@ static int plan_chroma(Scaler *scaler, const Geometry *g, int height, int width)
     const Axis rows = halved(&g->rows, g->rows.scaled, g->rows.shown);
     int half = scaler->half_chroma, shown = (g->columns.shown - scaler->skipped) >> half;
     const Axis columns = halved(&g->columns, (g->columns.scaled + half) >> half, shown);
-    Taps *taps = &scaler->chroma.rows;
-    if (is_resized(g) ? make_taps(taps, &rows, g->bilinear, height, 1) : make_doubling_taps(taps, rows.shown, height))
+    if (make_taps(&scaler->chroma.rows, &rows, g->bilinear, height, 1))
         return -1;
     return plan_columns(&scaler->chroma, &columns, g->bilinear, (width + half) >> half, 1);
 }
@@ -172,7 +160,8 @@ static Scaler *make_scaler(const Geometry *g, const Image *out, int step, int ha
     columns.shown -= scaler->skipped;
     if (make_taps(&scaler->luma.rows, &g->rows, g->bilinear, out->height, 1) ||
         plan_columns(&scaler->luma, &columns, g->bilinear, width, step) ||
-        (has_chroma && plan_chroma(scaler, g, out->height, width)) || allocate_strips(scaler, width * step)) {
+        (has_chroma && is_resized(g) && plan_chroma(scaler, g, out->height, width)) ||
+        allocate_strips(scaler, width * step)) {
         free_scaler(scaler);
         return NULL;
     }
@@ -293,6 +282,22 @@ int can_convert(const char *format, const Geometry *g, int channels) {
     return is_resized(g) || channels == 1 || !((g->rows.full | g->columns.full) & 1);
 }
 
+// Unresized colour needs no strips: each row is made from the planes as they are.
+static void color_rows(const Scaler *scaler, const Frame *frame, const Geometry *g, const Matrix *matrix,
+                       const Image *out) {
+    int left = g->columns.shown - scaler->skipped, width = (out->width + scaler->skipped + 1) & ~1;
+    int direct = width == out->width && out->strides[1] == 3 && out->strides[2] == 1;
+    for (int y = 0; y < out->height; y++) {
+        const uint8_t *yuv[3];
+        for (int plane = 0; plane < 3; plane++)
+            yuv[plane] =
+                frame->planes[plane] + ((g->rows.shown + y) >> !!plane) * frame->strides[plane] + (left >> !!plane);
+        kernels->bytes_to_rgb(yuv, matrix, scaler->bytes, direct ? out->data + y * out->strides[0] : NULL, width);
+        if (!direct)
+            write_row(scaler, out, y);
+    }
+}
+
 int convert_frame(Scaler **kept, const Frame *frame, const Geometry *geometry, const Image *out) {
     int ten_bits = has_ten_bits(frame->format), colored = out->channels == 3;
     if (!*kept || (*kept)->ten_bits != ten_bits) {
@@ -303,6 +308,10 @@ int convert_frame(Scaler **kept, const Frame *frame, const Geometry *geometry, c
     const Scaler *scaler = *kept;
     int full_range = frame->color_range == FULL_RANGE || frame->format[3] == 'j', width = out->width + scaler->skipped;
     const Matrix matrix = make_matrix(frame->colorspace, full_range, scaler->half_chroma);
+    if (colored && !is_resized(geometry)) {
+        color_rows(scaler, frame, geometry, &matrix, out);
+        return 0;
+    }
     int16_t black = full_range ? 0 : 16 << SAMPLE_SHIFT, gray_gain = full_range ? 16384 : 16384 * 255 / 219;
     for (int top = 0; top < out->height; top += STRIP_ROWS) {
         int count = min(STRIP_ROWS, out->height - top);

@@ -16,6 +16,7 @@ Geometry = tuple[Axis, Axis, bool]  # rows, columns, and whether it is bilinear
 
 _MOST_SHRINKING = 32  # past this, the rounding of so many 16-bit terms would add up to a level
 _LONGEST_SIDE = 2**20
+_SMALLEST_SIDE = 16  # FFmpeg 9 rounds the colours of narrower frames in another way
 
 
 def can_scale(before: Size, after: Size, interpolation: str) -> bool:
@@ -33,7 +34,7 @@ def geometry_of(viewport: Viewport, orientation: Orientation, color: str) -> Geo
     source, region, size, interpolation, window, *_ = viewport
     if not can_scale(region[2:], size, interpolation) or 0 in window[2:] or max(source) > _LONGEST_SIDE:
         return None
-    if not viewport.resizes and color != "gray" and not _colors_as_swscale():
+    if not viewport.resizes and color != "gray" and (min(source) < _SMALLEST_SIDE or not _colors_as_swscale()):
         return None
 
     def along(axis: int, flipped: bool) -> Axis:
