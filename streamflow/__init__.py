@@ -1,6 +1,7 @@
 """Asyncio streaming pipelines from video files and cameras to tensors."""
 
 from streamflow.engine.pipeline import Pipeline
+from streamflow.engine.plan import Plan as _Plan
 from streamflow.errors import OverloadedError, StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.items import Batch, Clip
 from streamflow.monitor.exporter import metrics_collector, serve_metrics
@@ -16,12 +17,15 @@ from streamflow.stages.cache import cache
 from streamflow.stages.dali.stage import dali
 from streamflow.stages.decode.stage import decode
 from streamflow.stages.device import to_device
+from streamflow.stages.fuse import fuse as _fuse
 from streamflow.stages.pixels.stage import crop, flip, resize
 from streamflow.stages.tensors import model, normalize, pathway
 from streamflow.stages.user.flat_map import flat_map
 from streamflow.stages.user.functions import filter, map, stateful
 from streamflow.stages.window import window
 from streamflow.video import Video
+
+_Plan.fuse = _fuse
 
 __all__ = [
     "Batch",

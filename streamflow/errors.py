@@ -52,6 +52,11 @@ class VideoWarning(UserWarning):
     """A video that reads, but with damage or a loss."""
 
 
+def refusal(stage: str, problem: str) -> UsageError:
+    """Return the error for a stage that can't work where it stands."""
+    return UsageError(f"stage {stage!r}: {problem}")
+
+
 def check_count(name: str, value: Any, *, least: int = 1) -> int:
     """Return `value` as an int, or refuse an argument that is not a whole number from `least` up."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:

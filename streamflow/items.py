@@ -9,9 +9,16 @@ import numpy as np
 
 IGNORED_LABEL = -100  # the `ignore_index` of torch's losses
 ORIGINAL = "original"  # extras under this key differ in size and are for drawing on, so they stay a list on the host
-SCALARS = frozenset({int, float, bool, type(None)})
 
 Array = Any  # a NumPy array or a torch tensor
+
+
+def _measure(item: "Clip | Batch", measure: Callable[[Any], tuple[int, int]]) -> tuple[int, int]:
+    """Return the real frames and the bytes of a clip or a batch, which the engine counts."""
+    # Reading a mask back from a GPU would wait for the device.
+    on_host = isinstance(item.valid, np.ndarray) or getattr(item.valid, "is_cpu", False)
+    frames = int(np.count_nonzero(np.asarray(item.valid)) if on_host else np.prod(np.shape(item.valid)))
+    return frames, measure(item.frames)[1] + (measure(item.extras)[1] if item.extras else 0)
 
 
 @dataclass(eq=False, repr=False)
@@ -43,6 +50,8 @@ class Clip:
     def to(self, device: Any, non_blocking: bool = False) -> Self:
         """Return the clip with its arrays as torch tensors on `device`."""
         return convert_arrays(self, _mover(device, non_blocking))  # type: ignore[no-any-return]
+
+    __measure__ = _measure
 
     def __repr__(self) -> str:
         return f"Clip({self.path!r}, frames={tuple(self.frames.shape)}, from_frame={int(self.indices[0])})"
@@ -88,6 +97,8 @@ class Batch:
     def __len__(self) -> int:
         return len(self.paths)
 
+    __measure__ = _measure
+
     def __repr__(self) -> str:
         return f"Batch({self.layout}={tuple(self.frames.shape)}, {self.frames.dtype}, extras={list(self.extras)})"
 
@@ -126,7 +137,7 @@ def split_rows(batched: Any, count: int) -> list[Any]:
 
 
 def _split_column(column: Any, count: int) -> list[Any]:
-    shared = type(column) in SCALARS or isinstance(column, str) or (is_array(column) and not column.ndim)
+    shared = isinstance(column, int | float | str | None) or (is_array(column) and not column.ndim)
     return [column] * count if shared else split_rows(column, count)
 
 
@@ -205,5 +216,13 @@ def _blank_clips(value: Clip | Batch) -> Clip | Batch:
     return blank
 
 
+def move(array: Array, device: Any, non_blocking: bool = False) -> Any:
+    """Return `array` as a torch tensor on `device`."""
+    tensor = as_tensor(array)
+    if str(device).startswith("mps") and str(tensor.dtype) == "torch.float64":  # which that device lacks
+        tensor = tensor.float()
+    return tensor.to(device, non_blocking=non_blocking)
+
+
 def _mover(device: Any, non_blocking: bool) -> Callable[[Array], Any]:
-    return lambda array: as_tensor(array).to(device, non_blocking=non_blocking)
+    return lambda array: move(array, device, non_blocking)

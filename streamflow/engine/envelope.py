@@ -1,18 +1,19 @@
 """The private wrapper in which an item travels from the source to the consumer."""
 
+import asyncio
 import enum
 import reprlib
 import time
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from streamflow.errors import redact
-from streamflow.items import SCALARS, Batch, Clip
 
-# Where to resume: a position in the source, or [the cursor of a flat_map's input, that stage, outputs to skip].
+# Where to resume: a position in the source, or after a stage that splits items, [its input's cursor, that stage,
+# outputs to skip].
 Cursor = int | list[Any]
+
+SCALARS = frozenset({int, float, bool, type(None)})  # these are never measured
 
 _SAMPLED_PARTS = 64
 
@@ -34,8 +35,8 @@ class Lane:
         self.name = name
 
 
-class Route(NamedTuple):
-    """A source's hint on how to schedule an item. Results never depend on it."""
+class Affinity(NamedTuple):
+    """A source's hint on which items should share a worker. Results never depend on it."""
 
     key: Hashable  # items with one key run one at a time, in order, and on one worker where that matters
     merge: bool = False  # waiting items with this key may go into one call
@@ -44,13 +45,20 @@ class Route(NamedTuple):
 
 
 class Envelope:
+    """An item, and all that the pipeline knows about it. A user's function sees the value alone."""
+
     # Class-level defaults keep the constructor cheap for the items that need none of these.
     frames = 0
-    seed: str | None = None
+    number: Cursor | None = None  # in the epoch of all ranks together, where that is not `start`
+    seed: str | None = None  # of its random draws, where the source has a better one than its number
     lane: Lane | None = None
-    route: Route | None = None
+    turn: int | None = None  # its place in its lane, where that is not its position
+    facts: dict[str, Any] | None = None  # by the names in `Spec.facts`
+    affinity: Affinity | None = None
     row: Any = None  # the place in a batch that was reserved for this item
     members: list["Envelope"] | None = None  # the items of a batch, without their values
+    rowless = False  # a hole that has no row in its batch
+    rejected = False  # a hole that still holds an item, which shows what real ones look like
     reply: Any = None  # whoever waits for this item in `serve`
     alone = False  # goes into a batch of its own
     stand_in = False  # only shows what padding must look like, in a run with no real item. It has no position
@@ -63,6 +71,19 @@ class Envelope:
         self.end: Cursor = position + 1  # resuming here makes the next one
         self.arrival = arrival  # on the `time.monotonic` clock
 
+    @property
+    def key(self) -> Cursor:
+        """What tells this item from all others of the epoch, on every rank."""
+        return self.start if self.number is None else self.number
+
+    @property
+    def position(self) -> int:
+        """The source's position for this item, or for the one that it was made of."""
+        cursor = self.start
+        while isinstance(cursor, list):
+            cursor = cursor[0]
+        return cursor
+
     def carry(self, value: Any) -> "Envelope":
         """Replace the value, and note its size."""
         self.value = value
@@ -74,14 +95,11 @@ class Envelope:
 
     def fail(self, error: BaseException, stage: str, doing: str | None = None) -> "Envelope":
         """Replace the value by the error that `stage` raised on it."""
-        if isinstance(error, StopIteration | StopAsyncIteration):
-            # Raised as itself, it would end the consumer's loop as if the data had run out.
+        if isinstance(error, StopIteration | StopAsyncIteration | GeneratorExit | asyncio.CancelledError):
+            # Raised as itself, it would end the consumer's loop as if the data had run out, or cancel its task.
             cause, error = error, RuntimeError(f"the stage raised {type(error).__name__}")
             error.__cause__ = cause
-        position = self.start
-        while isinstance(position, list):
-            position = position[0]
-        error.add_note(f"In stage {stage!r}, at item {position}: {doing or _describe(self.value)}")
+        error.add_note(f"In stage {stage!r}, at item {self.position}: {doing or _describe(self.value)}")
         self.kind, self.value, self.nbytes, self.frames = ERROR, error, 0, 0
         return self
 
@@ -93,14 +111,14 @@ def hole(position: int, value: Any = None) -> Envelope:
 
 
 def measure(value: Any, depth: int = 4) -> tuple[int, int]:
-    """Return the number of real frames in `value`, and about how many bytes it holds."""
+    """Return the number of real frames in `value`, and about how many bytes it holds.
+
+    A class can say so itself, with a method `__measure__(measure)`.
+    """
     if type(value) in SCALARS:
         return 0, 0
-    if isinstance(value, Clip | Batch):
-        # Reading a mask back from a GPU would wait for the device.
-        on_host = isinstance(value.valid, np.ndarray) or getattr(value.valid, "is_cpu", False)
-        frames = int(np.count_nonzero(np.asarray(value.valid)) if on_host else np.prod(np.shape(value.valid)))
-        return frames, measure(value.frames)[1] + (measure(value.extras)[1] if value.extras else 0)
+    if (own := getattr(type(value), "__measure__", None)) is not None:
+        return own(value, measure)  # type: ignore[no-any-return]
     if isinstance(value, bytes | bytearray | str):
         return 0, len(value)
     if isinstance(nbytes := getattr(value, "nbytes", None), int):

@@ -7,12 +7,13 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 from streamflow.engine import serving
+from streamflow.engine.context import Settings
 from streamflow.engine.explain import explain
-from streamflow.engine.plan import Settings, Stage
+from streamflow.engine.plan import Stage
 from streamflow.engine.progress import Progress
 from streamflow.engine.runtime import reading
 from streamflow.engine.session import Session
-from streamflow.engine.stats.counters import Ledger
+from streamflow.engine.stats.counters import PipelineCounters
 from streamflow.engine.stats.snapshot import Stats
 from streamflow.errors import UsageError, check_count
 
@@ -31,8 +32,8 @@ class Pipeline:
         if right.stages[0].is_source:
             raise UsageError(f"{right.stages[0].kind}() is a source, so it must come first")
         joined = Pipeline(*left.stages, *right.stages)
-        joined._session.settings = left.settings if left.settings != Settings() else right.settings
-        joined._session.given_name = joined._session.ledger.name = left.given_name or right.given_name
+        joined._session.settings = left.settings.over(right.settings)
+        joined._session.given_name = joined._session.counters.name = left.given_name or right.given_name
         return joined
 
     def __iter__(self) -> Iterator[Any]:
@@ -61,10 +62,15 @@ class Pipeline:
 
     def __len__(self) -> int:
         """The number of items in the running epoch, or else in the next, on this rank."""
-        plan = self._session.describe()
-        if plan.count is None:
-            raise TypeError(f"this pipeline has no length: {plan.uncounted}")
-        return plan.count()
+        spec = self._session.plan().spec
+        if spec.count is None:
+            raise TypeError(f"this pipeline has no length: {spec.uncounted}")
+        return spec.count()
+
+    def __copy__(self) -> "Pipeline":
+        twin = Pipeline()
+        twin._session = copy.copy(self._session)
+        return twin
 
     def __bool__(self) -> bool:
         return True
@@ -73,15 +79,19 @@ class Pipeline:
         """Set the name that stats and metrics show, and return the pipeline."""
         if not isinstance(name, str) or not name:
             raise UsageError(f"a pipeline's name must be some text, not {name!r}")
-        self._session.given_name = self._session.ledger.name = name
+        self._session.given_name = self._session.counters.name = name
         return self
 
-    def configure(self, *, prefetch: int | None = None, max_bytes: int | None = None, fuse: bool = True) -> Self:
-        """Set the items that each queue holds, the bytes that each queue and stage holds, and whether stages fuse."""
+    def configure(self, *, prefetch: int | None = None, max_bytes: int | None = None, fuse: bool | None = None) -> Self:
+        """Set the items that each queue holds, the bytes that each queue and stage holds, and whether stages fuse.
+
+        What is left out stays as it was.
+        """
         for name, value in {"prefetch": prefetch, "max_bytes": max_bytes}.items():
             if value is not None:
                 check_count(name, value)
-        self._session.settings = Settings(prefetch, max_bytes, fuse)
+        given = Settings(prefetch, max_bytes, None if fuse is None else bool(fuse))
+        self._session.settings = given.over(self._session.settings)
         return self
 
     def set_epoch(self, epoch: int) -> None:
@@ -103,23 +113,23 @@ class Pipeline:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last item received, as small, plain data."""
-        return copy.deepcopy(self._session.progress.save(self._session.describe()))
+        return copy.deepcopy(self._session.progress.save(self._session.plan()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from `state`."""
-        self._session.progress = Progress.restore(state, self._session.describe())
+        self._session.progress = Progress.restore(state, self._session.plan())
 
     def stats(self) -> Stats:
         """Return the counters of all epochs so far. Print them for a table that ends with the bottleneck."""
-        return self._session.ledger.read()
+        return self._session.counters.read()
 
     def explain(self) -> str:
         """Return the plan as text: what is fused, where it runs, and the queues between."""
         feed = None if self._session.stages[0].is_source else serving.RequestSource()
-        return explain(self._session.describe(feed))
+        return explain(self._session.plan(feed), self._session.settings)
 
     def __repr__(self) -> str:
-        return f"<Pipeline {' | '.join(stage.name or stage.kind for stage in self._session.stages)}>"
+        return f"<Pipeline {' | '.join(stage.title for stage in self._session.stages)}>"
 
     if not TYPE_CHECKING:  # or type checkers would accept any misspelt method
 
@@ -129,5 +139,5 @@ class Pipeline:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
-def ledger_of(pipeline: Pipeline) -> Ledger:
-    return pipeline._session.ledger
+def counters_of(pipeline: Pipeline) -> PipelineCounters:
+    return pipeline._session.counters

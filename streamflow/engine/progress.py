@@ -10,6 +10,7 @@ from streamflow.errors import UsageError
 
 STATE_VERSION = 1
 
+_NUMBERING = "numbering"
 _DAMAGED = "this is not a state from Pipeline.state_dict(), or it is damaged"
 
 
@@ -20,6 +21,7 @@ class Progress:
         self.begun = False  # an iteration has claimed this epoch, so the next one takes the next
         self.epoch_was_set = False
         self.saved_ranks: int | None = None
+        self.by_rank_in: int | None = None  # the epoch of a restored state that numbered each rank's items from 0
 
     @property
     def next_epoch(self) -> int:
@@ -31,29 +33,32 @@ class Progress:
         return not self.begun and self.cursor != 0 and not self.epoch_was_set
 
     def begin(self, plan: Plan) -> None:
-        if not self.begun and self.cursor != 0 and self.saved_ranks not in (None, plan.ranks):
-            raise _other_ranks(self.saved_ranks, plan.ranks, self.epoch)
+        if not self.begun and self.cursor != 0 and self.saved_ranks not in (None, plan.spec.ranks):
+            raise _other_ranks(self.saved_ranks, plan.spec.ranks, self.epoch)
         if self.begun:
             self.cursor = 0
-        self.epoch, self.begun, self.epoch_was_set, self.saved_ranks = plan.epoch, True, False, None
+        self.epoch, self.begun, self.epoch_was_set, self.saved_ranks = plan.spec.epoch, True, False, None
 
     def finish(self) -> None:
         self.epoch, self.cursor, self.begun = self.epoch + 1, 0, False
 
     def at_epoch(self, epoch: int) -> "Progress":
         moved = Progress()
-        moved.epoch, moved.epoch_was_set = epoch, True
+        moved.epoch, moved.epoch_was_set, moved.by_rank_in = epoch, True, self.by_rank_in
         if not self.begun and epoch == self.epoch:
             moved.cursor, moved.saved_ranks = self.cursor, self.saved_ranks
         return moved
 
     def save(self, plan: Plan) -> dict[str, Any]:
         _check_resumable(plan)
+        ranks = self.saved_ranks or plan.spec.ranks
+        numbering = {_NUMBERING: "global"} if ranks > 1 and self.by_rank_in != self.epoch else {}
         return {
             "version": STATE_VERSION,
             "epoch": self.epoch,
             "position": self.cursor,
-            "ranks": self.saved_ranks or plan.ranks,
+            "ranks": ranks,
+            **numbering,
             "stages": _identity(plan),
         }
 
@@ -66,24 +71,29 @@ class Progress:
         if version != STATE_VERSION or not _is_whole(state):
             raise UsageError(_DAMAGED)
         _compare(state["stages"], _identity(plan))
-        if isinstance(state["position"], list) and not plan.notes.get("flat maps"):
+        if not set(_splits(state["position"])) <= set(plan.spec.splits):
             raise UsageError(_DAMAGED)
         # One rank may only mean that torch.distributed is not set up yet, so `begin` checks again.
-        if plan.ranks > 1 and state["position"] != 0 and state["ranks"] != plan.ranks:
-            raise _other_ranks(state["ranks"], plan.ranks, state["epoch"])
+        if plan.spec.ranks > 1 and state["position"] != 0 and state["ranks"] != plan.spec.ranks:
+            raise _other_ranks(state["ranks"], plan.spec.ranks, state["epoch"])
         progress = cls()
         progress.epoch, progress.cursor, progress.saved_ranks = state["epoch"], state["position"], state["ranks"]
+        progress.by_rank_in = state["epoch"] if state["ranks"] > 1 and _NUMBERING not in state else None
         return progress
 
 
 def _identity(plan: Plan) -> dict[str, Any]:
     """Return the stages' settings as they would come back from JSON, so that they compare equal after that trip."""
-    return json.loads(json.dumps(plan.identity, default=lambda setting: setting()))  # type: ignore[no-any-return]
+    return json.loads(json.dumps(plan.identity(), default=lambda setting: setting()))  # type: ignore[no-any-return]
+
+
+def _splits(cursor: Cursor) -> list[int]:
+    return [*_splits(cursor[0]), cursor[1]] if isinstance(cursor, list) else []
 
 
 def _check_resumable(plan: Plan) -> None:
-    if plan.unresumable:
-        raise UsageError(f"this pipeline has no position to save or restore: {plan.unresumable}")
+    if plan.spec.unresumable:
+        raise UsageError(f"this pipeline has no position to save or restore: {plan.spec.unresumable}")
 
 
 def _is_whole(state: Mapping[str, Any]) -> bool:

@@ -10,15 +10,16 @@ from typing import Any
 
 import anyio.abc
 
+from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import ERROR, HOLE, Envelope
-from streamflow.engine.plan import Plan, Stage
+from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.reading import running
 from streamflow.engine.runtime.run import Run
-from streamflow.engine.runtime.signals import Signal
-from streamflow.engine.runtime.steps import Head
+from streamflow.engine.runtime.signals import Signal, require_asyncio
+from streamflow.engine.runtime.steps import Head, Step
 from streamflow.engine.session import Session
+from streamflow.engine.spec import Spec
 from streamflow.errors import OverloadedError, StreamflowError, UsageError
-from streamflow.items import split_rows
 
 
 @dataclass(eq=False)
@@ -33,8 +34,12 @@ class RequestSource(Stage):
     kind = "requests"
     is_source = True
 
-    def compile(self, plan: Plan) -> None:
-        plan.add(_Inbox(plan.counters))
+    def describe(self, spec: Spec) -> Spec:
+        return spec
+
+    def build(self, context: StageContext) -> list[Step]:
+        context.counters.role = "arrivals"
+        return [_Inbox(context.counters)]
 
 
 class _Inbox(Head):
@@ -56,7 +61,7 @@ class _Inbox(Head):
         return False
 
 
-class _Server:
+class _RequestServer:
     def __init__(self, run: Run, max_pending: int) -> None:
         inbox = run.segments[0].head
         assert isinstance(inbox, _Inbox)
@@ -114,8 +119,8 @@ class _Server:
         requests = [member.reply for member in envelope.members or [envelope]]
         try:
             value = None if envelope.kind is HOLE else self._run.deliver(envelope)
-            batched = envelope.members is not None and envelope.kind is not HOLE
-            results = split_rows(value, len(requests)) if batched else [value] * len(requests)
+            batch = self._run.plan.spec.batch if envelope.kind is not HOLE else None
+            results = batch.split(value, len(requests)) if batch else [value] * len(requests)
         except BaseException as error:
             if len(requests) == 1 or envelope.kind is not ERROR:
                 failure = error if isinstance(error, Exception) else StreamflowError(f"a stage raised {error!r}")
@@ -143,10 +148,11 @@ class _Server:
 
 @contextlib.asynccontextmanager
 async def serve(session: Session, max_pending: int) -> AsyncIterator[Callable[[Any], Awaitable[Any]]]:
+    require_asyncio("serve()")
     if session.run is not None:
         raise UsageError("these stages are being served already: share the one `infer`, or build them again")
     run = session.begin(RequestSource())
-    server = _Server(run, max_pending)
+    server = _RequestServer(run, max_pending)
     async with running(session, run) as readable:
         answering = asyncio.get_running_loop().create_task(server.answer(readable), name="streamflow")
         try:

@@ -1,13 +1,16 @@
 """What one pipeline object remembers between its runs."""
 
+import copy
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
-from streamflow.engine.plan import Plan, Settings, Stage
+from streamflow.engine.context import RunContext, Settings
+from streamflow.engine.plan import Plan, Stage
 from streamflow.engine.progress import Progress
 from streamflow.engine.resources import Resources
 from streamflow.engine.runtime.run import Run
-from streamflow.engine.stats.counters import Ledger
+from streamflow.engine.stats.counters import PipelineCounters
 from streamflow.engine.workers.process import guard
 from streamflow.errors import StreamflowError, UsageError
 
@@ -16,29 +19,39 @@ class Session:
     def __init__(self, stages: Sequence[Stage], settings: Settings) -> None:
         self.stages = tuple(stages)
         self.settings = settings
-        self.ledger = Ledger()
+        self.counters = PipelineCounters()
         self.given_name: str | None = None
         self.progress = Progress()
         self.run: Run | None = None
         self._resources = Resources()
         weakref.finalize(self, self._resources.close)
 
-    def describe(self, feed: Stage | None = None) -> Plan:
-        """Compile the current epoch without touching the pipeline's counters or workers."""
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the stages, settings, name and position. Its workers and counters are its own."""
+        return {name: copy.copy(getattr(self, name)) for name in ("stages", "settings", "given_name", "progress")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Session.__init__(self, state["stages"], state["settings"])
+        self.given_name = self.counters.name = state["given_name"]
+        self.progress = state["progress"]
+
+    def plan(self, feed: Stage | None = None) -> Plan:
+        """Return the plan of the running epoch, or else of the next."""
         epoch = self.progress.epoch if self.run else self.progress.next_epoch
-        plan = Plan(self.settings, Ledger(), Resources(), epoch=epoch, cursor=0, serving=feed is not None)
-        return plan.compile(self._line(feed))
+        return Plan(self._line(feed), self.settings, epoch=epoch, serving=feed is not None)
 
     def begin(self, feed: Stage | None = None) -> Run:
-        """Compile the next epoch, or with `feed` a run that serves requests."""
+        """Build the next epoch, or with `feed` a run that serves requests."""
         guard.check()
         progress = Progress() if feed else self.progress
+        plan = Plan(self._line(feed), self.settings, epoch=progress.next_epoch, serving=feed is not None)
         cursor = 0 if progress.begun else progress.cursor
-        plan = Plan(
-            self.settings, self.ledger, self._resources, epoch=progress.next_epoch, cursor=cursor, serving=bool(feed)
-        )
-        progress.begin(plan.compile(self._line(feed)))
-        run = self.run = Run(plan)
+        context = RunContext(self.settings, self.counters, self._resources, cursor)
+        context.numbers_by_rank = progress.by_rank_in == plan.spec.epoch
+        run = Run(plan, context)
+        progress.begin(plan)
+        self.run = run
+        run.begin()
         # At interpreter exit the newest finalizer runs first, so a run ends before its processes do.
         self._finalizer = weakref.finalize(self, run.close)
         return run

@@ -9,9 +9,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from streamflow.engine.stats import diagnosis
-from streamflow.engine.stats.snapshot import LATENCY_BOUNDS_S, Latency
+from streamflow.engine.stats.figures import LATENCY_BOUNDS_S, Latency
 from streamflow.errors import redact
-from streamflow.monitor.recent import Reading, Watcher, as_label
+from streamflow.monitor.recent import RecentStats, Watcher, as_label
 
 # Name after `streamflow_`, the field of the reading, and the help text. Counters are the names that end in `_total`.
 _PIPELINE = (
@@ -71,7 +71,7 @@ def family(name: str, text: str, labels: Sequence[str]) -> CounterMetricFamily |
     return kind(f"streamflow_{name}", text, labels=labels)
 
 
-def _families(readings: list[Reading]) -> Iterator[Metric]:
+def _families(readings: list[RecentStats]) -> Iterator[Metric]:
     pipelines = [([label], total) for label, total, _ in readings]
     stages, sources = [], []
     for label, total, _ in readings:
@@ -119,7 +119,7 @@ def _histogram(what: str, text: str, names: list[str], rows: list[tuple[list[str
     return metric
 
 
-def _verdicts(readings: list[Reading]) -> Iterator[Metric]:
+def _verdicts(readings: list[RecentStats]) -> Iterator[Metric]:
     text = 'Of the stages and "consumer", 1 for the one that limited the pipeline in its last seconds of running.'
     bottleneck = family("bottleneck", text, ["pipeline", "stage"])
     cause = family("bottleneck_cause", "1 for the reason why that stage is slow.", ["pipeline", "cause", "next_step"])

@@ -26,7 +26,7 @@ _PADDING = (220, 60, 60)
 
 
 @dataclass(frozen=True)
-class _Row:
+class _PreviewRow:
     frames: Pixels  # [T, H, W, 3], RGB, at the size shown
     valid: NDArray[np.bool_]
     times: NDArray[np.float64] | None
@@ -49,7 +49,7 @@ class _Row:
 class Preview:
     """A grid with a row for each clip. A notebook shows it, and `image` holds it as RGB `[H, W, 3]`."""
 
-    def __init__(self, rows: Sequence[_Row], max_frames: int) -> None:
+    def __init__(self, rows: Sequence[_PreviewRow], max_frames: int) -> None:
         self._rows = rows
         self._steps, self._height, self._width, _ = rows[0].frames.shape
         steps = np.linspace(0, self._steps - 1, min(max_frames, self._steps)).round().astype(int)
@@ -82,7 +82,7 @@ class Preview:
     def __repr__(self) -> str:
         return f"<Preview of {len(self._rows)} clips of {self._steps} frames>"
 
-    def _draw(self, area: Pixels, row: _Row, step: int) -> None:
+    def _draw(self, area: Pixels, row: _PreviewRow, step: int) -> None:
         area[: self._height, : self._width] = row.tile(step)
         _write(area[self._height :, : self._width], row.time(step))
 
@@ -139,7 +139,7 @@ def preview(
         shown = resize_frames(clip, size) if scale < 1 else clip
         caption = _caption(paths[number] if paths else "", None if labels is None else labels[number], classes)
         rgb = np.ascontiguousarray(np.broadcast_to(shown, (*shown.shape[:3], 3)))
-        rows.append(_Row(rgb, valid[number], None if times is None else times[number], caption))
+        rows.append(_PreviewRow(rgb, valid[number], None if times is None else times[number], caption))
     grid = Preview(rows, max_frames)
     if path is not None:
         grid.save(path)

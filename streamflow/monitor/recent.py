@@ -8,8 +8,8 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from streamflow.engine.pipeline import Pipeline, ledger_of
-from streamflow.engine.stats.counters import Ledger, published_ledgers
+from streamflow.engine.pipeline import Pipeline, counters_of
+from streamflow.engine.stats.counters import PipelineCounters, published_counters
 from streamflow.engine.stats.snapshot import Stats
 from streamflow.errors import UsageError, redact
 
@@ -18,7 +18,7 @@ _FEWEST_ITEMS = 3  # with fewer, a window shows one phase of a slow step, and no
 _MOST_KEPT, _SPACING_S = 64, 1.0
 
 
-class Reading(NamedTuple):
+class RecentStats(NamedTuple):
     label: str
     total: Stats
     recent: Stats
@@ -67,31 +67,31 @@ class Watcher:
             if not isinstance(pipeline, Pipeline):
                 hint = " Give a port as port=." if isinstance(pipeline, int) else ""
                 raise UsageError(f"only pipelines have metrics, not a {type(pipeline).__name__}.{hint}")
-        self._ledgers = list(dict.fromkeys(map(ledger_of, pipelines)))
-        self._watched: weakref.WeakKeyDictionary[Ledger, _Watched] = weakref.WeakKeyDictionary()
+        self._chosen = list(dict.fromkeys(map(counters_of, pipelines)))
+        self._watched: weakref.WeakKeyDictionary[PipelineCounters, _Watched] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
-    def read(self) -> list[Reading]:
+    def read(self) -> list[RecentStats]:
         with self._lock:
-            for ledger in self._ledgers:
-                if ledger.name is None:
-                    ledger.publish()
-            totals = {ledger: ledger.read() for ledger in self._ledgers or published_ledgers()}
-            for ledger in totals:
-                self._label(ledger, totals)
+            for counters in self._chosen:
+                if counters.name is None:
+                    counters.publish()
+            totals = {counters: counters.read() for counters in self._chosen or published_counters()}
+            for counters in totals:
+                self._label(counters, totals)
             return [
-                Reading(watched.label, total, watched.recent(total))
-                for ledger, total in totals.items()
-                if (watched := self._watched[ledger]).label is not None
+                RecentStats(watched.label, total, watched.recent(total))
+                for counters, total in totals.items()
+                if (watched := self._watched[counters]).label is not None
             ]
 
-    def _label(self, ledger: Ledger, totals: dict[Ledger, Stats]) -> None:
-        stats, known = totals[ledger], self._watched.get(ledger)
+    def _label(self, counters: PipelineCounters, totals: dict[PipelineCounters, Stats]) -> None:
+        stats, known = totals[counters], self._watched.get(counters)
         if known and known.name == stats.name and (known.label is not None or not stats.running):
             return
-        others = {each.label: other for other, each in self._watched.items() if each.label and other is not ledger}
+        others = {each.label: other for other, each in self._watched.items() if each.label and other is not counters}
         # A loader that is built anew for each epoch takes over the series of the one before, which awaits collection.
         holder = others.get(as_label(stats.name))
-        if holder and not known and not self._ledgers and not totals[holder].running:
+        if holder and not known and not self._chosen and not totals[holder].running:
             self._watched[others.pop(as_label(stats.name))].label = None
-        self._watched[ledger] = _Watched(stats.name, as_label(stats.name, others))
+        self._watched[counters] = _Watched(stats.name, as_label(stats.name, others))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from streamflow.engine.envelope import Cursor
-from streamflow.engine.pipeline import Pipeline, ledger_of
+from streamflow.engine.pipeline import Pipeline, counters_of
 from streamflow.errors import StreamflowError, UsageError, check_count, redact
 
 FORMAT_VERSION = 1
@@ -26,20 +26,20 @@ def trace(pipeline: Pipeline, path: str | os.PathLike[str], *, max_events: int =
     """
     if not isinstance(pipeline, Pipeline):
         raise UsageError(f"trace() takes a pipeline first, not a {type(pipeline).__name__}")
-    ledger, most = ledger_of(pipeline), check_count("max_events", max_events)
-    if ledger.tracer is not None:
+    counters, most = counters_of(pipeline), check_count("max_events", max_events)
+    if counters.tracer is not None:
         raise UsageError("this pipeline is being traced already")
     name = os.fspath(path)
     try:
         file = open(name, "w", buffering=_BUFFER_BYTES, encoding="ascii")  # noqa: SIM115  # the writer closes it
     except OSError as error:
         raise StreamflowError(f"{name}: the trace can't be written there: {error.strerror}") from error
-    writer = ledger.tracer = _Writer(file, most)
+    writer = counters.tracer = _Writer(file, most)
     try:
         yield
     finally:
-        ledger.tracer = None
-        writer.close(ledger.name or "pipeline")
+        counters.tracer = None
+        writer.close(counters.name or "pipeline")
     if writer.failure:
         raise StreamflowError(f"{name}: the trace is cut short: {writer.failure.strerror}") from writer.failure
     if writer.events > most:

@@ -8,18 +8,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
-from streamflow.engine.envelope import Envelope, Route
+from streamflow.engine.context import StageContext
+from streamflow.engine.envelope import Affinity, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.feeds import MemoryFeed, ThreadFeed
-from streamflow.engine.runtime.steps import Apply
+from streamflow.engine.plan import Stage
+from streamflow.engine.runtime.feeds import Feed, MemoryFeed, ThreadFeed
+from streamflow.engine.runtime.steps import Apply, Step
+from streamflow.engine.spec import Scheduling, Spec
 from streamflow.errors import UsageError, check_choice, check_count
 from streamflow.sources.dataset.catalog import find_videos
 from streamflow.sources.dataset.labels import Classes
-from streamflow.sources.dataset.sampled import FEW_CLIPS, Footage, FootageSource, make_sampler
-from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation
+from streamflow.sources.dataset.sampled import DatasetSource, SampledVideos, advise_on_indexing, make_sampler
+from streamflow.sources.sharding import Shard, ShardOption, check_shard, describe_epoch, permutation
 from streamflow.video.io.inputs import is_video
-from streamflow.video.request import ClipRequest, Stretch
+from streamflow.video.request import VIEW, ClipPlace, ClipRequest
 from streamflow.video.sampling import Mode, Sampler, WhenShort
 
 _MOST_PLANNED_TOGETHER = 128  # clips
@@ -66,29 +68,32 @@ def clips(
     if videos is None:
         if sampling == "sequential" or count != 1:
             raise UsageError('with no videos, clips() takes one clip of each: choose a sampling such as "uniform"')
-        return Pipeline(ClipOfEach(sampler, seed, name))
+        return Pipeline(ClipOfEach(sampler, seed, name=name))
     step = sampler.frames * sampler.stride if step is None else check_count("step", step)
     options = step, tail == "pad", bool(shuffle), check_count("group_size", group_size), seed, check_shard(shard)
-    return Pipeline(Clips(Footage(find_videos(videos, classes=classes), sampler), *options, name))
+    return Pipeline(Clips(SampledVideos(find_videos(videos, classes=classes), sampler), *options, name=name))
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class ClipOfEach(Stage):
     kind = "clips"
 
     sampler: Sampler
     seed: int
-    name: str | None
 
-    def compile(self, plan: Plan) -> None:
-        plan.add(Apply(plan.counters, lambda item: ClipRequest(item, self.sampler) if is_video(item) else item))
-        plan.identify(**asdict(self.sampler), seed=self.seed)
-        plan.seed = f"{self.seed}/{plan.seed}"
-        plan.item, plan.shape = "request", None
+    def describe(self, spec: Spec) -> Spec:
+        gaps = "these clips don't follow each other, since clips() takes one of each video"
+        return spec.but(item=ClipRequest, shape=None, seed=f"{self.seed}/{spec.seed}", gaps=gaps)
+
+    def identity(self, output: Spec) -> dict[str, Any]:
+        return {**asdict(self.sampler), "seed": self.seed}
+
+    def build(self, context: StageContext) -> list[Step]:
+        return [Apply(context.counters, lambda item: ClipRequest(item, self.sampler) if is_video(item) else item)]
 
 
-@dataclass(eq=False)
-class Clips(FootageSource):
+@dataclass(frozen=True, eq=False)
+class Clips(DatasetSource):
     kind = "clips"
 
     step: int
@@ -97,76 +102,94 @@ class Clips(FootageSource):
     group_size: int
     seed: int
     shard: ShardOption
-    name: str | None
+    views: int = 1  # how many times it gives each clip
 
-    def compile(self, plan: Plan) -> None:
-        shard = begin_epoch(plan, self.shard, self.seed)
-        views = plan.notes["views"] = max((stage.views for stage in plan.upcoming), default=1)
-        epoch = _Epoch(self, shard, plan.seed, views)
-        # What is left for this rank may be nothing but padding and broken files.
-        if (plan.start or shard.world > 1) and (epoch.in_order or shard.size(epoch.total()) - plan.start <= FEW_CLIPS):
-            view, own = 0 if views > 1 else None, epoch.envelopes(plan.start)
-            plan.add(ThreadFeed(plan, lambda: self.footage.with_stand_in(plan, own, view), "indexing a file"))
-        elif epoch.in_order:
-            plan.add(ThreadFeed(plan, lambda: epoch.envelopes(plan.start), "indexing a file"))
-        else:
-            envelopes = filter(None, epoch.envelopes(plan.start))
-            plan.add(MemoryFeed(plan, lambda most: list(itertools.islice(envelopes, most))))
-        grouping = self.group_size if self.shuffle else None
-        self.footage.declare(
-            plan, step=self.step, keep_tail=self.keep_tail, shuffle=self.shuffle, group_size=grouping, seed=self.seed
+    def describe(self, spec: Spec) -> Spec:
+        spec = self.dataset.describe(describe_epoch(spec, self.shard, self.seed))
+        epoch = _Epoch(self, spec)
+        return spec.but(
+            count=lambda: Shard.of(spec).size(epoch.total()),
+            repeatable=True,
+            facts=frozenset([VIEW] * (self.views > 1)),
+            gaps=epoch.gaps(),
+            scheduling=epoch.scheduling(),
         )
-        plan.count = lambda: shard.size(epoch.total())
-        epoch.declare_routes(plan)
+
+    def identity(self, output: Spec) -> dict[str, Any]:
+        own = {key: getattr(self, key) for key in ("step", "keep_tail", "shuffle", "seed")}
+        return self.dataset.identity() | own | {"group_size": self.group_size if self.shuffle else None}
+
+    def build(self, context: StageContext) -> list[Step]:
+        epoch = _Epoch(self, context.output)
+        envelopes = epoch.envelopes(context.run.start)
+        feed: Feed
+        if epoch.in_order:
+            feed = ThreadFeed(context, lambda: envelopes, "indexing a file")
+        else:
+            feed = MemoryFeed(context, lambda most: list(itertools.islice(filter(None, envelopes), most)))
+        feed.specimens = self.dataset.specimens(view=0 if self.views > 1 else None)
+        context.counters.advice = advise_on_indexing
+        return [feed]
 
 
 class _Epoch:
-    def __init__(self, source: Clips, shard: Shard, seed: str, views: int) -> None:
+    def __init__(self, source: Clips, spec: Spec) -> None:
         self._source = source
-        self._footage = source.footage
-        self._sampler = source.footage.sampler
-        self._shard = shard
-        self._seed = seed
-        self._views = views
+        self._dataset = source.dataset
+        self._sampler = source.dataset.sampler
+        self._spec = spec
+        self._shard = Shard.of(spec)
+        self._seed = spec.seed
+        self._views = source.views
         self.in_order = self._sampler.mode == "sequential"
         self._in_runs = self.in_order and not source.shuffle
         self._group_size = 1 if self._in_runs else source.group_size
-        self._overlapping = views > 1 or source.step < self._sampler.reach
+        self._overlapping = source.views > 1 or source.step < self._sampler.reach
 
     def total(self) -> int:
         if self.in_order:
-            return sum(map(self._count, self._footage.lengths()))
-        return len(self._footage) * self._count(0)
+            return sum(map(self._count, self._dataset.lengths(self._spec)))
+        return len(self._dataset) * self._count(0)
 
-    def declare_routes(self, plan: Plan) -> None:
+    def gaps(self) -> str | None:
+        if self._views > 1:
+            return 'with crop(mode="three") each clip comes three times. Use clips(frames=, step=), which slides'
+        if not self._in_runs or self._source.step != self._sampler.frames * self._sampler.stride:
+            return "these clips don't follow each other. Use clips(frames=, step=), which slides by itself"
+        return None
+
+    def scheduling(self) -> Scheduling:
+        files = len(self._dataset)
         together = _MOST_PLANNED_TOGETHER if self.in_order else self._group_size * self._count(0)
         if self._in_runs:
             frames_per_step = self._source.step * (1 if self._sampler.fps is None else 30 / self._sampler.fps)
-            plan.items_per_worker = min(together, math.ceil(_RUN_FRAMES[1] / frames_per_step) * self._views)
-            plan.reads_in_runs = True
-        elif together > 1:
-            plan.lookahead = 2 * min(together, _MOST_PLANNED_TOGETHER)
-            plan.items_per_worker = 2 * min(self._count(0), _MOST_PLANNED_TOGETHER)
-        plan.parallel_inputs = len(self._footage)
+            each = min(together, math.ceil(_RUN_FRAMES[1] / frames_per_step) * self._views)
+            return Scheduling(items_per_worker=each, in_runs=True, parallel_inputs=files)
+        if together == 1:
+            return Scheduling(parallel_inputs=files)
+        lookahead, each = (2 * min(clips, _MOST_PLANNED_TOGETHER) for clips in (together, self._count(0)))
+        return Scheduling(lookahead, each, parallel_inputs=files)
 
     def envelopes(self, start: int) -> Iterator[Envelope | None]:
         if self._shard.world > 1:
-            yield from self._footage.measure_all() if self.in_order else ()
+            yield from self._dataset.agree_on_lengths(self._spec.epoch) if self.in_order else ()
             total = self.total()
             part, size = self._shard.part(total), self._shard.size(total)
         else:
             part, size = range(2**62), 0
-        position = start
+        position, lane, video_id = start, None, None
         for bunch in self._bunches(part.start + start, part.stop):
             if not bunch:
                 yield None
-            for request, route in zip(bunch, self._routes(bunch), strict=True):
+            for request, affinity in zip(bunch, self._affinities(bunch), strict=True):
                 envelope = Envelope(request, position, time.monotonic())
-                envelope.seed, envelope.route = f"{self._seed}/{request.video_id}/{request.number}", route
-                position += 1
+                envelope.seed, envelope.affinity = f"{self._seed}/{request.video_id}/{request.number}", affinity
+                if self._in_runs:
+                    lane = envelope.lane = lane if request.video_id == video_id else Lane(None)
+                position, video_id = position + 1, request.video_id
                 yield envelope
         for padded in range(position, size):
-            yield self._footage.padding(padded)
+            yield self._dataset.padding(padded)
 
     def _count(self, length: int) -> int:
         """Return the items that a video gives. One that can't be read gives one clip, which fails in `decode`."""
@@ -177,8 +200,8 @@ class _Epoch:
 
     def _bunches(self, start: int, stop: int) -> Iterator[list[ClipRequest]]:
         """Yield the epoch's clips from `start` to `stop`, a few that were planned together at a time."""
-        shuffle, size, footage = self._source.shuffle, self._group_size, self._footage
-        order = permutation(len(footage), self._seed if shuffle else None)
+        shuffle, size, dataset = self._source.shuffle, self._group_size, self._dataset
+        order = permutation(len(dataset), self._seed if shuffle else None)
         groups_skipped = 0 if self.in_order else start // (size * self._count(0))
         at = groups_skipped * size * self._count(0)
         for first in range(groups_skipped * size, len(order), size):
@@ -186,7 +209,7 @@ class _Epoch:
                 return
             ids = order[first : first + size]
             fresh = self._shard.world == 1 and at >= start
-            lengths = [footage.length(video_id, fresh=fresh) if self.in_order else 0 for video_id in ids]
+            lengths = [dataset.length(video_id, fresh=fresh) if self.in_order else 0 for video_id in ids]
             count = sum(map(self._count, lengths))
             if at + count > start:
                 requests = itertools.islice(self._group(ids, lengths, first), max(0, start - at), stop - at)
@@ -207,9 +230,9 @@ class _Epoch:
         runs = self._runs(ids[0], lengths[0], len(members)) if self._in_runs else []
         for video_id, length, number in members:
             for view in range(self._views) if self._views > 1 else [None]:
-                request = self._footage.request(video_id, number=number, view=view)
+                request = self._dataset.request(video_id, number=number, view=view)
                 if self.in_order:
-                    request.stretch, request.first = Stretch(number * self._source.step, length, length), number == 0
+                    request.place, request.first = ClipPlace(number * self._source.step, length, length), number == 0
                 if runs:
                     request.reader_key = video_id, runs[number]
                     request.last = runs[number + 1] != runs[number] and view in (None, self._views - 1)
@@ -217,7 +240,7 @@ class _Epoch:
 
     def _runs(self, video_id: int, length: int, count: int) -> list[int]:
         """Cut a video's clips into runs that workers can read side by side. Return each clip's run, and then -1."""
-        found = self._footage.look_up(video_id)
+        found = self._dataset.look_up(video_id)
         if found is None or self._sampler.length(found[1]) != length:
             return [*range(count), -1]
         (index, span), runs = found, []
@@ -230,12 +253,12 @@ class _Epoch:
             runs.append(run)
         return [*runs, -1]
 
-    def _routes(self, bunch: list[ClipRequest]) -> list[Route | None]:
+    def _affinities(self, bunch: list[ClipRequest]) -> list[Affinity | None]:
         """Keep clips of one file together. Where one pass serves several, hold them back until all are known."""
         keys = [request.reader_key or str(request.video) for request in bunch]
         if self._in_runs and not self._overlapping:
-            return [Route(key) for key in keys]
+            return [Affinity(key) for key in keys]
         uses = Counter(keys)
         if len(uses) == len(keys) and not self._in_runs:
             return [None] * len(keys)
-        return [Route(key, merge=True, more=at < len(keys)) for at, key in enumerate(keys, 1)]
+        return [Affinity(key, merge=True, more=at < len(keys)) for at, key in enumerate(keys, 1)]

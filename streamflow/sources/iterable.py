@@ -1,27 +1,28 @@
 """`source`: items from a list, a dataset, an iterable or an async iterable."""
 
 import inspect
-import itertools
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from streamflow.engine.envelope import VALUE, Envelope, hole
+from streamflow.engine.context import StageContext
+from streamflow.engine.envelope import SCALARS, VALUE, Envelope, hole
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan, Stage
+from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.feeds import AsyncFeed, MemoryFeed, ThreadFeed
-from streamflow.engine.runtime.worker_step import Call, Executor, Workers, check_workers
+from streamflow.engine.runtime.steps import Step
+from streamflow.engine.runtime.worker_step import Executor, Workers, WorkerStep, check_workers
+from streamflow.engine.spec import Spec
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.stats.diagnosis import NEXT_STEPS, Cause, cores_are_full, holds_the_gil
-from streamflow.engine.stats.snapshot import StageStats, Stats
+from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
-from streamflow.items import SCALARS
-from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation, stand_ins
+from streamflow.sources.sharding import Shard, ShardOption, check_shard, describe_epoch, permutation
 
 _IN_MEMORY = (list, tuple, range, np.ndarray)
 _FETCHED_TOGETHER = 32  # by `__getitems__`, where no batch says otherwise
@@ -49,7 +50,7 @@ def source(
     if shuffle and not _is_indexed(items):
         raise UsageError("only a list or a map-style dataset can be shuffled")
     options = bool(shuffle), check_count("seed", seed, least=0), check_shard(shard)
-    return Pipeline(Source(items, workers, executor, *options, name))
+    return Pipeline(Source(items, workers, executor, *options, name=name))
 
 
 def _is_indexed(items: Any) -> bool:
@@ -60,7 +61,7 @@ def _is_indexed(items: Any) -> bool:
     )
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Source(Stage):
     kind = "source"
     is_source = True
@@ -71,58 +72,86 @@ class Source(Stage):
     shuffle: bool
     seed: int
     shard: ShardOption
-    name: str | None
-    used_up = False
+    fetched_together: int = _FETCHED_TOGETHER
+    readings: list[None] = field(default_factory=list)  # so far, of an iterator. Every plan's copy shares the list
 
-    def compile(self, plan: Plan) -> None:
-        items, shard = self.items, begin_epoch(plan, self.shard, self.seed)
-        if isinstance(items, Sized):
-            plan.count = lambda: shard.size(len(items))
-        plan.identify(length=lambda: _length(items), shuffle=self.shuffle, seed=self.seed)
-        if _is_indexed(items):
-            indices = _Indices(plan, shard, items, plan.seed if self.shuffle else None)
-            if type(items) in _IN_MEMORY:
-                plan.add(MemoryFeed(plan, indices.take_items))
-            else:
-                plan.add(MemoryFeed(plan, indices.take_groups, StageCounters("indices", "indices")))
-                plan.counters.advice = _advise_on_dataset
-                plan.add(_DatasetCall(plan, _Fetch(items), workers=self.workers, executor=self.executor))
-        elif isinstance(items, AsyncIterable) or inspect.isasyncgenfunction(items):
-            if shard.world > 1:
-                raise plan.refuse("an async iterable can't be sharded: give each rank its own")
-            plan.add(AsyncFeed(plan, self._iterable))
-        else:
-            plan.add(ThreadFeed(plan, lambda: self._envelopes(shard, plan), "the source's iterator"))
+    def __getstate__(self) -> dict[str, Any]:
+        if inspect.isgenerator(self.items) or inspect.isasyncgen(self.items):
+            raise self.refuse("a generator can't be pickled or copied: give source() the function that makes it")
+        return vars(self)
+
+    def describe(self, spec: Spec) -> Spec:
+        spec = describe_epoch(spec, self.shard, self.seed)
+        if self._is_async and spec.ranks > 1:
+            raise self.refuse("an async iterable can't be sharded: give each rank its own")
+        sized = isinstance(self.items, Sized)
+        return spec.but(count=(lambda: Shard.of(spec).size(len(self.items))) if sized else None)
+
+    def identity(self, output: Spec) -> dict[str, Any]:
+        return {"length": lambda: _length(self.items), "shuffle": self.shuffle, "seed": self.seed}
+
+    def build(self, context: StageContext) -> list[Step]:
+        items = self.items
+        if self._is_async:
+            return [AsyncFeed(context, self._iterable)]
+        if not _is_indexed(items):
+            reader: ThreadFeed = ThreadFeed(context, lambda: self._envelopes(context, reader), "the source's iterator")
+            return [reader]
+        indices = _Indices(items, context, self.shuffle)
+        if type(items) in _IN_MEMORY:
+            feed = MemoryFeed(context, indices.take_items)
+            feed.specimens = items
+            return [feed]
+        context.counters.advice = _advise_on_dataset
+        size = self.fetched_together if hasattr(items, "__getitems__") else 1
+        feed = MemoryFeed(context, lambda most: indices.take_groups(most, size), StageCounters("indices", "indices"))
+        feed.specimens = ([index] for index in range(len(items)))
+        fetching = replace(context, input=context.output)
+        return [feed, _DatasetStep(fetching, _Fetch(items), workers=self.workers, executor=self.executor)]
+
+    @property
+    def _is_async(self) -> bool:
+        items = self.items
+        return not _is_indexed(items) and (isinstance(items, AsyncIterable) or inspect.isasyncgenfunction(items))
 
     def _iterable(self) -> Any:
         items = self.items
         if isinstance(items, Iterator | AsyncIterator):
-            if self.used_up:
+            if self.readings:
                 raise UsageError(
                     "an iterator can be read once: for more epochs, give source() a function that makes it"
                 )
-            self.used_up = True
+            self.readings.append(None)
         return items if isinstance(items, Iterable | AsyncIterable) else items()
 
-    def _envelopes(self, shard: Shard, plan: Plan) -> Iterator[Envelope | None]:
-        iterator, seen, start, passed_over = iter(self._iterable()), 0, plan.start, None
+    def _envelopes(self, context: StageContext, feed: ThreadFeed) -> Iterator[Envelope | None]:
+        items, shard, run = self._iterable(), Shard.of(context.output), context.run
+        if shard.world > 1 and isinstance(items, set | frozenset) and not set(map(type, items)) <= SCALARS:
+            items = sorted(items, key=repr)  # the order of a set of strings differs from process to process
+        iterator, seen, start = iter(items), 0, run.start
         try:
             for seen, item in enumerate(iterator, 1):
                 position, rank = divmod(seen - 1, shard.world)
                 mine = rank == shard.rank and position >= start
-                passed_over = item if position == start and not mine and rank < shard.rank else None
-                yield Envelope(item, position, time.monotonic()).carry(item) if mine else None
+                feed.keep_specimen(item)
+                number = position if run.numbers_by_rank else seen - 1
+                yield _numbered(item, position, number, time.monotonic()) if mine else None
                 del item
         finally:
             if inspect.isgenerator(iterator):
                 iterator.close()
         position, ranks_served = divmod(seen, shard.world)
         if 0 < ranks_served <= shard.rank and position >= start:
-            yield from stand_ins(plan, lambda: passed_over)
             yield hole(position)
 
 
-def _advise_on_dataset(stage: StageStats, stats: Stats) -> str:
+def _numbered(item: Any, position: int, number: int, arrival: float) -> Envelope:
+    envelope = Envelope(item, position, arrival).carry(item)
+    envelope.number = number
+    return envelope
+
+
+def _advise_on_dataset(stage: StageStats, stats: PipelineFigures) -> str:
     if holds_the_gil(stage, stats):
         return NEXT_STEPS[Cause.GIL]
     return NEXT_STEPS[Cause.CORES if cores_are_full(stats) else Cause.WORKERS]
@@ -138,12 +167,13 @@ def _length(items: Any) -> int | None:
 class _Indices:
     """Walks through this rank's part of an indexed collection, and then through its padding."""
 
-    def __init__(self, plan: Plan, shard: Shard, items: Any, seed: str | None) -> None:
-        self._plan = plan
-        self._shard = shard
+    def __init__(self, items: Any, context: StageContext, shuffle: bool) -> None:
         self._items = items
-        self._seed = seed
-        self._position = plan.start
+        self._shard = Shard.of(context.output)
+        self._seed = context.output.seed if shuffle else None
+        self._position = context.run.start
+        self._by_rank = context.run.numbers_by_rank
+        self._first_number = 0  # of this rank's part, in the epoch of all ranks
         self._own: Sequence[int] | None = None
 
     def take_items(self, most: int) -> list[Envelope]:
@@ -152,26 +182,30 @@ class _Indices:
         for envelope in chunk:
             if type(envelope.value) not in SCALARS:
                 envelope.carry(envelope.value)
-        return chunk or self._padding(lambda: items[0])
+        return self._number(chunk) or self._padding()
 
-    def take_groups(self, most: int) -> list[Envelope]:
-        size = (self._plan.batch_size or _FETCHED_TOGETHER) if hasattr(self._items, "__getitems__") else 1
+    def take_groups(self, most: int, size: int) -> list[Envelope]:
         start, now, indices = self._position, time.monotonic(), self._next(most * size)
         chunk = [Envelope(list(indices[at : at + size]), start + at, now) for at in range(0, len(indices), size)]
-        return chunk or self._padding(lambda: [0])
+        return self._number(chunk) or self._padding()
+
+    def _number(self, chunk: list[Envelope]) -> list[Envelope]:
+        for envelope in chunk if self._first_number else ():
+            envelope.number = self._first_number + envelope.position
+        return chunk
 
     def _next(self, most: int) -> Sequence[int]:
         if self._own is None:
             part = self._shard.part(len(self._items))
+            self._first_number = 0 if self._by_rank else part.start
             self._own = permutation(len(self._items), self._seed)[part.start : part.stop]
         indices = self._own[self._position : self._position + most]
         self._position += len(indices)
         return indices
 
-    def _padding(self, first_item: Callable[[], Any]) -> list[Envelope]:
+    def _padding(self) -> list[Envelope]:
         start, self._position = self._position, self._shard.size(len(self._items))
-        holes = [hole(position) for position in range(start, self._position)]
-        return stand_ins(self._plan, first_item) + holes if holes and start == self._plan.start else holes
+        return [hole(position) for position in range(start, self._position)]
 
 
 class _Fetch(Work):
@@ -190,7 +224,7 @@ class _Fetch(Work):
         return items
 
 
-class _DatasetCall(Call):
+class _DatasetStep(WorkerStep):
     def _count_items(self, job: Job) -> int:
         return len(job.task.value)
 
@@ -201,7 +235,9 @@ class _DatasetCall(Call):
         if group.stand_in:
             chunk.append(group.carry(job.outcome.value[0]))
             return True
-        assert isinstance(group.start, int)
-        positions = itertools.count(group.start)
-        chunk += [Envelope(item, next(positions), group.arrival).carry(item) for item in job.outcome.value]
+        position, number = group.position, group.key
+        assert isinstance(number, int)
+        chunk += [
+            _numbered(item, position + at, number + at, group.arrival) for at, item in enumerate(job.outcome.value)
+        ]
         return True

@@ -2,15 +2,13 @@
 
 import hashlib
 import sys
-import time
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from streamflow.engine.envelope import Envelope
-from streamflow.engine.holes import FillHoles
-from streamflow.engine.plan import Plan
+from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError, check_count
 
 ShardOption = Literal["auto", False] | tuple[int, int]
@@ -19,6 +17,10 @@ ShardOption = Literal["auto", False] | tuple[int, int]
 class Shard(NamedTuple):
     rank: int
     world: int
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Shard":
+        return cls(spec.rank, spec.ranks)
 
     def size(self, total: int) -> int:
         """Return the number of items that every rank gives, padding included."""
@@ -42,26 +44,32 @@ def check_shard(shard: ShardOption) -> ShardOption:
     return rank, world
 
 
-def begin_epoch(plan: Plan, shard: ShardOption, seed: int) -> Shard:
-    """Declare the epoch's seed and ranks to `plan`, and return this process's shard."""
+def describe_epoch(spec: Spec, shard: ShardOption, seed: int) -> Spec:
+    """Return `spec` with the epoch's seed, and this process's rank."""
     own = Shard(*shard) if isinstance(shard, tuple) else Shard(0, 1)
-    distributed = sys.modules.get("torch.distributed")  # if nobody has imported it, nobody has set it up
-    if shard == "auto" and distributed and distributed.is_available() and distributed.is_initialized():
+    if shard == "auto" and (distributed := _distributed()):
         own = Shard(distributed.get_rank(), distributed.get_world_size())
-    plan.seed, plan.ranks, plan.has_holes = f"{seed}/{plan.epoch}", own.world, own.world > 1
-    return own
+    return spec.but(seed=f"{seed}/{spec.epoch}", rank=own.rank, ranks=own.world, holes=own.world > 1)
 
 
-def stand_ins(plan: Plan, make: Callable[[], Any]) -> list[Envelope]:
-    """Return what a run with no real item sends first, so that its padding looks like that of the other ranks."""
-    fills = any(isinstance(step, FillHoles) for step in plan.steps)
-    # These two make new items of it, which would pass for real ones.
-    regroups = any(stage.kind in ("flat_map", "window") for stage in plan.ledger.stages.values())
-    if not fills or regroups or (value := make()) is None:
-        return []
-    envelope = Envelope(value, plan.start, time.monotonic())
-    envelope.stand_in = True
-    return [envelope]
+def agree(subject: Callable[[], str], own: bytes) -> bytes:
+    """Return what the first rank to ask has said on `subject`. It waits for no other rank, so it can't hang.
+
+    Without `torch.distributed` the ranks can't hear each other, and each keeps its `own`.
+    """
+    if (distributed := _distributed()) is None or distributed.get_backend() == "fake":
+        return own
+    store, digest = distributed.distributed_c10d._get_default_store(), hashlib.sha256(own).hexdigest()
+    # Stored by content, so that a thousand epochs with one answer cost the store one copy of it.
+    if not store.check([f"streamflow/{digest}"]):
+        store.set(f"streamflow/{digest}", zlib.compress(own))
+    first = store.compare_set(f"streamflow/{subject()}", "", digest).decode()
+    return own if first == digest else zlib.decompress(store.get(f"streamflow/{first}"))
+
+
+def _distributed() -> Any:
+    distributed = sys.modules.get("torch.distributed")  # if nobody has imported it, nobody has set it up
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
 
 
 def permutation(count: int, seed: str | None) -> Sequence[int]:

@@ -8,16 +8,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from streamflow.engine.envelope import Envelope, Lane, Route
+from streamflow.engine.context import StageContext
+from streamflow.engine.envelope import Affinity, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan
 from streamflow.engine.runtime.feeds import ThreadFeed
+from streamflow.engine.runtime.steps import Step
+from streamflow.engine.spec import Scheduling, Spec
 from streamflow.errors import check_count
 from streamflow.sources.dataset.catalog import find_videos
 from streamflow.sources.dataset.labels import Classes
-from streamflow.sources.dataset.sampled import Footage, FootageSource, make_sampler
-from streamflow.sources.sharding import Shard, ShardOption, begin_epoch, check_shard, permutation
-from streamflow.video.request import Stretch
+from streamflow.sources.dataset.sampled import DatasetSource, SampledVideos, advise_on_indexing, make_sampler
+from streamflow.sources.sharding import Shard, ShardOption, check_shard, describe_epoch, permutation
+from streamflow.video.request import ClipPlace
 
 
 def streams(
@@ -45,8 +47,8 @@ def streams(
     skipped = check_count("start_frame", start_frame, least=0)
     most = None if max_frames is None else check_count("max_frames", max_frames)
     options = bool(random_start), most, bool(shuffle), check_count("seed", seed, least=0), check_shard(shard)
-    footage = Footage(find_videos(videos, classes=classes), sampler, skipped)
-    return Pipeline(Streams(footage, check_count("slots", slots), skipped, *options, name))
+    dataset = SampledVideos(find_videos(videos, classes=classes), sampler, skipped)
+    return Pipeline(Streams(dataset, check_count("slots", slots), skipped, *options, name=name))
 
 
 class Visit(NamedTuple):
@@ -56,11 +58,11 @@ class Visit(NamedTuple):
     video_id: int
     first_step: int
     steps: int
-    stretch: Stretch
+    place: ClipPlace
 
 
-@dataclass(eq=False)
-class Streams(FootageSource):
+@dataclass(frozen=True, eq=False)
+class Streams(DatasetSource):
     kind = "streams"
 
     slots: int
@@ -70,28 +72,37 @@ class Streams(FootageSource):
     shuffle: bool
     seed: int
     shard: ShardOption
-    name: str | None
 
-    def compile(self, plan: Plan) -> None:
-        shard = begin_epoch(plan, self.shard, self.seed)
-        seed = plan.seed
-        plan.add(ThreadFeed(plan, lambda: self._epoch(plan, shard, seed), "indexing a file"))
+    def describe(self, spec: Spec) -> Spec:
+        spec = self.dataset.describe(describe_epoch(spec, self.shard, self.seed))
+        at_once = min(self.slots, Shard.of(spec).size(len(self.dataset)))
+        return spec.but(
+            count=lambda: self.slots * self._count_steps(spec),
+            slots=self.slots,
+            holes=True,
+            scheduling=Scheduling(lookahead=3 * self.slots, parallel_inputs=at_once),
+        )
+
+    def identity(self, output: Spec) -> dict[str, Any]:
         settings = "slots", "start_frame", "random_start", "max_frames", "shuffle", "seed"
-        self.footage.declare(plan, **{key: getattr(self, key) for key in settings})
-        plan.count = lambda: self.slots * self._count_steps(shard, seed)
-        plan.slots, plan.has_holes = self.slots, True
-        plan.lookahead, plan.parallel_inputs = 3 * self.slots, min(self.slots, shard.size(len(self.footage)))
+        return self.dataset.identity() | {key: getattr(self, key) for key in settings}
 
-    def _count_steps(self, shard: Shard, seed: str) -> int:
-        self.footage.lengths()
-        return max(visit.first_step + visit.steps for visit in self._visits(shard, seed, fresh=False))
+    def build(self, context: StageContext) -> list[Step]:
+        context.counters.advice = advise_on_indexing
+        feed = ThreadFeed(context, lambda: self._envelopes(context.output, context.run.start), "indexing a file")
+        feed.specimens = self.dataset.specimens()
+        return [feed]
+
+    def _count_steps(self, spec: Spec) -> int:
+        self.dataset.lengths(spec)
+        return max(visit.first_step + visit.steps for visit in self._visits(Shard.of(spec), spec.seed, fresh=False))
 
     def _visits(self, shard: Shard, seed: str, *, fresh: bool) -> Iterator[Visit]:
         """Yield the visits of all ranks by their first step. Each rank works this out alike, so they need not talk."""
-        sampler = self.footage.sampler
+        sampler = self.dataset.sampler
         free = [(0, slot) for slot in range(self.slots * shard.world)]
-        for video_id in permutation(len(self.footage), seed if self.shuffle else None):
-            length = self.footage.length(video_id, fresh=fresh)
+        for video_id in permutation(len(self.dataset), seed if self.shuffle else None):
+            length = self.dataset.length(video_id, fresh=fresh)
             most = None if self.max_frames is None else (self.max_frames - 1) * sampler.stride + 1
             spare = max(0, length - (most or sampler.reach)) if self.random_start else 0
             start = int(random.Random(f"{seed}/{video_id}").random() * (spare + 1)) if spare else 0
@@ -99,15 +110,12 @@ class Streams(FootageSource):
             steps = sampler.count_in_order(max(1, stop - start), step=sampler.frames * sampler.stride, keep_tail=True)
             step, slot = free[0]
             heapq.heapreplace(free, (step + steps, slot))
-            yield Visit(slot, video_id, step, steps, Stretch(start, stop, length))
+            yield Visit(slot, video_id, step, steps, ClipPlace(start, stop, length))
 
-    def _epoch(self, plan: Plan, shard: Shard, seed: str) -> Iterator[Envelope | None]:
-        envelopes = self._envelopes(shard, seed, plan.start)
-        return self.footage.with_stand_in(plan, envelopes) if plan.start or shard.world > 1 else envelopes
-
-    def _envelopes(self, shard: Shard, seed: str, start: int) -> Iterator[Envelope | None]:
+    def _envelopes(self, spec: Spec, start: int) -> Iterator[Envelope | None]:
+        shard, seed = Shard.of(spec), spec.seed
         if shard.world > 1:
-            yield from self.footage.measure_all()
+            yield from self.dataset.agree_on_lengths(spec.epoch)
         visits = self._visits(shard, seed, fresh=shard.world == 1)
         coming = next(visits, None)
         current: dict[int, tuple[Visit, Lane]] = {}
@@ -127,19 +135,24 @@ class Streams(FootageSource):
                 if slot in current and step < current[slot][0].first_step + current[slot][0].steps:
                     yield self._envelope(*current[slot], step, position, seed)
                 else:
-                    yield self.footage.padding(position)
+                    yield self.dataset.padding(position)
 
     def _envelope(self, visit: Visit, lane: Lane, step: int, position: int, seed: str) -> Envelope:
-        number, sampler = step - visit.first_step, self.footage.sampler
-        stretch = visit.stretch._replace(start=visit.stretch.start + number * sampler.frames * sampler.stride)
-        request = self.footage.request(
+        number, sampler = step - visit.first_step, self.dataset.sampler
+        place = visit.place._replace(start=visit.place.start + number * sampler.frames * sampler.stride)
+        request = self.dataset.request(
             visit.video_id,
             first=number == 0,
             number=number,
-            stretch=stretch,
+            place=place,
             reader_key=lane.name,
             last=number == visit.steps - 1,
         )
         envelope = Envelope(request, position, time.monotonic())
-        envelope.seed, envelope.lane, envelope.route = f"{seed}/{visit.video_id}", lane, Route(lane.name, pinned=True)
+        envelope.seed, envelope.lane, envelope.affinity = (
+            f"{seed}/{visit.video_id}",
+            lane,
+            Affinity(lane.name, pinned=True),
+        )
+        envelope.turn = number
         return envelope

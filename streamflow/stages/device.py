@@ -6,20 +6,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from streamflow.engine.context import StageContext
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan, Stage
+from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.buffers import Buffers, Bytes
-from streamflow.engine.runtime.steps import Apply
-from streamflow.engine.runtime.worker_step import Call
+from streamflow.engine.runtime.steps import Apply, Step
+from streamflow.engine.runtime.worker_step import WorkerStep
+from streamflow.engine.spec import Spec
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import Array, as_tensor, convert_arrays
+from streamflow.stages.checks import need_decoded
 
 
 def to_device(device: Any = "auto", *, name: str | None = None) -> Pipeline:
     """Turn every array into a torch tensor on `device`. "auto" is the current CUDA device, or else the CPU."""
     resolve_device(device, current=False)
-    return Pipeline(ToDevice(device, name))
+    return Pipeline(ToDevice(device, name=name))
 
 
 def resolve_device(device: Any, *, current: bool = True) -> Any:
@@ -40,10 +43,10 @@ def resolve_device(device: Any, *, current: bool = True) -> Any:
 class SideStream:
     """A CUDA stream of a stage's own, so that its work overlaps the consumer's."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._resources, self._stage = plan.resources, plan.counters.name
-        if _mark_as_used not in plan.on_delivery:
-            plan.on_delivery.append(_mark_as_used)
+    def __init__(self, context: StageContext) -> None:
+        self._resources, self._stage = context.run.resources, context.name
+        if _mark_as_used not in context.run.on_delivery:
+            context.run.on_delivery.append(_mark_as_used)
 
     @contextlib.contextmanager
     def on(self, device: Any) -> Iterator[None]:
@@ -77,26 +80,31 @@ def _mark_as_used(item: Any) -> None:
         convert_arrays(item, mark)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class ToDevice(Stage):
     kind = "to_device"
 
     device: Any
-    name: str | None
 
-    def compile(self, plan: Plan) -> None:
-        plan.need_decoded()
-        plan.fill_holes()
+    def describe(self, spec: Spec) -> Spec:
+        need_decoded(self, spec)
+        device = resolve_device(self.device)
+        return spec.converted_by(lambda blank: blank.to(device))
+
+    def build(self, context: StageContext) -> list[Step]:
         device = resolve_device(self.device)
         if device.type == "cpu":
-            plan.add(Apply(plan.counters, lambda item: convert_arrays(item, lambda array: as_tensor(array).cpu())))
-            return
-        if device.type == "cuda":
-            resources = plan.resources
-            plan.host_buffers = lambda: resources.keep("pinned", lambda: Buffers(lambda size: _pinned(size, device)))
-        call = Call(plan, _Copy(device, SideStream(plan)))
-        call.jobs_per_worker = 1  # what waits here takes device memory
-        plan.add(call)
+            return [Apply(context.counters, lambda item: convert_arrays(item, lambda array: as_tensor(array).cpu()))]
+        # One job at a time, since what waits here takes device memory.
+        return [WorkerStep(context, _Copy(device, SideStream(context)), jobs_per_worker=1)]
+
+    @property
+    def pins_memory(self) -> bool:
+        return bool(resolve_device(self.device, current=False).type == "cuda")
+
+    def host_buffers(self) -> Buffers:
+        device = resolve_device(self.device)
+        return Buffers(lambda size: _pinned(size, device))
 
 
 def _pinned(size: int, device: Any) -> Bytes:

@@ -7,16 +7,25 @@ from typing import Any
 
 import numpy as np
 
+from streamflow.engine.context import StageContext
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.steps import Apply
-from streamflow.engine.runtime.worker_step import Call
+from streamflow.engine.plan import Stage
+from streamflow.engine.runtime.steps import Apply, Step
+from streamflow.engine.runtime.worker_step import WorkerStep
+from streamflow.engine.spec import Spec
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
 from streamflow.items import Array, Batch, Clip, as_tensor, convert_arrays, is_array
+from streamflow.stages.checks import need_decoded
 from streamflow.stages.device import SideStream
 
 Channels = float | Sequence[float]
+
+_LOOKS_AT_RANGE = 16  # each may wait for a GPU
+_SCALED_ALREADY = (
+    "normalize() divides by 255, but its input is floats up to 1, so it comes out almost constant. "
+    "Give it values from 0 to 255."
+)
 
 
 def normalize(mean: Channels = 0.0, std: Channels = 1.0, *, dtype: Any = None, name: str | None = None) -> Pipeline:
@@ -32,12 +41,12 @@ def normalize(mean: Channels = 0.0, std: Channels = 1.0, *, dtype: Any = None, n
     if means.max() > 1:
         raise UsageError(f"mean and std are on the scale from 0 to 1: divide {mean!r} and {std!r} by 255")
     means, deviations = np.broadcast_arrays(means, deviations)
-    return Pipeline(Normalize(means.tolist(), deviations.tolist(), dtype, name))
+    return Pipeline(Normalize(means.tolist(), deviations.tolist(), dtype, name=name))
 
 
 def pathway(key: str, stride: int, *, name: str | None = None) -> Pipeline:
     """After `batch`: add every `stride`th frame to `extras[key]`, as a view in the batch's layout."""
-    return Pipeline(Pathway(key, check_count("stride", stride), name))
+    return Pipeline(Pathway(key, check_count("stride", stride), name=name))
 
 
 def model(module: Callable[[Any], Any], *, key: str = "result", name: str | None = None) -> Pipeline:
@@ -51,27 +60,27 @@ def model(module: Callable[[Any], Any], *, key: str = "result", name: str | None
         raise UsageError(f"model() takes a torch module or a function, not a {type(module).__name__}")
     if isinstance(module, torch.nn.Module):
         module.eval()
-    return Pipeline(Model(module, key, name))
+    return Pipeline(Model(module, key, name=name))
 
 
-def _add_call(plan: Plan, work: Work) -> None:
-    plan.need_decoded()
-    call = Call(plan, work)
-    call.jobs_per_worker = 2
-    plan.add(call)
-
-
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Normalize(Stage):
     kind = "normalize"
 
     mean: list[float]
     std: list[float]
     dtype: Any
-    name: str | None
 
-    def compile(self, plan: Plan) -> None:
-        _add_call(plan, _Normalize(self, SideStream(plan)))
+    def describe(self, spec: Spec) -> Spec:
+        need_decoded(self, spec)
+        return spec.converted_by(self._blank)
+
+    def build(self, context: StageContext) -> list[Step]:
+        return [WorkerStep(context, _Normalize(self, SideStream(context)), jobs_per_worker=2)]
+
+    def _blank(self, blank: Clip) -> Clip:
+        frames = blank.frames * np.float32(0) if isinstance(blank.frames, np.ndarray) else blank.frames.float()
+        return blank.replace(frames=frames if self.dtype is None else as_tensor(frames).to(self.dtype))
 
 
 class _Normalize(Work):
@@ -83,6 +92,15 @@ class _Normalize(Work):
         self._bias = (-np.array(stage.mean) / stage.std).astype(np.float32)
         self._dtype = stage.dtype
         self._stream = stream
+        self._looks_left = _LOOKS_AT_RANGE
+
+    def doubt(self, value: Any) -> str | None:
+        frames = value.frames if isinstance(value, Batch | Clip) else value
+        if not self._looks_left or not is_array(frames) or "float" not in str(frames.dtype) or 0 in frames.shape:
+            return None
+        highest = 0.0 if getattr(frames, "is_meta", False) else float(frames.max())
+        self._looks_left = 0 if highest else self._looks_left - 1  # black frames say nothing
+        return _SCALED_ALREADY if 0 < highest <= 1 else None
 
     def run(self, task: Task) -> Any:
         item = task.value
@@ -111,20 +129,22 @@ class _Normalize(Work):
             return scaled.add_(as_tensor(bias).to(tensor.device)).to(self._dtype or scaled.dtype)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Pathway(Stage):
     kind = "pathway"
 
     key: str
     stride: int
-    name: str | None
 
-    def compile(self, plan: Plan) -> None:
-        if plan.item not in ("batch", "value"):
-            raise plan.refuse(
+    def describe(self, spec: Spec) -> Spec:
+        if spec.item not in (Batch, object):
+            raise self.refuse(
                 "it goes after batch(), and best after to_device(), so that its frames cross the bus once"
             )
-        plan.add(Apply(plan.counters, self._add))
+        return spec
+
+    def build(self, context: StageContext) -> list[Step]:
+        return [Apply(context.counters, self._add)]
 
     def _add(self, item: Any) -> Batch:
         if not isinstance(item, Batch):
@@ -133,16 +153,20 @@ class Pathway(Stage):
         return item.replace(extras=item.extras | {self.key: thinned}, pathways=(*item.pathways, self.key))
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Model(Stage):
     kind = "model"
 
     module: Callable[[Any], Any]
     key: str
-    name: str | None
 
-    def compile(self, plan: Plan) -> None:
-        _add_call(plan, _Infer(self.module, self.key, SideStream(plan)))
+    def describe(self, spec: Spec) -> Spec:
+        need_decoded(self, spec)
+        return spec
+
+    def build(self, context: StageContext) -> list[Step]:
+        context.counters.role = "model"
+        return [WorkerStep(context, _Infer(self.module, self.key, SideStream(context)), jobs_per_worker=2)]
 
 
 class _Infer(Work):

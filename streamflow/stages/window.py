@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import HOLE, VALUE, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.steps import Operator
-from streamflow.engine.runtime.worker_step import Call
+from streamflow.engine.plan import Stage
+from streamflow.engine.runtime.steps import Operator, Step
+from streamflow.engine.runtime.worker_step import WorkerStep
+from streamflow.engine.spec import Spec
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
 from streamflow.items import ORIGINAL, Clip
 from streamflow.stages.batch.collate import stack
-from streamflow.stages.decode.work import DecodeWork
-from streamflow.stages.pixels.work import PixelWork
 
 Row = tuple[Clip, int]  # one frame
 
@@ -28,53 +28,37 @@ def window(frames: int, step: int = 1, *, name: str | None = None) -> Pipeline:
 
     A window never spans two videos or connections. A slow consumer of `live` misses whole windows, never frames of one.
     """
-    return Pipeline(Window(check_count("frames", frames), check_count("step", step), name))
+    return Pipeline(Window(check_count("frames", frames), check_count("step", step), name=name))
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Window(Stage):
     kind = "window"
 
     frames: int
     step: int
-    name: str | None
 
-    def compile(self, plan: Plan) -> None:
-        if plan.batched or plan.serving:
-            raise plan.refuse("it goes before batch(), and needs a source")
-        if plan.notes.setdefault("window", plan.counters.name) != plan.counters.name:
-            raise plan.refuse("there is a window() before it already")
-        if "make windows" in plan.notes and all(map(_only_converts, plan.steps[1:])):
-            plan.notes["make windows"](self.frames, self.step, plan.counters)
-        else:
-            _check_consecutive(plan)
-            plan.add(_Slide(plan.counters, self.frames, self.step))
-            plan.add(Call(plan, _Join()))
-            plan.lose_count(f"{plan.counters.name!r} regroups frames")
-            plan.unresumable = plan.unresumable or f"{plan.counters.name!r} remembers earlier frames"
-            plan.slots, plan.has_holes = None, False
-        plan.shape = plan.shape and (self.frames, *plan.shape[1:])
-
-
-def _only_converts(step: object) -> bool:
-    """Such a step does the same to a window as to its frames, so the window can be made before it."""
-    return isinstance(step, Call) and isinstance(step.work, DecodeWork | PixelWork)
-
-
-def _check_consecutive(plan: Plan) -> None:
-    if plan.on_demand:
-        raise plan.refuse(
-            "live() drops frames before your own stages, which would leave gaps in a window. "
-            'Put window() before those stages, or give live() when_full="block"'
+    def describe(self, spec: Spec) -> Spec:
+        if spec.batch or spec.serving:
+            raise self.refuse("it goes before batch(), and needs a source")
+        if spec.unordered:
+            raise self.refuse(f"it needs clips in order, but {spec.unordered}")
+        if spec.ranks > 1:
+            raise self.refuse("ranks would get different numbers of windows. Use clips(frames=, step=)")
+        if spec.gaps:
+            raise self.refuse(spec.gaps)
+        return spec.but(
+            shape=spec.shape and (self.frames, *spec.shape[1:]),
+            count=None,
+            uncounted=f"{self.title!r} regroups frames" if spec.count else spec.uncounted,
+            slots=None,
+            gaps="there is a window() before it already",
+            unresumable=spec.unresumable or f"{self.title!r} remembers earlier frames",
+            holes=False,
         )
-    plan.need_decoded()
-    if plan.unordered:
-        raise plan.refuse(f"it needs clips in order, but {plan.unordered}")
-    if plan.ranks > 1:
-        raise plan.refuse("ranks would get different numbers of windows. Use clips(frames=, step=)")
-    clips = plan.identity.get("clips")
-    if clips and (not plan.reads_in_runs or clips["step"] != clips["frames"] * clips["stride"]):
-        raise plan.refuse("these clips don't follow each other. Use clips(frames=, step=), which slides by itself")
+
+    def build(self, context: StageContext) -> list[Step]:
+        return [_Slide(context.counters, self.frames, self.step), WorkerStep(context, _Join())]
 
 
 class _Recent:
@@ -85,10 +69,24 @@ class _Recent:
         self.rows: deque[Row] = deque(maxlen=frames)
         self.to_go = frames
         self.first = True
+        self.turn = 0  # of its last clip
+
+    def goes_on_in(self, envelope: Envelope) -> bool:
+        """Return whether this clip follows the last, with nothing of the video left out between them."""
+        clip = envelope.value
+        if clip.first or self.run != (envelope.lane, clip.path):
+            return False
+        # What a filter has dropped in between may have been of another video, or no clip at all.
+        last, row = self.rows[-1] if self.rows else (clip, 0)
+        return _turn(envelope) - self.turn <= 1 or bool(clip.indices[0] == last.indices[row] + 1)
+
+
+def _turn(envelope: Envelope) -> int:
+    return envelope.position if envelope.turn is None else envelope.turn
 
 
 @dataclass(repr=False)
-class _Rows:
+class _WindowFrames:
     rows: Sequence[Row]
     first: bool
 
@@ -110,7 +108,9 @@ class _Slide(Operator):
         passed = []
         for envelope in chunk:
             key = envelope.lane.name if envelope.lane else None
-            if envelope.kind is HOLE:
+            if envelope.stand_in:
+                passed.append(envelope)
+            elif envelope.kind is HOLE:
                 self._recent.pop(key, None)
             elif envelope.kind is not VALUE:
                 passed.append(envelope)
@@ -124,15 +124,17 @@ class _Slide(Operator):
 
     def _add(self, key: Hashable, envelope: Envelope) -> list[Envelope]:
         clip, windows = envelope.value, []
-        recent, run = self._recent.get(key), (envelope.lane, clip.path)
-        if recent is None or clip.first or recent.run != run:
-            recent = self._recent[key] = _Recent(run, self._frames)
+        recent = self._recent.get(key)
+        if recent is None or not recent.goes_on_in(envelope):
+            recent = self._recent[key] = _Recent((envelope.lane, clip.path), self._frames)
+        recent.turn = _turn(envelope)
         for row in np.flatnonzero(np.asarray(clip.valid)).tolist():
             recent.rows.append((clip, row))
             recent.to_go -= 1
             if not recent.to_go:
-                made = Envelope(_Rows(list(recent.rows), recent.first), 0, envelope.arrival)
+                made = Envelope(_WindowFrames(list(recent.rows), recent.first), 0, envelope.arrival)
                 made.start, made.end, made.lane, made.seed = envelope.start, envelope.end, envelope.lane, envelope.seed
+                made.number = envelope.number
                 made.nbytes = envelope.nbytes // len(clip.valid) * self._frames
                 recent.to_go, recent.first = self._step, False
                 windows.append(made)

@@ -10,13 +10,14 @@ from streamflow.errors import VideoError
 from streamflow.items import IGNORED_LABEL, Clip, blank_like
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.io.inputs import VideoInput, describe
+from streamflow.video.limits import check_clip_size
 from streamflow.video.pixels.picture import Picture
 from streamflow.video.sampling import Numbers, Sampler, Span, time_slack
 
 VIEW = "view"  # the key in `extras` for which of several crops a clip is
 
 
-class Segment(NamedTuple):
+class VideoSegment(NamedTuple):
     """A part of a video, by time or by frame. Ends are exclusive."""
 
     start_s: float | None = None
@@ -39,7 +40,7 @@ class Segment(NamedTuple):
         return Span(times, first, end, float(times[end]) if end < count else index.duration)
 
 
-class Stretch(NamedTuple):
+class ClipPlace(NamedTuple):
     """Where a clip that is read in order lies, in the sampler's positions."""
 
     start: int
@@ -53,12 +54,12 @@ class ClipRequest:
 
     video: VideoInput
     sampler: Sampler | None = None
-    segment: Segment = Segment()  # noqa: RUF009  (a tuple)
+    segment: VideoSegment = VideoSegment()  # noqa: RUF009  (a tuple)
     video_id: int = -1
     label: Any = None
     first: bool = True
     number: int = 0  # among the clips of its video
-    stretch: Stretch | None = None
+    place: ClipPlace | None = None
     view: int | None = None
     reader_key: Hashable = None  # a hint: clips with one key follow each other in the file
     last: bool = True  # of those with its key
@@ -76,15 +77,15 @@ class ClipRequest:
         sampler, span = self.sampler, self.segment.span(index, self.path)
         if sampler is None:
             return np.arange(span.first, span.end), span.end - span.first
-        if self.stretch is None:
+        if self.place is None:
             numbers = sampler.by_rule(span, index.keyframes, self.number, seed)
-        elif sampler.length(span) == self.stretch.length:
-            numbers = sampler.in_order(span, self.stretch.start, self.stretch.stop)
+        elif sampler.length(span) == self.place.length:
+            numbers = sampler.in_order(span, self.place.start, self.place.stop)
         else:
             raise VideoError(self.path, "the file has changed, or could not be read, since this epoch was planned.")
         if len(numbers) == sampler.frames:
             return numbers, len(numbers)
-        if sampler.when_short == "error" and (self.stretch is None or self.number == 0):
+        if sampler.when_short == "error" and (self.place is None or self.number == 0):
             raise VideoError(
                 self.path, f"it is too short: it gives {len(numbers)} of a clip's {sampler.frames} frames."
             )
@@ -101,7 +102,8 @@ class ClipRequest:
         """Return the blank clip that keeps this request's place."""
         count, *sizes = shape or (None, None, None, 3)
         count = count or (self.sampler.frames if self.sampler else 1)
-        frames = np.broadcast_to(np.uint8(0), (count, *(size or 1 for size in sizes)))
+        check_clip_size(self.path, full := (count, *(size or 1 for size in sizes)))
+        frames = np.broadcast_to(np.uint8(0), full)
         label = IGNORED_LABEL if type(self.label) is int else blank_like(self.label)
         blanks = np.full(count, -1.0), np.full(count, -1), np.zeros(count, bool)
         return Clip(frames, *blanks, self.path, self.video_id, label, self.first, self._extras())

@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 
 from streamflow.engine.runtime.run import Run
-from streamflow.engine.runtime.signals import Signal, ThreadSignal, in_thread
+from streamflow.engine.runtime.signals import Signal, ThreadSignal, in_thread, require_asyncio
 from streamflow.engine.session import Session
 
 _FINALIZER_S = 0.01
@@ -79,6 +79,7 @@ async def running(session: Session, run: Run) -> AsyncIterator[Signal]:
 
 @contextlib.asynccontextmanager
 async def open_epoch(session: Session) -> AsyncIterator[AsyncIterator[Any]]:
+    require_asyncio("open()")
     if session.run is not None:
         await in_thread(session.end_older_run)
     async with contextlib.AsyncExitStack() as stack:

@@ -9,35 +9,40 @@ from typing import Any
 
 import anyio
 
+from streamflow.engine.context import RunContext
 from streamflow.engine.envelope import ERROR, ROUND, Envelope
 from streamflow.engine.plan import Plan
 from streamflow.engine.runtime.segment import cut_into_segments
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.tuner import tune
-from streamflow.engine.runtime.worker_step import Call
+from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.stats.counters import State
+from streamflow.errors import StreamflowError
 
 _STOP_S = 1.0
 _EXIT_S = 60.0
 
 
 class Run:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, context: RunContext) -> None:
         self.plan = plan
-        self.segments = cut_into_segments(plan)
+        self.context = context
+        self.segments = cut_into_segments(plan.build(context), context)
         self.output = self.segments[-1].output
         self.failure: BaseException | None = None  # overtakes the items in the queue
         self.loop_thread: threading.Thread | None = None  # if the run has a loop of its own
-        self._ledger = plan.ledger
+        self._counters = context.counters
         self._stop = Signal()
         self._starting = threading.Lock()
         self._closing = threading.RLock()
         self._stopping = self._closed = self._demanded = False
         self._began = time.monotonic()
         self._pid = os.getpid()
-        plan.abort = self.abort
-        self._ledger.publish()
-        self._ledger.consumer.enter(State.WORKING)
+        context.abort = self.abort
+
+    def begin(self) -> None:
+        self._counters.publish()
+        self._counters.consumer.enter(State.WORKING)
 
     async def execute(self) -> None:
         """Run until `close`. Errors reach the consumer through `poll`, and are never raised here."""
@@ -47,7 +52,9 @@ class Run:
                     for segment in self.segments if not self._stopping else ():
                         segment.begin(tasks)
                         tasks.start_soon(segment.run)
-                tasks.start_soon(tune, self.segments, self.plan)
+                # Where items come from outside, idle workers cost nothing and waiting ones cost latency.
+                if not self.plan.spec.on_demand and not self.plan.spec.serving:
+                    tasks.start_soon(tune, self.segments, self.context)
                 while not self._stopping:
                     await self._stop.wait()
                 tasks.cancel_scope.cancel()
@@ -57,6 +64,7 @@ class Run:
                 error = error.exceptions[0]
             self.abort(error)
         finally:
+            self.abort(StreamflowError("the pipeline's task was cancelled"))  # unless it was told to stop
             self._enter_stopped()
 
     def abort(self, error: BaseException) -> None:
@@ -66,19 +74,21 @@ class Run:
 
     def poll(self) -> Envelope | None:
         """Return the consumer's next envelope, or None if there is none yet, or will be no more."""
-        while self._ledger.warnings:
-            warnings.warn(self._ledger.warnings.popleft(), stacklevel=4)
+        while self._counters.warnings:
+            warnings.warn(self._counters.warnings.popleft(), stacklevel=4)
         if self.failure is not None:
             raise self.failure
         while True:
-            if self.plan.on_demand and not self._demanded:
+            if self.plan.spec.on_demand and not self._demanded:
                 self._demanded = True
                 self.segments[0].head.demand()
             if not (taken := self.output.take(1)):
-                self._ledger.consumer.enter(State.STOPPED if self.output.ended else State.STARVED)
+                self._counters.consumer.enter(State.STOPPED if self.output.ended else State.STARVED)
                 return None
+            if taken[0].stand_in:
+                continue
             if taken[0].kind is not ROUND:
-                self._ledger.consumer.enter(State.WORKING)
+                self._counters.consumer.enter(State.WORKING)
                 return taken[0]
             self._demanded = False
 
@@ -86,15 +96,15 @@ class Run:
         """Count an envelope as delivered and return its value, or raise its error."""
         if envelope.kind is ERROR:
             raise envelope.value
-        ledger, now = self._ledger, time.monotonic()
-        if not ledger.items:
-            ledger.startup_s = now - self._began
-        ledger.items += 1
-        ledger.frames += envelope.frames
-        ledger.latency.add(now - envelope.arrival)
-        if self.plan.on_handover:
-            self.plan.on_handover(envelope, now)
-        for hook in self.plan.on_delivery:
+        counters, now = self._counters, time.monotonic()
+        if not counters.items:
+            counters.startup_s = now - self._began
+        counters.items += 1
+        counters.frames += envelope.frames
+        counters.latency.add(now - envelope.arrival)
+        for note in self.context.on_handover:
+            note(envelope, now)
+        for hook in self.context.on_delivery:
             hook(envelope.value)
         return envelope.value
 
@@ -124,23 +134,23 @@ class Run:
             for thread, label in head.threads().items():
                 if _has_ended(thread, deadline):
                     continue
-                if isinstance(head, Call) and head.work.always_returns:
+                if isinstance(head, WorkerStep) and head.work.always_returns:
                     _wait_at_exit(thread)
                 else:
                     stuck.add(f"{label}, in stage {head.stages[0].name!r},")
         if self.loop_thread is not None and not _has_ended(self.loop_thread, deadline + 0.2):
-            on_loop = [stage.name for stage in self._ledger.stages.values() if stage.executor in ("inline", "async")]
+            on_loop = [stage.name for stage in self._counters.stages.values() if stage.executor in ("inline", "async")]
             stuck.add(f"a function on the event loop, in one of the stages {on_loop},")
         for segment in self.segments:
             segment.finish()
         if not complete:
-            self.plan.resources.close()
+            self.context.resources.close()
         for label in sorted(stuck):
             message = f"{label} has not returned. Its thread is left running, and will not keep Python from exiting."
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def _enter_stopped(self) -> None:
-        self._ledger.consumer.enter(State.STOPPED)
+        self._counters.consumer.enter(State.STOPPED)
         for segment in self.segments:
             segment.clock.enter(State.STOPPED)
 

@@ -6,10 +6,10 @@ from collections import deque
 
 import anyio.abc
 
+from streamflow.engine.context import RunContext
 from streamflow.engine.envelope import Envelope
-from streamflow.engine.plan import Plan
 from streamflow.engine.runtime.signals import Signal
-from streamflow.engine.runtime.steps import Head, Operator, Relay
+from streamflow.engine.runtime.steps import Head, Operator, Relay, Step
 from streamflow.engine.stats.counters import StageCounters, State
 
 _TURN_S = 1e-3  # then other tasks on the loop get theirs
@@ -18,14 +18,14 @@ _HEAVY_BYTES = 2**20
 
 
 class Segment:
-    def __init__(self, head: Head, operators: list[Operator], plan: Plan) -> None:
+    def __init__(self, head: Head, operators: list[Operator], run: RunContext) -> None:
         self.head = head
         self.operators = operators
-        self.output = plan.make_queue()
+        self.output = run.make_queue()
         self.wake = self.output.writable = Signal()
         self.stages: list[StageCounters] = head.stages + [step.stage for step in operators if step.stage]
         self.clock = self.stages[0].clock
-        self._ledger = plan.ledger
+        self._counters = run.counters
         self._pending: deque[Envelope] = deque()  # made, but the queue is full
         self._gathers = max((step.gathers for step in operators), default=1)
         self._chunk_size = 1
@@ -93,7 +93,7 @@ class Segment:
             chunk = self._push(chunk, self.operators)
         self._pending.extend(chunk)
         # Small, quick items travel in chunks, which spreads the cost of each step over many.
-        if heavy or (chunk and chunk[-1].nbytes > _HEAVY_BYTES) or self._ledger.tracer:
+        if heavy or (chunk and chunk[-1].nbytes > _HEAVY_BYTES) or self._counters.tracer:
             self._chunk_size = 1
         elif time.monotonic() - start < _TURN_S / 2:
             self._chunk_size = min(_MAX_CHUNK, 2 * self._chunk_size)
@@ -128,29 +128,30 @@ class Segment:
     def _count(self, operator: Operator, chunk: list[Envelope], start: float) -> None:
         if operator.stage is not None:
             operator.stage.count(chunk, seconds := time.monotonic() - start)
-            if chunk and self._ledger.tracer:
-                self._ledger.tracer(operator.stage.name, "loop", start, seconds, chunk[0].start)
+            if chunk and self._counters.tracer:
+                self._counters.tracer(operator.stage.name, "loop", start, seconds, chunk[0].start)
 
     def _deadline(self) -> float | None:
         deadlines = [self.head.deadline, *(step.deadline for step in self.operators if not self._waits_for_later)]
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
 
-def cut_into_segments(plan: Plan) -> list[Segment]:
+def cut_into_segments(steps: list[Step], run: RunContext) -> list[Segment]:
     """Start a segment at each head, and with fusion off at each stage, and join them by their queues."""
     groups: list[tuple[Head, list[Operator]]] = []
-    for step in plan.steps:
+    for step in steps:
         if isinstance(step, Head):
             groups.append((step, []))
-        elif step.stage is not None and not plan.settings.fuse:
+        elif step.stage is not None and not run.settings.fuses:
             groups.append((Relay(), [step]))
         else:
             groups[-1][1].append(step)
-    segments = [Segment(head, operators, plan) for head, operators in groups]
+    segments = [Segment(head, operators, run) for head, operators in groups]
     for before, after in itertools.pairwise(segments):
         after.head.input = before.output
         before.output.readable = after.wake
-    for number, segment in enumerate(segments if plan.batch_timeout_s is not None else ()):
+    timed = any(isinstance(step, Operator) and step.timed for step in steps)
+    for number, segment in enumerate(segments if timed else ()):
         segment.later = [later.head for later in segments[number + 1 :]]
         segment.on_starving = segments[:number]
     return segments

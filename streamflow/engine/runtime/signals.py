@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import anyio
 
+from streamflow.errors import UsageError
+
 T = TypeVar("T")
 
 
@@ -65,6 +67,16 @@ class ThreadSignal:
 
     def wait(self) -> None:
         self._gate.acquire()
+
+
+def require_asyncio(what: str) -> None:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        raise UsageError(
+            f"{what} needs an asyncio event loop. Under trio, read the pipeline with `for` in a thread, "
+            "as with trio.to_thread.run_sync"
+        ) from None
 
 
 async def in_thread(call: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
-"""The two kinds of step that stages compile to. A segment is one head, then any number of operators."""
+"""The two kinds of step that stages build. A segment is one head, then any number of operators."""
 
+import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,11 +8,13 @@ from typing import Any
 
 import anyio.abc
 
-from streamflow.engine.envelope import VALUE, Envelope
+from streamflow.engine.envelope import SCALARS, VALUE, Envelope
 from streamflow.engine.runtime.queue import Queue
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.stats.counters import StageCounters
-from streamflow.items import SCALARS
+
+# What a function on the loop may raise for one item. Nothing can cancel a plain call, so its CancelledError is its own.
+ITEM_ERRORS = (Exception, SystemExit, GeneratorExit, asyncio.CancelledError)
 
 
 class Head(ABC):
@@ -53,6 +56,10 @@ class Head(ABC):
     def workers(self) -> int:
         return 1
 
+    def facts(self) -> list[str]:
+        """Return what `explain` says about it."""
+        return [self.stages[0].executor]
+
     def demand(self) -> None:  # noqa: B027
         """Ask an on-demand source for one round, from any thread. The round ends with a ROUND envelope."""
 
@@ -72,6 +79,7 @@ class Operator(ABC):
 
     deadline: float | None = None  # when to call `flush`, on the `time.monotonic` clock
     gathers = 1  # how many items make one output
+    timed = False  # whether it ever sets a deadline
 
     def __init__(self, stage: StageCounters | None) -> None:
         self.stage = stage
@@ -85,6 +93,9 @@ class Operator(ABC):
 
     def finish(self) -> None:  # noqa: B027
         """Let go of what it holds, once the run has stopped. Runs off the loop."""
+
+
+Step = Head | Operator
 
 
 class Apply(Operator):
@@ -104,8 +115,8 @@ class Apply(Operator):
                     value = envelope.value = function(envelope.value)
                     if envelope.nbytes or type(value) not in SCALARS:
                         envelope.carry(value)
-                except (Exception, SystemExit) as error:
-                    self.stage.errors += 1
+                except ITEM_ERRORS as error:
+                    self.stage.errors += not envelope.stand_in
                     envelope.fail(error, self.stage.name)
         return chunk
 

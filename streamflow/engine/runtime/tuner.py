@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import anyio
 
-from streamflow.engine.plan import Plan
+from streamflow.engine.context import RunContext
 from streamflow.engine.runtime.segment import Segment
-from streamflow.engine.runtime.worker_step import Call
+from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.stats.diagnosis import waits_for_storage
 from streamflow.engine.stats.snapshot import Stats
 
@@ -43,16 +43,16 @@ def choose_workers(load: Load, cores: int) -> int:
     return load.workers
 
 
-async def tune(segments: list[Segment], plan: Plan) -> None:
-    tuned = [(segment, head) for segment in segments if isinstance(head := segment.head, Call) and head.tuned]
-    if not tuned or plan.on_demand or plan.serving:  # there, idle workers cost nothing and waiting ones cost latency
+async def tune(segments: list[Segment], run: RunContext) -> None:
+    tuned = [(segment, head) for segment in segments if isinstance(head := segment.head, WorkerStep) and head.tuned]
+    if not tuned:
         return
     # Each time that fewer workers turn out too few, that number is not tried again for longer.
     hold = dict.fromkeys((call for _, call in tuned), (0, 1))
-    before = plan.ledger.read()
+    before = run.counters.read()
     while True:
         await anyio.sleep(_INTERVAL_S)
-        now = plan.ledger.read()
+        now = run.counters.read()
         window = now.since(before)
         if window.items < 2:  # too little has happened to judge by
             continue
@@ -70,11 +70,11 @@ async def tune(segments: list[Segment], plan: Plan) -> None:
                 segment.clock.resize(workers)
                 call.pool.dispatch()
             # Both waiting and blocked means bursts, which a deeper queue evens out.
-            if plan.settings.prefetch is None and load.wait_share > _WAITING and load.blocked_share > 0.1:
+            if run.settings.prefetch is None and load.wait_share > _WAITING and load.blocked_share > 0.1:
                 segments[-1].output.capacity = min(_MAX_PREFETCH, segments[-1].output.capacity + 1)
 
 
-def _load(window: Stats, call: Call) -> Load:
+def _load(window: Stats, call: WorkerStep) -> Load:
     stages = [window[stage.name] for stage in call.stages]
     return Load(
         workers=call.pool.limit,

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import anyio.abc
 
-from streamflow.engine.envelope import HOLE, VALUE, Envelope, Route
-from streamflow.engine.plan import Plan
+from streamflow.engine.context import StageContext
+from streamflow.engine.envelope import HOLE, VALUE, Affinity, Envelope
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.steps import Head
 from streamflow.engine.stats.counters import State
@@ -36,51 +36,54 @@ def check_workers(workers: Workers, executor: Executor) -> None:
         )
 
 
-class Call(Head):
+def shares_memory(executor: Executor) -> bool:
+    """Return whether its workers can write into this process's buffers."""
+    return executor in ("thread", "process", "inline")
+
+
+class WorkerStep(Head):
     """Keeps a bounded window of jobs, oldest first. A job's place in it is free again once its result has left."""
 
     def __init__(
         self,
-        plan: Plan,
+        context: StageContext,
         work: Work,
         *,
         workers: Workers = 1,
         executor: Executor = "thread",
         ordered: bool = True,
         awaited: bool = False,
+        jobs_per_worker: int = 4,
     ) -> None:
-        super().__init__(plan.counters)
+        super().__init__(context.counters, *context.fused)
+        run, spec = context.run, context.input
         self.work = work
         self.tuned = workers == "auto" and executor != "inline"
-        self.jobs_per_worker = 4
-        self.lookahead = 0  # a wider window, where the source's routes need one
-        self.follows_routes = False
+        self.jobs_per_worker = jobs_per_worker
+        self.lookahead = 0  # a wider window, where the source's affinities need one
+        self.follows_affinity = False
+        self.remarks: list[str] = []  # for `explain`
         self.on_skip: Callable[[str, str], Exception | None] = lambda subject, cause: None
         self.is_cheap: Callable[[Envelope], bool] | None = None  # not worth the trip to a worker
         self.reserve_row: Callable[[], Any] | None = None
-        self.backend = _make_backend(plan, work, executor)
+        self.backend = _make_backend(context, work, executor)
         self.stages[0].executor = "async" if awaited else "inline" if executor == "inline" else self.backend.label
         limit = self.backend.default_workers() if workers == "auto" else workers
         self.pool: Pool
         if awaited or executor == "inline":
-            self.pool = LoopPool(work, limit, plan.max_bytes, awaited=awaited)
+            self.pool = LoopPool(work, limit, run.max_bytes, awaited=awaited)
         else:
-            self.pool = ThreadPool(self.stages[0].name, self.backend, limit, plan.max_bytes)
-        self._plan = plan
-        self._ordered = (ordered and not plan.serving) or plan.on_demand or work.stateful
+            self.pool = ThreadPool(self.stages[0].name, self.backend, limit, run.max_bytes)
+        for stage in context.fused:
+            stage.executor, stage.advice = self.stages[0].executor, self.stages[0].advice
+        self._run = run
+        self._spec = spec
+        self._ordered = (ordered and not spec.serving) or spec.on_demand or work.stateful
         self._window: deque[Job] = deque()
         self._staged: list[Job] = []
         self._unfinished = 0
         self._cost = 0
         self._probe = GilProbe(self.stages[0].name, self.stages[0].tallies, self._keeps_consumer_waiting)
-        if not ordered:
-            plan.lose_order(f"{self.stages[0].name!r} has ordered=False")
-
-    def fuse(self, plan: Plan) -> str:
-        """Count the stage that is being compiled as part of this call, and return its name."""
-        plan.counters.executor, plan.counters.advice = self.stages[0].executor, self.stages[0].advice
-        self.stages.append(plan.counters)
-        return plan.counters.name
 
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
         self._wake = wake
@@ -133,9 +136,17 @@ class Call(Head):
     @property
     def window_size(self) -> int:
         size = max(self.jobs_per_worker * self.pool.limit, self.lookahead)
-        if self._plan.settings.prefetch is None and 0 < self.pool.job_s < _QUICK_JOB_S and self.jobs_per_worker > 1:
+        if self._run.settings.prefetch is None and 0 < self.pool.job_s < _QUICK_JOB_S and self.jobs_per_worker > 1:
             return max(size, _QUICK_WINDOW * (self.pool.limit if self.backend.call_cost_s else 1))
         return size
+
+    def facts(self) -> list[str]:
+        return [
+            f"{self.stages[0].executor} x{self.workers}{', tuned' if self.tuned else ''}",
+            f"{self.window_size} items and {self._run.max_bytes / 2**20:,.0f} MiB in flight",
+            *["fused"] * (len(self.stages) > 1),
+            *self.remarks,
+        ]
 
     def stop(self) -> None:
         self.pool.stop()
@@ -151,12 +162,12 @@ class Call(Head):
         self._staged, self.reserve_row = [], None
 
     def _keeps_consumer_waiting(self) -> bool:
-        return not self.idle and self._plan.ledger.consumer.state is State.STARVED
+        return not self.idle and self._run.counters.consumer.state is State.STARVED
 
     def _admit(self) -> None:
         window, size = self._window, self.window_size
         starting: list[Job] = []
-        while len(window) < size and (self._cost < self._plan.max_bytes or len(window) < self.pool.limit):
+        while len(window) < size and (self._cost < self._run.max_bytes or len(window) < self.pool.limit):
             if not (taken := self.input.take(1)):
                 break
             job = self._make_job(taken[0])
@@ -164,7 +175,7 @@ class Call(Head):
             self._cost += job.cost
             if not job.ready:
                 self._staged.append(job)
-            if self._staged and (job.route is None or not job.route.more):
+            if self._staged and (job.affinity is None or not job.affinity.more):
                 starting += self._staged
                 self._staged = []
         # A group that will not fit, or whose end will not come, must not leave the workers idle.
@@ -181,15 +192,17 @@ class Call(Head):
         if self.reserve_row is not None and envelope.kind in (VALUE, HOLE) and not envelope.stand_in:
             envelope.row = self.reserve_row()
             out = envelope.row.frames
-        seed = (envelope.seed or f"{self._plan.seed}/{envelope.start}") if self.work.random else ""
-        job = Job(envelope, Task(envelope.value, seed, out, envelope.lane if self.work.stateful else None))
+        work, seed, facts = self.work, "", None
+        if work.random:
+            seed, facts = envelope.seed or f"{self._spec.seed}/{envelope.key}", envelope.facts
+        job = Job(envelope, Task(envelope.value, seed, out, envelope.lane if work.stateful else None, facts))
         job.cost = envelope.nbytes + (0 if out is None else out.nbytes)
         if envelope.kind is not VALUE:
             job.ready = True
         elif self.work.stateful:
-            job.route = Route(envelope.lane.name if envelope.lane else None)
-        elif self.follows_routes:
-            job.route = envelope.route
+            job.affinity = Affinity(envelope.lane.name if envelope.lane else None)
+        elif self.follows_affinity:
+            job.affinity = envelope.affinity
         elif self.is_cheap is not None and self.is_cheap(envelope):
             started = time.monotonic()
             job.settle(perform(self.work, [job.task])[0] or Outcome(), started, "loop")
@@ -204,7 +217,7 @@ class Call(Head):
             self._record(done.popleft())
 
     def _record(self, job: Job) -> None:
-        outcome, envelope, ledger = job.outcome, job.envelope, self._plan.ledger
+        outcome, envelope, counters = job.outcome, job.envelope, self._run.counters
         assert outcome is not None
         job.ready = True
         if outcome.skipped is not None:
@@ -215,7 +228,7 @@ class Call(Head):
         if outcome.error is not None:
             self._fail(envelope, outcome.error, outcome.failed_stage)
         for subject, warning in outcome.warnings or ():
-            ledger.warn_once(subject, warning)
+            counters.warn_once(subject, warning)
         first = self.stages[0]
         first.cpu_s += outcome.cpu_s
         if outcome.tallies:
@@ -230,16 +243,16 @@ class Call(Head):
                 stage.frames += job.frames
                 stage.bytes += job.nbytes
                 stage.latency.add(seconds / items, items)
-            if ledger.tracer:
-                ledger.tracer(stage.name, job.track, start, seconds, envelope.start)
+            if counters.tracer:
+                counters.tracer(stage.name, job.track, start, seconds, envelope.start)
                 start += seconds
 
     def _fail(self, envelope: Envelope, error: BaseException, stage_name: str | None) -> None:
         stage = next((stage for stage in self.stages if stage.name == stage_name), self.stages[0])
         stage.errors += 1
         envelope.fail(error, stage.name)
-        if isinstance(error, WorkerError) and not self._plan.serving:
-            self._plan.abort(error)
+        if isinstance(error, WorkerError) and not self._spec.serving:
+            self._run.abort(error)
 
     def _count_items(self, job: Job) -> int:
         return 1
@@ -252,21 +265,22 @@ class Call(Head):
         elif outcome is not None and outcome.skipped is not None and not envelope.stand_in:
             # Counted on the way out, so that the budget runs out at the same item with any number of workers.
             self.stages[0].skips += 1
+            envelope.value = outcome.value or envelope.value
             if (error := self.on_skip(*outcome.skipped)) is not None:
                 self._fail(envelope, error, None)
         chunk.append(envelope)
         return True
 
 
-def _make_backend(plan: Plan, work: Work, executor: Executor) -> Backend:
+def _make_backend(context: StageContext, work: Work, executor: Executor) -> Backend:
     if isinstance(executor, concurrent.futures.Executor):
         return FuturesBackend(work, executor)
     if executor == "process":
         from streamflow.engine.workers.process.backend import ProcessBackend
 
-        return ProcessBackend(work, plan)
+        return ProcessBackend(work, context)
     if executor == "ray":
         from streamflow.engine.workers.ray.backend import RayBackend
 
-        return RayBackend(work, plan)
+        return RayBackend(work, context)
     return Backend(work)

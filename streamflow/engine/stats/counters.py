@@ -12,7 +12,8 @@ from typing import Protocol
 
 from streamflow.engine.envelope import VALUE, Cursor, Envelope
 from streamflow.engine.runtime.queue import Queue
-from streamflow.engine.stats.snapshot import LATENCY_BOUNDS_S, Advice, Latency, StageStats, Stats
+from streamflow.engine.stats.figures import LATENCY_BOUNDS_S, Advice, Latency, Remarks, Role, StageStats
+from streamflow.engine.stats.snapshot import Stats
 
 MAX_REMEMBERED_FILES = 10_000
 
@@ -82,7 +83,9 @@ class StageCounters:
         self.kind = kind
         self.executor = "inline"
         self.segment = name
+        self.role: Role = "work"
         self.advice: Advice | None = None
+        self.remarks: Remarks | None = None
         self.clock = Clock()
         self.queue: Queue | None = None
         self.items = self.frames = self.bytes = self.errors = self.skips = self.drops = 0
@@ -131,6 +134,8 @@ class StageCounters:
             queue_bytes=0 if queue is None else queue.nbytes,
             tallies=dict(self.tallies),
             advice=self.advice,
+            role=self.role,
+            remarks=self.remarks,
         )
 
 
@@ -139,7 +144,7 @@ class Tracer(Protocol):
         """Note that `stage` spent `seconds` on an item from `start` (`time.monotonic`), on the worker `track`."""
 
 
-class Ledger:
+class PipelineCounters:
     """All the counters of one pipeline."""
 
     def __init__(self) -> None:
@@ -191,10 +196,10 @@ class Ledger:
 
 _lock = threading.Lock()
 _numbers = itertools.count(1)
-_published: weakref.WeakKeyDictionary[Ledger, None] = weakref.WeakKeyDictionary()  # a set in order
+_published: weakref.WeakKeyDictionary[PipelineCounters, None] = weakref.WeakKeyDictionary()  # a set in order
 
 
-def published_ledgers() -> list[Ledger]:
-    """Return the ledgers of the pipelines in this process that have run and still exist, oldest first."""
+def published_counters() -> list[PipelineCounters]:
+    """Return the counters of the pipelines in this process that have run and still exist, oldest first."""
     with _lock:
         return list(_published)

@@ -1,17 +1,13 @@
 """Names the stage that limits a pipeline, why, and the next step. Pure functions of a reading."""
 
 import enum
-from typing import TYPE_CHECKING
 
+from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.system import usable_cores
-
-if TYPE_CHECKING:
-    from streamflow.engine.stats.snapshot import StageStats, Stats
 
 CONSUMER = "consumer"
 NEGLIGIBLE_WAIT = 0.1
 
-_PACED_FROM_OUTSIDE = ("live", "requests")
 _NEARLY = 0.7
 _FEWEST_GIL_SAMPLES = 5
 
@@ -47,7 +43,7 @@ NEXT_STEPS = {
 }
 
 
-def find_bottleneck(stats: "Stats") -> str | None:
+def find_bottleneck(stats: PipelineFigures) -> str | None:
     if not stats.elapsed_s or not stats.stages:
         return None
     if stats.wait_share < NEGLIGIBLE_WAIT:
@@ -55,7 +51,7 @@ def find_bottleneck(stats: "Stats") -> str | None:
     segments: dict[str, list[StageStats]] = {}
     for stage in stats.stages:
         segments.setdefault(stage.segment, []).append(stage)
-    if stats.stages[0].kind in _PACED_FROM_OUTSIDE:
+    if stats.stages[0].role == "arrivals":
         return _behind_arrivals(list(segments.values()), stats)
     # Segments before the slow one are blocked and those after it are starved, so it alone keeps working. But while an
     # inline function has the event loop, the others can't say that they are done; then time spent on items decides.
@@ -64,21 +60,21 @@ def find_bottleneck(stats: "Stats") -> str | None:
     return _busiest(max(working, key=lambda members: _load(members, stats)))
 
 
-def find_cause(stats: "Stats") -> Cause | None:
+def find_cause(stats: PipelineFigures) -> Cause | None:
     name = find_bottleneck(stats)
     if name is None or name == CONSUMER:
         return None if name is None else Cause.CONSUMER
     stage = stats[name]
     head = stats[stage.segment]
-    if stage is stats.stages[0] and stage.kind in _PACED_FROM_OUTSIDE:
+    if stage is stats.stages[0] and stage.role == "arrivals":
         return Cause.ARRIVALS
     if not _finished(stage):
         return Cause.STUCK
     if stage is stats.stages[0]:
         return Cause.SOURCE
-    if head.kind == "decode" and stage.executor == head.executor:
+    if head.role == "decoding" and stage.executor == head.executor:
         return Cause.STORAGE if waits_for_storage(head, stats) else Cause.DECODING
-    if stage.kind == "model":
+    if stage.role == "model":
         return Cause.MODEL
     if stage.executor == "inline":
         return Cause.EVENT_LOOP
@@ -89,7 +85,7 @@ def find_cause(stats: "Stats") -> Cause | None:
     return Cause.CORES if computes and cores_are_full(stats) else Cause.WORKERS
 
 
-def diagnose(stats: "Stats") -> str:
+def diagnose(stats: PipelineFigures) -> str:
     name, cause = find_bottleneck(stats), find_cause(stats)
     if name is None or cause is None:
         return "The pipeline has not run yet."
@@ -101,7 +97,7 @@ def diagnose(stats: "Stats") -> str:
     return f"{waits}. The bottleneck is {name!r}. {_next_step(stats[name], stats, cause)}"
 
 
-def waits_for_storage(head: "StageStats", stats: "Stats") -> bool:
+def waits_for_storage(head: StageStats, stats: PipelineFigures) -> bool:
     busy_s = sum(each.busy_s for each in stats.stages if each.segment == head.segment)
     read_s, open_cpu_s = head.tallies.get("read_seconds", 0), head.tallies.get("open_cpu_seconds", 0)
     # Opening a file is also computing, which busy cores or a busy GIL stretch as much as they stretch the rest.
@@ -109,7 +105,7 @@ def waits_for_storage(head: "StageStats", stats: "Stats") -> bool:
     return read_s - stretch * open_cpu_s > 0.5 * busy_s and head.cpu_s < 0.6 * busy_s
 
 
-def holds_the_gil(stage: "StageStats", stats: "Stats") -> bool:
+def holds_the_gil(stage: StageStats, stats: PipelineFigures) -> bool:
     if stage.executor != "thread":
         return False
     cores = stage.cpu_s / stats.elapsed_s
@@ -119,12 +115,12 @@ def holds_the_gil(stage: "StageStats", stats: "Stats") -> bool:
     return stage.busy_s > 1.7 * stats.elapsed_s and 0.85 < cores < 1.15 and usable_cores() > 1
 
 
-def cores_are_full(stats: "Stats") -> bool:
+def cores_are_full(stats: PipelineFigures) -> bool:
     local = sum(stage.cpu_s for stage in stats.stages if stage.executor in ("thread", "process"))
     return local / stats.elapsed_s > 0.8 * usable_cores()
 
 
-def _behind_arrivals(segments: list[list["StageStats"]], stats: "Stats") -> str:
+def _behind_arrivals(segments: list[list[StageStats]], stats: PipelineFigures) -> str:
     """A source that waits for cameras or callers always seems at work, so it is named only if all else keeps up."""
     source = stats.stages[0]
     later = [members for members in (segments[0][1:], *segments[1:]) if members]
@@ -136,7 +132,7 @@ def _behind_arrivals(segments: list[list["StageStats"]], stats: "Stats") -> str:
     return max(loads, key=loads.__getitem__) if max(loads.values(), default=0) > _NEARLY else source.name
 
 
-def _next_step(stage: "StageStats", stats: "Stats", cause: Cause) -> str:
+def _next_step(stage: StageStats, stats: PipelineFigures, cause: Cause) -> str:
     head = stats[stage.segment]
     if cause is Cause.STUCK:
         # An inline function is timed only when it returns, so until then it can't be told from the stage before it.
@@ -146,18 +142,18 @@ def _next_step(stage: "StageStats", stats: "Stats", cause: Cause) -> str:
         return advice
     if cause is not Cause.WORKERS:
         return NEXT_STEPS[cause]
-    in_rounds = stats.stages[0].kind == "live" and stats.stages[0].drops
+    in_rounds = stats.sources and stats.stages[0].drops
     how = ", and a batch() after it, so that they have several frames to work on" if in_rounds else ""
     return f"Give it more workers than its {head.workers}{how}."
 
 
-def _working_s(head: "StageStats", stats: "Stats") -> float:
+def _working_s(head: StageStats, stats: PipelineFigures) -> float:
     """Return a segment's time at work, less the start of its processes, which happens once."""
     starting_s = stats.startup_s if head.executor in ("process", "ray") else 0.0
     return max(head.working_s - starting_s, head.busy_s / head.workers)
 
 
-def _load(members: list["StageStats"], stats: "Stats") -> float:
+def _load(members: list[StageStats], stats: PipelineFigures) -> float:
     """Return the share of its capacity that a segment used. An item counts once it is done, so one in hand may not."""
     head = members[0]
     if head.executor != "inline" and not _finished(head):
@@ -165,9 +161,9 @@ def _load(members: list["StageStats"], stats: "Stats") -> float:
     return sum(stage.utilization for stage in members)
 
 
-def _finished(stage: "StageStats") -> bool:
+def _finished(stage: StageStats) -> bool:
     return bool(stage.items or stage.busy_s > 1e-3)  # a filter may have kept none
 
 
-def _busiest(members: list["StageStats"]) -> str:
+def _busiest(members: list[StageStats]) -> str:
     return max(members, key=lambda stage: stage.utilization).name

@@ -2,12 +2,9 @@
 
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.errors import redact
-
-if TYPE_CHECKING:
-    from streamflow.engine.stats.snapshot import StageStats, Stats
 
 _HEADER = ("stage", "runs on", "items", "frames/s", "mean", "p99", "busy", "starved", "blocked", "queue")
 _LISTED_SKIPS = 5
@@ -15,9 +12,9 @@ _NOTABLE_S = 0.2
 _WIDTH = 100
 
 
-def render(stats: "Stats") -> str:
+def render(stats: PipelineFigures, diagnosis: str) -> str:
     if not stats.elapsed_s:
-        return stats.diagnosis
+        return diagnosis
     rows = [_HEADER, *(_row(stage, stats.elapsed_s) for stage in stats.stages)]
     rate = f", {stats.fps:,.0f} frames/s" if stats.frames else ""
     lines = [f"{stats.name}: {stats.items:,} items in {stats.elapsed_s:.1f} s{rate}"]
@@ -27,16 +24,13 @@ def render(stats: "Stats") -> str:
     for stage in stats.stages:
         losses = {"errors": stage.errors, "skipped": stage.skips, "dropped": stage.drops}
         notes = [f"{count:,} {what}" for what, count in losses.items() if count]
-        if stage.frames and "frames_decoded" in stage.tallies:
-            notes.append(f"{stage.tallies['frames_decoded'] / stage.frames:.1f} frames decoded per frame delivered")
-        if stage.frames and "cache_hits" in stage.tallies:
-            notes.append(f"{stage.tallies['cache_hits'] / stage.frames:.0%} of frames from the cache")
+        notes += stage.remarks(stage) if stage.remarks else []
         if notes:
             lines.append(f"{stage.name}: {', '.join(notes)}")
     lines += [f"Skipped {path}: {cause}" for path, cause in list(stats.skipped.items())[:_LISTED_SKIPS]]
     if len(stats.skipped) > _LISTED_SKIPS:
         lines.append(f"and {len(stats.skipped) - _LISTED_SKIPS} more, in stats().skipped")
-    return "\n".join(map(printable, [*lines, *textwrap.wrap(stats.diagnosis, _WIDTH, break_on_hyphens=False)]))
+    return "\n".join(map(printable, [*lines, *textwrap.wrap(diagnosis, _WIDTH, break_on_hyphens=False)]))
 
 
 def align(rows: Sequence[Sequence[str]], *, left: int) -> list[str]:
@@ -53,7 +47,7 @@ def printable(line: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in redact(line))
 
 
-def _row(stage: "StageStats", elapsed_s: float) -> tuple[str, ...]:
+def _row(stage: StageStats, elapsed_s: float) -> tuple[str, ...]:
     return (
         stage.name,
         stage.executor if stage.executor == "inline" else f"{stage.executor} x{stage.workers}",

@@ -12,8 +12,7 @@ class Backend:
     """Runs the work in the calling thread."""
 
     label = "thread"
-    sticky = False  # workers don't share memory, so a route should stay with one
-    fills_rows = True  # workers can write into this process's batches
+    sticky = False  # workers don't share memory, so items with one affinity should stay with one
     call_cost_s = 0.0  # what a call costs beyond its work, so that short tasks can travel together
 
     def __init__(self, work: Work) -> None:
@@ -42,7 +41,6 @@ class FuturesBackend(Backend):
     """Runs the work on the user's own `concurrent.futures.Executor`, which it leaves running."""
 
     label = "executor"
-    fills_rows = False
 
     def __init__(self, work: Work, executor: concurrent.futures.Executor) -> None:
         super().__init__(work)

@@ -10,21 +10,21 @@ from collections.abc import Hashable
 import anyio
 import anyio.abc
 
-from streamflow.engine.envelope import Envelope, Route, measure
+from streamflow.engine.envelope import Affinity, Envelope, measure
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.workers.backends import Backend
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work, failure, perform
 
 
 class Job:
-    route: Route | None = None
+    affinity: Affinity | None = None
     outcome: Outcome | None = None
     ready = False  # may be handed on
     urgent = False  # the oldest job: it starts even when finished ones fill the byte budget
     cost = 0  # bytes that it holds from admission on
     frames = nbytes = 0  # of the result
     held = 0  # bytes that the result added
-    outputs = 0  # given so far by a flat_map
+    outputs = 0  # given so far, by a step that makes several items of one
     track = "loop"
     started = finished = 0.0
 
@@ -104,7 +104,7 @@ class ThreadPool(Pool):
         super().__init__(limit, max_bytes)
         self._name = name
         self._backend = backend
-        self._spread = limit  # pinned routes keep their worker when the limit changes
+        self._first_limit = limit  # pinned affinities keep their worker when the limit changes
         self._busy_keys: set[Hashable] = set()
         self._last_keys: dict[int, Hashable] = {}
 
@@ -150,34 +150,34 @@ class ThreadPool(Pool):
 
     def _claim(self, worker: int) -> list[Job]:
         pending = self._pending
-        job = next((job for job in pending if self._may_start(job) and self._suits(job.route, worker)), None)
+        job = next((job for job in pending if self._may_start(job) and self._suits(job.affinity, worker)), None)
         if job is None:
             return []
         pending.remove(job)
         jobs = [job]
-        if job.route is not None:
-            key = self._last_keys[worker] = job.route.key
+        if job.affinity is not None:
+            key = self._last_keys[worker] = job.affinity.key
             self._busy_keys.add(key)
-            if job.route.merge:
-                jobs += [other for other in pending if other.route is not None and other.route.key == key]
+            if job.affinity.merge:
+                jobs += [other for other in pending if other.affinity is not None and other.affinity.key == key]
                 for other in jobs[1:]:
                     pending.remove(other)
         elif self._backend.call_cost_s and self.job_s and not self.full:
             company = min(int(10 * self._backend.call_cost_s / self.job_s), len(pending) // self.limit)
-            while len(jobs) <= company and pending[0].route is None:
+            while len(jobs) <= company and pending[0].affinity is None:
                 jobs.append(pending.popleft())
         return jobs
 
-    def _suits(self, route: Route | None, worker: int) -> bool:
-        if route is None:
+    def _suits(self, affinity: Affinity | None, worker: int) -> bool:
+        if affinity is None:
             return True
-        if route.key in self._busy_keys:
+        if affinity.key in self._busy_keys:
             return False
         if not self._backend.sticky:
             return True
-        if route.pinned:
-            return hash(route.key) % self._spread == worker
-        return self._last_keys.get(worker) == route.key or route.key not in self._last_keys.values()
+        if affinity.pinned:
+            return hash(affinity.key) % self._first_limit == worker
+        return self._last_keys.get(worker) == affinity.key or affinity.key not in self._last_keys.values()
 
     def _run(self, worker: int, jobs: list[Job], track: str) -> None:
         started = time.monotonic()
@@ -194,8 +194,8 @@ class ThreadPool(Pool):
                 started += outcome.seconds
         with self._lock:
             self._running -= 1
-            if (route := jobs[0].route) is not None:
-                self._busy_keys.discard(route.key)
+            if (affinity := jobs[0].affinity) is not None:
+                self._busy_keys.discard(affinity.key)
             if self._stopped:
                 return
             self._pending.extendleft(job for job in reversed(jobs) if job.outcome is None)
@@ -218,13 +218,13 @@ class LoopPool(Pool):
         for job in list(self._pending):
             if self._running >= self.limit or self._stopped:
                 return
-            if not self._may_start(job) or (job.route is not None and job.route.key in self._busy_keys):
+            if not self._may_start(job) or (job.affinity is not None and job.affinity.key in self._busy_keys):
                 continue
             self._pending.remove(job)
             if self._awaited:
                 self._running += 1
-                if job.route is not None:
-                    self._busy_keys.add(job.route.key)
+                if job.affinity is not None:
+                    self._busy_keys.add(job.affinity.key)
                 self._tasks.start_soon(self._await, job)
             else:
                 started = time.monotonic()
@@ -239,12 +239,12 @@ class LoopPool(Pool):
                 raise
             outcome = Outcome(error=RuntimeError("the function was cancelled from within"))
             outcome.error.__cause__ = error  # type: ignore[union-attr]
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, GeneratorExit) as error:
             outcome = Outcome(error=error)
         outcome.seconds = time.monotonic() - started
         self._running -= 1
-        if job.route is not None:
-            self._busy_keys.discard(job.route.key)
+        if job.affinity is not None:
+            self._busy_keys.discard(job.affinity.key)
         self._complete(job, outcome, started)
         self.dispatch()
 

@@ -12,6 +12,7 @@ class Task(NamedTuple):
     seed: str = ""
     out: Any = None  # the row of a batch to write the result into
     lane: Any = None
+    facts: dict[str, Any] | None = None
 
 
 @dataclass(slots=True)
@@ -37,18 +38,23 @@ class Work:
     label = "a built-in function"  # named when it gets stuck
     runs_user_code = False  # which may keep the GIL, or mostly wait
     always_returns = False  # and must, before Python exits: torch aborts the process if its thread is cut off
-    random = False  # wants `Task.seed`
+    random = False  # wants `Task.seed` and `Task.facts`
     stateful = False  # wants `Task.lane`, and the items of a lane one at a time
 
     def run(self, task: Task) -> Any:
         """Return the result of one task. Work that gains from several at once overrides `run_many` instead."""
         raise NotImplementedError
 
+    def doubt(self, value: Any) -> str | None:
+        """Return a warning if `value` is probably not what the user meant to give. It is shown once."""
+        return None
+
     def run_many(self, tasks: list[Task]) -> Outcomes:
         outcomes: Outcomes = []
         for task in tasks:
             try:
-                outcomes.append(Outcome(self.run(task)))
+                doubt = self.doubt(task.value)
+                outcomes.append(Outcome(self.run(task), warnings=[(doubt, UserWarning(doubt))] if doubt else None))
             except BaseException as error:
                 outcomes.append(Outcome(error=error))
         return outcomes

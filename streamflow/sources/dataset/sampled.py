@@ -1,28 +1,27 @@
 """What `clips` and `streams` share: a dataset, how it is sampled, and the length of each video."""
 
-import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 
-from streamflow.engine.envelope import HOLE, Envelope, hole
-from streamflow.engine.plan import Plan, Stage
+from streamflow.engine.envelope import Envelope, hole
+from streamflow.engine.plan import Stage
+from streamflow.engine.spec import Spec
+from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.errors import UsageError, VideoError, check_count, check_positive
 from streamflow.sources.dataset.catalog import Catalog, Entry
-from streamflow.sources.sharding import stand_ins
+from streamflow.sources.sharding import agree
 from streamflow.system import usable_cores
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import load_index
-from streamflow.video.request import ClipRequest, Segment
+from streamflow.video.request import ClipRequest, VideoSegment
 from streamflow.video.sampling import Sampler, Span
 
 _UNKNOWN = -1
-FEW_CLIPS = 256  # more than these in a row are hardly all of broken files
 _SLOW_INDEXING = (
     "Files are being indexed for the first time, one after another. `streamflow probe` does that ahead, in parallel."
 )
@@ -35,22 +34,33 @@ def make_sampler(frames: int, stride: int, fps: float | None, **options: Any) ->
     return Sampler(check_count("frames", frames), stride=check_count("stride", stride), fps=fps, **options)
 
 
-class Footage:
+def advise_on_indexing(stage: StageStats, stats: PipelineFigures) -> str | None:
+    return _SLOW_INDEXING if stage.executor == "thread" else None
+
+
+class SampledVideos:
     def __init__(self, catalog: Catalog, sampler: Sampler, skip_frames: int = 0) -> None:
+        self._catalog = catalog
         self.entries = catalog.entries
         self.classes = catalog.classes
         self.sampler = sampler
         self._skip_frames = skip_frames
-        self._fingerprint = cache(catalog.fingerprint)
+        self._fingerprint: str | None = None
         self._lengths = np.full(len(self.entries), _UNKNOWN)
+        self._agreed_epoch: int | None = None
 
     def __len__(self) -> int:
         return len(self.entries)
 
-    def declare(self, plan: Plan, **settings: Any) -> None:
-        plan.item, plan.shape = "request", (self.sampler.frames, None, None, None)
-        plan.counters.advice = lambda stage, stats: _SLOW_INDEXING if stage.executor == "thread" else None
-        plan.identify(files=len(self), dataset=self._fingerprint, **asdict(self.sampler), **settings)
+    def describe(self, spec: Spec) -> Spec:
+        return spec.but(item=ClipRequest, shape=(self.sampler.frames, None, None, None))
+
+    def identity(self) -> dict[str, Any]:
+        return {"files": len(self), "dataset": self.fingerprint, **asdict(self.sampler)}
+
+    def fingerprint(self) -> str:
+        self._fingerprint = self._fingerprint or self._catalog.fingerprint()
+        return self._fingerprint
 
     def request(self, video_id: int, **details: Any) -> ClipRequest:
         entry = self.entries[video_id]
@@ -59,30 +69,10 @@ class Footage:
     def padding(self, position: int) -> Envelope:
         return hole(position, ClipRequest("", self.sampler, label=self.entries[0].label, first=False))
 
-    def with_stand_in(
-        self, plan: Plan, envelopes: Iterator[Envelope | None], view: int | None = None
-    ) -> Iterator[Envelope | None]:
-        """Pass on a run's requests. If none of the first few can be read, a stand-in goes before them."""
-        held: list[Envelope] = []
-        readable = False
-        with contextlib.closing(envelopes):  # type: ignore[type-var]
-            for envelope in envelopes:
-                if envelope is not None:
-                    held.append(envelope)
-                    readable = envelope.kind is not HOLE and self.length(envelope.value.video_id) > 0
-                if readable or len(held) == FEW_CLIPS:
-                    break
-                yield None
-            if held and not readable:
-                yield from stand_ins(plan, lambda: self._specimen(view=view))
-            yield from held
-            yield from envelopes
-
-    def _specimen(self, **details: Any) -> ClipRequest | None:
-        """Return a request for some clip that can be read, to model padding on."""
+    def specimens(self, **details: Any) -> Iterator[ClipRequest]:
+        """Yield a request for a clip of each video, to model padding on."""
         sampler = replace(self.sampler, mode="spaced", when_short="pad")
-        readable = (video_id for video_id in range(min(len(self), FEW_CLIPS)) if self.length(video_id))
-        return next((replace(self.request(video_id, **details), sampler=sampler) for video_id in readable), None)
+        return (replace(self.request(video_id, **details), sampler=sampler) for video_id in range(len(self)))
 
     def look_up(self, video_id: int) -> tuple[VideoIndex, Span] | None:
         """Return None for a file that can't be read: `decode` reports that, where `on_error` applies."""
@@ -99,6 +89,14 @@ class Footage:
             found = self.look_up(video_id)
             self._lengths[video_id] = self.sampler.length(found[1]) if found else 0
         return int(self._lengths[video_id])
+
+    def agree_on_lengths(self, epoch: int) -> Iterator[None]:
+        """Learn the lengths that all ranks plan this epoch by, and yield now and then so that the caller can stop."""
+        self._lengths[self._lengths == 0] = _UNKNOWN  # a file that failed on this rank alone may be back
+        yield from self.measure_all()
+        measure = f"{self.sampler.fps}/{self._skip_frames}"
+        agreed = agree(lambda: f"lengths/{self.fingerprint()}/{measure}/{epoch}", self._lengths.tobytes())
+        self._lengths, self._agreed_epoch = np.frombuffer(agreed, self._lengths.dtype).copy(), epoch
 
     def measure_all(self) -> Iterator[None]:
         """Learn every length, in parallel, and yield after each so that the caller can stop."""
@@ -117,26 +115,27 @@ class Footage:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def lengths(self) -> list[int]:
-        deque(self.measure_all(), maxlen=0)
+    def lengths(self, spec: Spec) -> list[int]:
+        settled = spec.ranks == 1 or self._agreed_epoch == spec.epoch
+        deque(self.measure_all() if settled else self.agree_on_lengths(spec.epoch), maxlen=0)
         return self._lengths.tolist()  # type: ignore[no-any-return]
 
-    def _segment(self, video_id: int) -> Segment:
+    def _segment(self, video_id: int) -> VideoSegment:
         entry = self.entries[video_id]
-        return Segment(entry.start_s, entry.end_s, entry.start_frame, entry.end_frame, self._skip_frames)
+        return VideoSegment(entry.start_s, entry.end_s, entry.start_frame, entry.end_frame, self._skip_frames)
 
 
-@dataclass(eq=False)
-class FootageSource(Stage):
+@dataclass(frozen=True, eq=False)
+class DatasetSource(Stage):
     is_source = True
     offers = ("classes", "videos")
 
-    footage: Footage
+    dataset: SampledVideos
 
     @property
     def classes(self) -> tuple[str, ...] | None:
-        return self.footage.classes
+        return self.dataset.classes
 
     @property
     def videos(self) -> Sequence[Entry]:
-        return self.footage.entries
+        return self.dataset.entries

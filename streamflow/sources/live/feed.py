@@ -1,6 +1,6 @@
 """The head of a live pipeline: a mailbox for each camera, and whose turn it is."""
 
-import dataclasses
+import itertools
 import threading
 import time
 from collections import deque
@@ -8,11 +8,10 @@ from collections.abc import Callable
 
 import anyio.abc
 
+from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import ROUND, Envelope
-from streamflow.engine.plan import Plan
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.steps import Head
-from streamflow.engine.stats.counters import StageCounters
 from streamflow.errors import VideoError
 from streamflow.sources.live.camera import Camera, CameraLane, CameraReader, ReadingSettings
 from streamflow.video.live.stream import LiveFrame
@@ -27,6 +26,7 @@ class _Mailbox:
     def __init__(self) -> None:
         self.clips: deque[tuple[CameraLane, list[LiveFrame]]] = deque()
         self.last_lane: CameraLane | None = None  # of the last clip that was taken
+        self.turns = itertools.count()
         self.counted_s = 0.0  # the reader's decoding time that the stage has been told of
 
 
@@ -34,11 +34,20 @@ class LiveFeed(Head):
     """On demand, clips leave their mailboxes only while the consumer waits, so they grow old in no queue."""
 
     def __init__(
-        self, plan: Plan, settings: ReadingSettings, capacity: int, on_start: Callable[["LiveFeed"], None]
+        self,
+        context: StageContext,
+        settings: ReadingSettings,
+        capacity: int,
+        round_size: int,
+        round_timeout_s: float | None,
+        on_start: Callable[["LiveFeed"], None],
     ) -> None:
-        super().__init__(plan.counters)
+        super().__init__(context.counters, *context.fused)
         self.stopped = False
-        self._plan = plan
+        self._counters = context.run.counters
+        self._on_demand = context.output.on_demand
+        self._round_size = round_size
+        self._round_timeout_s = round_timeout_s
         self._settings = settings
         self._capacity = capacity
         self._on_start = on_start
@@ -50,11 +59,6 @@ class LiveFeed(Head):
         self._over = False
         self._owed = 0  # clips that the open round still lacks
         self._round_ends: float | None = None
-
-    def slide(self, frames: int, step: int, stage: StageCounters) -> None:
-        """Make windows before the mailboxes, where no frame has been dropped yet."""
-        self._settings = dataclasses.replace(self._settings, window=frames, step=step)
-        self.stages.append(stage)
 
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
         self._wake = wake
@@ -82,12 +86,12 @@ class LiveFeed(Head):
 
     def demand(self) -> None:
         with self._changed:
-            self._owed = self._plan.batch_size or 1
+            self._owed = self._round_size
         self._wake.set()
 
     def take(self, most: int) -> list[Envelope]:
         chunk: list[Envelope] = []
-        on_demand, timeout_s = self._plan.on_demand, self._plan.batch_timeout_s
+        on_demand, timeout_s = self._on_demand, self._round_timeout_s
         if self._over or (on_demand and not self._owed):
             return chunk
         with self._changed:
@@ -113,7 +117,7 @@ class LiveFeed(Head):
 
     @property
     def starved(self) -> bool:
-        return self._plan.on_demand and not self._owed  # so that only waiting for cameras counts as its own time
+        return self._on_demand and not self._owed  # so that only waiting for cameras counts as its own time
 
     @property
     def deadline(self) -> float | None:
@@ -129,7 +133,7 @@ class LiveFeed(Head):
         return dict(self._threads)
 
     def _post(self, mailbox: _Mailbox, lane: CameraLane, frames: list[LiveFrame]) -> None:
-        reader, on_demand = mailbox.reader, self._plan.on_demand
+        reader, on_demand = mailbox.reader, self._on_demand
         with self._changed:
             while not on_demand and len(mailbox.clips) >= self._capacity and not reader.stopping.is_set():
                 self._changed.wait()
@@ -155,12 +159,13 @@ class LiveFeed(Head):
         clip = DecodedClip(pictures, times, numbers, camera.name, camera.number, first, {ARRIVAL: arrivals[-1]})
         envelope = Envelope(clip, self._position, arrivals[-1])
         envelope.lane, envelope.frames, envelope.nbytes = lane, len(frames), clip.nbytes
+        envelope.turn = next(mailbox.turns)
         self._position += 1
         seconds = mailbox.reader.decoding_s - mailbox.counted_s  # dropped frames were decoded too
         mailbox.counted_s += seconds
         for stage in self.stages:
             stage.count([envelope], seconds if stage is self.stages[0] else 0.0)
-        if tracer := self._plan.ledger.tracer:
+        if tracer := self._counters.tracer:
             own_s = frames[-1].decoding_s
             tracer(self.stages[0].name, f"camera {camera.number}", arrivals[-1] - own_s, own_s, envelope.start)
         return envelope
@@ -182,7 +187,7 @@ class LiveFeed(Head):
                 error = VideoError(camera.address.name, camera.error)
                 envelope = Envelope(None, self._position, time.monotonic())
                 envelope.fail(error, self.stages[0].name, f"reading the camera {camera.name!r}")
-                return [self._end_round(), envelope] if self._plan.on_demand else [envelope]
+                return [self._end_round(), envelope] if self._on_demand else [envelope]
         return []
 
 

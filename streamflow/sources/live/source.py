@@ -1,19 +1,22 @@
 """`live`: cameras, network streams, and files that play in real time."""
 
-import itertools
 import threading
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
+from streamflow.engine.context import StageContext
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.stats.snapshot import StageStats, Stats
+from streamflow.engine.plan import Stage
+from streamflow.engine.runtime.steps import Step
+from streamflow.engine.spec import Spec
+from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.errors import UsageError, check_choice, check_count, check_positive
 from streamflow.sources.live.camera import Camera, CameraStatus, ReadingSettings
-from streamflow.sources.live.feed import LiveFeed, note_delivery
+from streamflow.sources.live.feed import ARRIVAL, LiveFeed, note_delivery
 from streamflow.video.live.address import Location, parse_address, public_name
 from streamflow.video.live.stream import StreamSettings
+from streamflow.video.request import DecodedClip
 
 WhenFull = Literal["latest", "drop_oldest", "block"]
 
@@ -52,30 +55,31 @@ def live(
     fps = None if fps is None else check_positive("fps", fps)
     settings = ReadingSettings(stream, fps, bool(loop), check_positive("max_backoff_s", max_backoff_s))
     capacity = 1 if when_full == "latest" else check_count("buffer", _BUFFER if buffer is None else buffer)
-    source = Live(settings, capacity, when_full != "block", name)
+    known = CameraSet()
     if isinstance(cameras, Mapping):
         for camera_name, location in cameras.items():
-            source.add(camera_name, location)
+            known.add(camera_name, location)
     else:
         for location in _as_list(cameras):
-            source.add(parse_address(location).name, location)
-    return Pipeline(source)
+            known.add(parse_address(location).name, location)
+    return Pipeline(Live(known, settings, capacity, when_full != "block", name=name))
 
 
-class Live(Stage):
-    kind = "live"
-    is_source = True
-    offers = ("add", "remove", "status")
+class CameraSet:
+    """The cameras of one `live()`, which may change while it runs."""
 
-    def __init__(self, settings: ReadingSettings, capacity: int, drops: bool, name: str | None) -> None:
-        self.name = name
-        self._settings = settings
-        self._capacity = capacity
-        self._drops = drops
+    def __init__(self) -> None:
         self._cameras: dict[str, Camera] = {}
-        self._numbers = itertools.count()
+        self._added = 0
         self._feed: LiveFeed | None = None
         self._lock = threading.Lock()
+
+    def __getstate__(self) -> tuple[int, list[tuple[Any, ...]]]:
+        return self._added, [(each.name, each.number, each.address) for each in self._cameras.copy().values()]
+
+    def __setstate__(self, state: tuple[int, list[tuple[Any, ...]]]) -> None:
+        CameraSet.__init__(self)
+        self._added, self._cameras = state[0], {camera[0]: Camera(*camera) for camera in state[1]}
 
     def add(self, name: str, camera: Location) -> None:
         """Add a camera, from any thread, before or during a run. It does not wait for the connection."""
@@ -85,7 +89,8 @@ class Live(Stage):
         with self._lock:
             if name in self._cameras:
                 raise UsageError(f"there is a camera named {name!r} already: give each a name, as in {{name: url}}")
-            added = self._cameras[name] = Camera(name, next(self._numbers), address)
+            added = self._cameras[name] = Camera(name, self._added, address)
+            self._added += 1
             if self._feed is not None:
                 self._feed.open(added)
 
@@ -103,17 +108,7 @@ class Live(Stage):
         """Return each camera's state, last error and counts."""
         return {name: camera.status() for name, camera in self._cameras.copy().items()}
 
-    def compile(self, plan: Plan) -> None:
-        feed = LiveFeed(plan, self._settings, self._capacity, self._connect)
-        plan.add(feed)
-        plan.item, plan.shape, plan.on_demand = "pictures", (1, None, None, None), self._drops
-        plan.uncounted = plan.unresumable = "its source is live"
-        plan.notes["make windows"] = feed.slide
-        plan.on_handover = note_delivery
-        plan.counters.executor, plan.counters.advice = "thread", _advise
-        plan.ledger.read_sources = self._figures
-
-    def _connect(self, feed: LiveFeed) -> None:
+    def connect(self, feed: LiveFeed) -> None:
         with self._lock:
             if self._feed is not None and not self._feed.stopped:
                 raise UsageError("another pipeline is reading this live() source: call live() once for each")
@@ -121,7 +116,7 @@ class Live(Stage):
             for camera in self._cameras.values():
                 feed.open(camera)
 
-    def _figures(self) -> dict[str, dict[str, float]]:
+    def figures(self) -> dict[str, dict[str, float]]:
         figures = {name: asdict(status) for name, status in self.status().items()}
         for each in figures.values():
             each["up"] = int(each.pop("state") == "live")
@@ -131,7 +126,44 @@ class Live(Stage):
         return figures
 
 
-def _advise(stage: StageStats, stats: Stats) -> str | None:
+@dataclass(frozen=True, eq=False)
+class Live(Stage):
+    kind = "live"
+    is_source = True
+    offers = ("add", "remove", "status")
+
+    cameras: CameraSet
+    reading: ReadingSettings
+    capacity: int
+    drops: bool
+    round_size: int = 1  # the clips that one demand of the consumer is for
+    round_timeout_s: float | None = None
+
+    @property
+    def add(self) -> Callable[[str, Location], None]:
+        return self.cameras.add
+
+    @property
+    def remove(self) -> Callable[[str], None]:
+        return self.cameras.remove
+
+    @property
+    def status(self) -> Callable[[], dict[str, CameraStatus]]:
+        return self.cameras.status
+
+    def describe(self, spec: Spec) -> Spec:
+        spec = spec.but(item=DecodedClip, shape=(1, None, None, None), facts=frozenset([ARRIVAL]))
+        return spec.but(on_demand=self.drops, uncounted="its source is live", unresumable="its source is live")
+
+    def build(self, context: StageContext) -> list[Step]:
+        context.run.on_handover.append(note_delivery)
+        context.run.counters.read_sources = self.cameras.figures
+        context.counters.executor, context.counters.role, context.counters.advice = "thread", "arrivals", _advise
+        rounds = self.round_size, self.round_timeout_s
+        return [LiveFeed(context, self.reading, self.capacity, *rounds, self.cameras.connect)]
+
+
+def _advise(stage: StageStats, stats: PipelineFigures) -> str | None:
     down = [name for name, figures in stats.sources.items() if not figures["up"]] if stats.running else []
     return f"No frames come from {', '.join(map(repr, down))}: status() says why." if down else None
 

@@ -32,6 +32,26 @@ def collate(items: list[Any], layout: str, allocate: Allocate) -> Any:
     return _stack_frames(items, layout, allocate, [])
 
 
+def without_rows(batched: Any, count: int, axis: int = 0) -> Any:
+    """Return a batch of no rows, in the form of one that has `count`. Raise ValueError if it has no such form."""
+    if is_array(batched) and batched.ndim > axis and batched.shape[axis] == count:
+        return batched[(slice(None),) * axis + (slice(0),)]
+    if isinstance(batched, list) and len(batched) == count:
+        return []
+    if isinstance(batched, dict):
+        return {key: without_rows(column, count) for key, column in batched.items()}
+    if isinstance(batched, tuple):
+        return rebuild_tuple(batched, [without_rows(column, count) for column in batched])
+    raise UsageError(f"this batch is all padding that nothing marks, and a {type(batched).__name__} can't be empty")
+
+
+def looks_channels_first(items: list[Any], layout: str) -> bool:
+    """Return whether frames that will be taken for `[T, H, W, C]` seem to be `[T, C, H, W]` or `[C, T, H, W]`."""
+    frames = items[0].frames if isinstance(items[0], Clip) else items[0] if layout != ROW_MAJOR else None
+    shape: tuple[int, ...] = getattr(frames, "shape", ())
+    return len(shape) == 4 and shape[3] > 4 and (shape[1] in (1, 3) or shape[0] == 3)
+
+
 def batch_of(clips: list[Clip], frames: Array, layout: str) -> Batch:
     keys = dict.fromkeys(key for clip in clips for key in clip.extras)
     columns = {key: [clip.extras.get(key) for clip in clips] for key in keys}

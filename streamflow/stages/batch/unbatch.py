@@ -2,58 +2,104 @@
 
 from dataclasses import dataclass
 
-from streamflow.engine.envelope import VALUE, Envelope
+from streamflow.engine.context import StageContext
+from streamflow.engine.envelope import HOLE, VALUE, Envelope
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.steps import Operator
-from streamflow.engine.stats.counters import StageCounters
-from streamflow.items import split_rows
+from streamflow.engine.plan import Stage
+from streamflow.engine.runtime.steps import Operator, Step
+from streamflow.engine.spec import Spec
+from streamflow.items import Batch, Clip, split_rows
+from streamflow.stages.padding import OfferStandIn
+
+_FIRST_NUMBER = 1001  # in cursors. Saved states count flat_maps from 1
 
 
 def unbatch(*, name: str | None = None) -> Pipeline:
     """Split batches into their items again: each clip with its own source, and its own row of every extra."""
-    return Pipeline(Unbatching(name))
+    return Pipeline(Unbatching(name=name))
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Unbatching(Stage):
     kind = "unbatch"
 
-    name: str | None
+    def describe(self, spec: Spec) -> Spec:
+        if spec.batch is None:
+            raise self.refuse("it needs a batch() before it")
+        return describe_rows(spec)
 
-    def compile(self, plan: Plan) -> None:
-        if not plan.batched:
-            raise plan.refuse("it needs a batch() before it")
-        split_batches(plan, plan.counters)
-
-
-def split_batches(plan: Plan, stage: StageCounters | None) -> None:
-    item, shape, count, had_holes = plan.notes["before batch"]
-    plan.fill_holes()
-    plan.add(_Split(stage, plan.counters))
-    plan.item, plan.shape = (item, shape) if plan.item == "batch" else ("value", None)
-    plan.batched, plan.has_holes = False, had_holes
-    if plan.count is not None and count is not None:
-        batches, size = plan.count, plan.batch_size or 1
-        plan.count = lambda: min(count(), batches() * size)
+    def build(self, context: StageContext) -> list[Step]:
+        return split_batches(context, counted=True)
 
 
-class _Split(Operator):
-    def __init__(self, stage: StageCounters | None, blamed: StageCounters) -> None:
-        super().__init__(stage)
-        self._blamed = blamed
+def describe_rows(spec: Spec) -> Spec:
+    """Return the spec of the rows of these batches."""
+    assert spec.batch is not None
+    members, size, batches, items = spec.batch.members, spec.batch.size, spec.count, spec.batch.members.count
+    rows = spec.but(item=members.item, shape=members.shape) if spec.item is Batch else spec.without_form()
+    return rows.but(
+        batch=members.batch,
+        count=(lambda: min(items(), batches() * size)) if items and batches else None,
+        holes=members.holes or spec.holes or spec.ranks > 1,
+        splits=(*spec.splits, _FIRST_NUMBER + sum(number >= _FIRST_NUMBER for number in spec.splits)),
+    )
+
+
+def split_batches(context: StageContext, *, counted: bool) -> list[Step]:
+    pads = context.output.holes and not context.output.serving
+    return [_SplitBatches(context, counted), *[OfferStandIn()] * pads]
+
+
+class _SplitBatches(Operator):
+    def __init__(self, context: StageContext, counted: bool) -> None:
+        super().__init__(context.counters if counted else None)
+        assert context.input.batch is not None
+        self._blamed = context.counters
+        self._timed = context.input.batch.timed
+        self._number = context.output.splits[-1]
+        self._to_skip = context.run.outputs_to_skip.get(self._number, 0)  # of the first batch, on resuming
 
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
         passed = []
         for envelope in chunk:
-            if envelope.kind is not VALUE or not (members := envelope.members):
+            if envelope.kind not in (VALUE, HOLE) or not (members := envelope.members):
                 passed.append(envelope)
                 continue
             try:
-                rows = split_rows(envelope.value, len(members))
+                _hand_back(envelope, members)
             except Exception as error:
                 self._blamed.errors += 1
                 passed.append(envelope.fail(error, self._blamed.name))
-            else:
-                passed += [member.carry(row) for member, row in zip(members, rows, strict=True)]
+                continue
+            if envelope.stand_in:
+                passed.append(members[0])
+                continue
+            if not self._timed:
+                self._point_into_batch(envelope, members)
+            passed += members[self._to_skip :]
+            self._to_skip = 0
         return passed
+
+    def _point_into_batch(self, batch: Envelope, members: list[Envelope]) -> None:
+        """A row may depend on its whole batch, so a run that resumes between two rows must make that batch again."""
+        for row, member in enumerate(members):
+            member.number = member.key
+            member.start = [batch.start, self._number, row] if row else batch.start
+            member.end = [batch.start, self._number, row + 1]
+        members[-1].end = batch.end
+
+
+def _hand_back(batch: Envelope, members: list[Envelope]) -> None:
+    """Give each member of a batch its row."""
+    if batch.kind is HOLE:
+        for member in members:
+            member.kind = HOLE
+        return
+    with_rows = [member for member in members if not member.rowless]
+    padded = any(member.kind is HOLE for member in with_rows)
+    for member, row in zip(with_rows, split_rows(batch.value, len(with_rows)), strict=True):
+        if padded and isinstance(row, Clip):  # a stage may have moved the rows
+            member.kind = VALUE if row.valid.any() else HOLE
+        member.carry(row)
+    for member in members:
+        member.rowless, member.rejected = False, member.kind is HOLE

@@ -5,8 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.worker_step import Call
+from streamflow.engine.context import StageContext
+from streamflow.engine.plan import Stage
+from streamflow.engine.runtime.steps import Step
+from streamflow.engine.runtime.worker_step import WorkerStep
+from streamflow.engine.spec import Spec
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import Array, Batch, arrange, as_tensor, is_array
@@ -20,25 +23,27 @@ _INPUT = "streamflow_input"
 _SAMPLE_LAYOUTS = {5: "FHWC", 4: "HWC"}  # by the axes of a batch
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class DaliGraph(Stage):
     kind = "dali"
 
     graph: Callable[[Any], Any]
     outputs: tuple[str | None, ...] | None
     threads: int | None
-    name: str | None
 
-    def compile(self, plan: Plan) -> None:
-        if not plan.batched and plan.item != "value":
-            raise plan.refuse("DALI works on whole batches, so it goes after batch()")
-        plan.fill_holes()
-        call = Call(plan, _RunGraph(self, plan.batch_size or 1, resolve_device("auto"), SideStream(plan)))
-        call.jobs_per_worker = 2
-        plan.add(call)
-        plan.counters.advice = lambda stage, stats: (
+    def describe(self, spec: Spec) -> Spec:
+        if spec.batch is None and spec.item is not object:
+            raise self.refuse("DALI works on whole batches, so it goes after batch()")
+        return spec
+
+    def build(self, context: StageContext) -> list[Step]:
+        context.counters.advice = lambda stage, stats: (
             "DALI is the ceiling: shrink the frames with resize() before batch(), or run its operators on a GPU."
         )
+        size = context.input.batch.size if context.input.batch else 1
+        return [
+            WorkerStep(context, _RunGraph(self, size, resolve_device("auto"), SideStream(context)), jobs_per_worker=2)
+        ]
 
 
 class _Output(NamedTuple):

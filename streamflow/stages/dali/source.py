@@ -8,9 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import Envelope
-from streamflow.engine.plan import Plan, Stage
+from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.feeds import ThreadFeed
+from streamflow.engine.runtime.steps import Step
+from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError
 from streamflow.stages.device import SideStream
 
@@ -50,6 +53,11 @@ class Supply:
         self._epochs: ReaderEpochs | None = None
         self._looked = False
         self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not callable(self._given):
+            raise UsageError("a DALI pipeline can't be pickled or copied: give dali() a function that builds it")
+        return type(self), (self._given, self._reader_name)
 
     def epochs(self) -> ReaderEpochs | None:
         """Return None for a pipeline with no reader, whose epoch ends when its external source does."""
@@ -104,7 +112,7 @@ def _copy(pipeline: Any, epoch: int) -> Any:
     return nvidia.dali.Pipeline.deserialize(recipe, batch_size=pipeline.max_batch_size, seed=seed, **options)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class DaliSource(Stage):
     kind = "dali"
     is_source = True
@@ -112,24 +120,29 @@ class DaliSource(Stage):
     supply: Supply
     outputs: tuple[str | None, ...]
     drop_last: bool
-    name: str | None
 
-    def compile(self, plan: Plan) -> None:
-        stream = SideStream(plan)
-        plan.add(ThreadFeed(plan, lambda: self._envelopes(plan, stream), "the DALI pipeline"))
-        plan.counters.advice = lambda stage, stats: "DALI is the ceiling: raise its num_threads, or give it less to do."
-        plan.count = self._count
-        plan.unresumable = "the position of your own DALI pipeline is DALI's. Use clips() with dali() after batch()"
+    def describe(self, spec: Spec) -> Spec:
+        reason = "the position of your own DALI pipeline is DALI's. Use clips() with dali() after batch()"
+        return spec.but(count=self._count, unresumable=reason)
+
+    def build(self, context: StageContext) -> list[Step]:
+        stream = SideStream(context)
+        context.counters.advice = lambda *_: "DALI is the ceiling: raise its num_threads, or give it less to do."
+        return [ThreadFeed(context, lambda: self._envelopes(context, stream), "the DALI pipeline")]
 
     def _count(self) -> int:
         if (epochs := self.supply.epochs()) is None:
             raise TypeError("this pipeline has no length: its DALI pipeline has no reader")
         return epochs.batches(drop_last=self.drop_last)
 
-    def _envelopes(self, plan: Plan, stream: SideStream) -> Iterator[Envelope | None]:
+    def _envelopes(self, context: StageContext, stream: SideStream) -> Iterator[Envelope | None]:
         # It is put back only at the end of an epoch, so the next run never finds one that is half read.
-        between_epochs: list[_Flow] = plan.resources.keep("DALI iterator", list)
-        flow = between_epochs.pop() if between_epochs else _Flow(self.supply.take(plan.epoch), self.outputs, stream)
+        between_epochs: list[_Flow] = context.run.resources.keep("DALI iterator", list)
+        flow = (
+            between_epochs.pop()
+            if between_epochs
+            else _Flow(self.supply.take(context.output.epoch), self.outputs, stream)
+        )
         epochs, positions = self.supply.epochs(), itertools.count()
         for batch in flow.read_pass(epochs, self.drop_last) if epochs else flow.read_to_end(self.drop_last):
             yield None if batch is None else Envelope(None, next(positions), time.monotonic()).carry(batch)

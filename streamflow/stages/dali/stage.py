@@ -35,10 +35,12 @@ def dali(
     if callable(pipeline) and _takes_a_node(pipeline):
         if reader_name is not None or drop_last:
             raise UsageError("reader_name and drop_last are for dali() as a source, but this function takes an input")
-        return Pipeline(DaliGraph(pipeline, names, None if threads is None else check_count("threads", threads), name))
+        return Pipeline(
+            DaliGraph(pipeline, names, None if threads is None else check_count("threads", threads), name=name)
+        )
     if threads is not None:
         raise UsageError("a DALI pipeline of your own has its own num_threads, so it takes no threads")
-    return Pipeline(DaliSource(Supply(pipeline, reader_name), names or ("frames",), bool(drop_last), name))
+    return Pipeline(DaliSource(Supply(pipeline, reader_name), names or ("frames",), bool(drop_last), name=name))
 
 
 def _check_names(outputs: str | Sequence[str | None]) -> tuple[str | None, ...]:

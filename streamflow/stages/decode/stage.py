@@ -1,23 +1,33 @@
 """`decode`."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from streamflow.engine.context import StageContext
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.worker_step import Call, Executor, Workers, check_workers
+from streamflow.engine.plan import Stage
+from streamflow.engine.runtime.buffers import Buffers
+from streamflow.engine.runtime.steps import Step
+from streamflow.engine.runtime.worker_step import Executor, Workers, WorkerStep, check_workers
+from streamflow.engine.spec import Spec
 from streamflow.engine.stats import diagnosis
-from streamflow.engine.stats.counters import MAX_REMEMBERED_FILES, Ledger
-from streamflow.engine.stats.snapshot import StageStats, Stats
-from streamflow.errors import VideoError, check_choice, check_count
-from streamflow.stages.decode.work import DecodeWork, Spread
+from streamflow.engine.stats.counters import MAX_REMEMBERED_FILES, PipelineCounters
+from streamflow.engine.stats.figures import PipelineFigures, StageStats
+from streamflow.errors import UsageError, VideoError, check_choice, check_count
+from streamflow.items import Clip
+from streamflow.stages.batch.rows import BatchShape, RowSupply
+from streamflow.stages.decode.work import DECODED_BY, DecodeWork, Parallelism
 from streamflow.system import usable_cores
-from streamflow.video.decode.clip_reader import Look
+from streamflow.video import native
 from streamflow.video.decode.reader import BACKENDS
 from streamflow.video.decode.reader_pool import ReaderPool
+from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.pixels.convert import COLORS
+from streamflow.video.request import DecodedClip
 
+_JOBS_PER_WORKER = 4
 _WASTEFUL = 3  # frames decoded per frame delivered
 
 _log = logging.getLogger("streamflow")
@@ -31,63 +41,79 @@ def decode(
     on_error: Literal["raise", "skip"] = "raise",
     max_skips: int = 100,
     backend: Literal["pyav", "opencv"] = "pyav",
+    quality: Literal["exact", "fast"] = "exact",
     name: str | None = None,
 ) -> Pipeline:
     """Turn each request of a source into a `Clip` of uint8 frames `[T, H, W, C]`.
 
     With `on_error="skip"` a clip that can't be read becomes padding, for up to `max_skips` files an epoch.
+    `quality="fast"` leaves out the deblocking filter of H.264 and HEVC, so its frames are not exact.
     """
     check_choice("color", color, tuple(COLORS))
     check_choice("on_error", on_error, ("raise", "skip"))
     check_choice("backend", backend, tuple(BACKENDS))
+    check_choice("quality", quality, ("exact", "fast"))
+    if quality == "fast" and backend == "opencv":
+        raise UsageError('backend="opencv" has no quality="fast"')
     check_workers(workers, executor)
     budget = check_count("max_skips", max_skips, least=0)
-    return Pipeline(Decode(color, workers, executor, budget if on_error == "skip" else None, backend, name))
+    frames = FrameSettings(color, backend, quality)
+    return Pipeline(Decode(frames, workers, executor, budget if on_error == "skip" else None, name=name))
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Decode(Stage):
     kind = "decode"
 
-    color: str
+    frames: FrameSettings  # with the pixel stages and the cache that are fused into it
     workers: Workers
     executor: Executor
     max_skips: int | None  # None raises at once
-    backend: str
-    name: str | None
+    rows: BatchShape | None = None  # of the batch that its workers write into
+    buffers: Callable[[], Buffers] = Buffers
 
-    def compile(self, plan: Plan) -> None:
-        if plan.batched or plan.item == "clip":
-            raise plan.refuse("its input is decoded already")
-        if plan.item == "pictures" and self.executor not in ("thread", "inline"):
-            raise plan.refuse('a live source decodes in this process, so the executor must be "thread"')
-        work = DecodeWork(Look(self.color, self.backend), skips=self.max_skips is not None)
-        call = Call(plan, work, workers=self.workers, executor=self.executor)
-        call.follows_routes = True
-        call.jobs_per_worker = max(call.jobs_per_worker, plan.items_per_worker)
-        call.lookahead = plan.lookahead
-        frames = plan.shape[0] if plan.shape else None
-        ahead = frames * call.window_size if frames and plan.reads_in_runs else None
-        work.spread = Spread(call.workers, plan.parallel_inputs, ahead, plan.max_bytes)
-        work.readers = ReaderPool((plan.slots or 0) + 2 * call.workers)
+    def describe(self, spec: Spec) -> Spec:
+        if spec.batch or spec.item is Clip:
+            raise self.refuse("its input is decoded already")
+        if spec.item is DecodedClip and self.executor not in ("thread", "inline"):
+            raise self.refuse('a live source decodes in this process, so the executor must be "thread"')
+        shape = spec.shape[0] if spec.shape else None, None, None, self.frames.channels
+        return spec.but(item=Clip, shape=shape, holes=spec.holes or self.max_skips is not None)
+
+    def identity(self, output: Spec) -> dict[str, Any]:
+        return {"color": self.frames.color} | ({"quality": "fast"} if self.frames.quality == "fast" else {})
+
+    def build(self, context: StageContext) -> list[Step]:
+        run, spec, scheduling = context.run, context.input, context.input.scheduling
+        context.counters.role, context.counters.advice, context.counters.remarks = "decoding", advise, _remarks
+        work = DecodeWork(self.frames, skips=self.max_skips is not None)
+        each = max(_JOBS_PER_WORKER, scheduling.items_per_worker)
+        step = WorkerStep(context, work, workers=self.workers, executor=self.executor, jobs_per_worker=each)
+        step.follows_affinity, step.lookahead = True, scheduling.lookahead
+
+        frames, height, width, _ = context.output.shape or (None,) * 4
+        ahead = frames * step.window_size if frames and scheduling.in_runs else None
+        work.parallelism = Parallelism(step.workers, scheduling.parallel_inputs, ahead, run.max_bytes)
+        work.frame_bytes = height * width * self.frames.channels if height and width else None
+        work.readers = ReaderPool((spec.slots or 0) + 2 * step.workers)
         if self.max_skips is not None:
-            call.on_skip = _SkipBudget(plan.ledger, None if plan.serving else self.max_skips).spend
-            plan.has_holes = True
-        plan.counters.advice = advise
-        plan.notes["decodes pictures"] = plan.item == "pictures"
-        plan.identify(color=self.color)
-        plan.item, plan.shape = "clip", (frames, None, None, work.look.channels)
-        plan.add(call)
+            step.on_skip = _SkipBudget(run.counters, None if spec.serving else self.max_skips).spend
+        if self.rows is not None:
+            own, backend = run.resources.keep("batch buffers", self.buffers), step.backend
+            step.reserve_row = RowSupply(self.rows, lambda shape: (backend.row_buffers() or own).empty(shape)).reserve
+            step.remarks.append("writes into the batch")
+        step.remarks.append(native.describe())
+        return [step]
 
 
 class _SkipBudget:
-    def __init__(self, ledger: Ledger, most: int | None) -> None:
-        self._ledger = ledger
+    def __init__(self, counters: PipelineCounters, most: int | None) -> None:
+        self._counters = counters
         self._most = most
         self._paths: set[str] = set()
 
     def spend(self, path: str, cause: str) -> VideoError | None:
-        listed = self._ledger.skipped
+        listed = self._counters.skipped
         if path not in listed and len(listed) < MAX_REMEMBERED_FILES:
             _log.warning("Skipping %s: %s", path, cause)
             listed[path] = cause
@@ -99,7 +125,19 @@ class _SkipBudget:
         return VideoError(path, f"{cause} That is more than max_skips={self._most} unreadable files in this epoch.")
 
 
-def advise(stage: StageStats, stats: Stats) -> str | None:
+def _remarks(stage: StageStats) -> list[str]:
+    tallies, remarks = stage.tallies, []
+    if stage.frames and "frames_decoded" in tallies:
+        remarks.append(f"{tallies['frames_decoded'] / stage.frames:.1f} frames decoded per frame delivered")
+    if stage.frames and stage.cache_hit_share is not None:
+        remarks.append(f"{stage.cache_hit_share:.0%} of frames from the cache")
+    paths = {name: count for name, count in tallies.items() if name.startswith(DECODED_BY) and count}
+    for name, count in paths.items():
+        remarks.append(f"{count / sum(paths.values()):.0%} {name}" if len(paths) > 1 else name)
+    return remarks
+
+
+def advise(stage: StageStats, stats: PipelineFigures) -> str | None:
     """Say what to do when decoding, or a stage that is fused into it, is the bottleneck."""
     head = stats[stage.segment]
     if not head.frames:

@@ -10,9 +10,10 @@ from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.items import Clip, is_array
 from streamflow.stages.pixels.work import transform_item
-from streamflow.video.decode.clip_reader import Look, Pass, convert_clip
+from streamflow.video.decode.clip_reader import ClipReader, convert_clip
 from streamflow.video.decode.reader import Reader
 from streamflow.video.decode.reader_pool import ReaderPool
+from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import load_index
 from streamflow.video.io.inputs import is_video
@@ -21,12 +22,15 @@ from streamflow.video.request import ClipRequest, DecodedClip
 
 Tallies = defaultdict[str, float]
 
+DECODED_BY = "decoded by "  # starts the name of a tally
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # of red, green and blue, by BT.601
 _MOST_FRAME_THREADS = 16
 _SKIP_HINT = 'Pass on_error="skip" to decode() to go on past such files.'
 
 
-@dataclass
-class Spread:
+@dataclass(frozen=True)
+class Parallelism:
     """How far the work can be shared among workers. What is left over goes to FFmpeg's frame threads."""
 
     workers: int = 1
@@ -47,9 +51,9 @@ class DecodeWork(Work):
     label = "decoding"
     random = True
 
-    def __init__(self, look: Look, *, skips: bool) -> None:
-        self.look = look
-        self.spread = Spread()
+    def __init__(self, settings: FrameSettings, *, skips: bool) -> None:
+        self.settings = settings
+        self.parallelism = Parallelism()
         self.frame_bytes: int | None = None  # of a result, if all are alike
         self.readers = ReaderPool(0)
         self._skips = skips
@@ -82,25 +86,26 @@ class DecodeWork(Work):
         request = _as_request(task.value)
         if request is None or not self._skips:
             return None
-        return Outcome(skipped=(request.path, f"while decoding it, {error}"))
+        return Outcome(request, skipped=(request.path, f"while decoding it, {error}"))
 
     def interrupt(self) -> None:
         self._interrupted = True
 
     def close(self) -> None:
         self.readers.close()
-        if self.look.cache is not None:
-            self.look.cache.close()
+        if self.settings.cache is not None:
+            self.settings.cache.close()
 
     def _without_reading(self, task: Task, seconds: Seconds) -> Outcome:
-        item, look = task.value, self.look
+        item, settings = task.value, self.settings
         try:
             if isinstance(item, DecodedClip):
-                return Outcome(convert_clip(item, look, task.seed, seconds, task.out))
+                return Outcome(convert_clip(item, settings, task.seed, seconds, task.out))
             if not isinstance(item, Clip) and not (is_array(item) and item.ndim in (3, 4)):
                 raise UsageError(f"decode() takes a video's path or bytes, or frames, not a {type(item).__name__}")
-            clip = item if isinstance(item, Clip) else Clip(np.asarray(item if item.ndim == 4 else item[None]))
-            return Outcome(transform_item(clip, look, task.seed, seconds))
+            if not isinstance(item, Clip):
+                item = Clip(np.asarray(item if item.ndim == 4 else item[None]), extras=dict(task.facts or {}))
+            return Outcome(transform_item(_in_color(item, settings), settings, task, seconds))
         except Exception as error:
             return Outcome(error=error)
 
@@ -108,7 +113,7 @@ class DecodeWork(Work):
         self, requests: dict[int, ClipRequest], tasks: list[Task], seconds: Seconds, tallies: Tallies
     ) -> dict[int, Outcome]:
         # Damage in a frame that only another clip, or the cache, wanted must not cost this clip.
-        if len(requests) > 1 or self.look.cache is not None:
+        if len(requests) > 1 or self.settings.cache is not None:
             try:
                 return self._read(requests, tasks, seconds, tallies, fill_cache=True)
             except StreamflowError:
@@ -117,7 +122,7 @@ class DecodeWork(Work):
             return self._read({0: requests[0]}, tasks, seconds, tallies, fill_cache=False)
         except VideoError as error:
             if self._skips:
-                return {0: Outcome(skipped=(error.path, error.cause))}
+                return {0: Outcome(requests[0], skipped=(error.path, error.cause))}
             error.add_note(_SKIP_HINT)
             return {0: Outcome(error=error)}
 
@@ -137,12 +142,12 @@ class DecodeWork(Work):
         decoded, read_s = (kept.decoded, kept.read_seconds) if kept else (0, 0.0)
         reader = kept or self._open(request)
         try:
-            one_pass, outcomes = Pass(reader, self.look, seconds), {}
+            clips, outcomes = ClipReader(reader, self.settings, seconds), {}
             for at, request in requests.items():
-                outcomes[at] = Outcome(one_pass.add(request, tasks[at].seed, tasks[at].out))
-                if one_pass.nbytes * self.spread.workers >= self.spread.max_bytes:
+                outcomes[at] = Outcome(clips.add(request, tasks[at].seed, tasks[at].out))
+                if clips.nbytes * self.parallelism.workers >= self.parallelism.max_bytes:
                     break
-            one_pass.read(final=request.last, fill_cache=fill_cache, check_stop=self._check_stop)
+            clips.read(final=request.last, fill_cache=fill_cache, check_stop=self._check_stop)
             outcomes[0].warnings = [(reader.name, VideoWarning(text)) for text in reader.take_warnings()]
         except BaseException:
             reader.close()
@@ -150,8 +155,10 @@ class DecodeWork(Work):
         tallies["frames_decoded"] += reader.decoded - decoded
         tallies["read_seconds"] += reader.read_seconds - read_s
         tallies["open_cpu_seconds"] += 0.0 if kept else reader.open_cpu_seconds
-        if self.look.cache is not None:
-            tallies["cache_hits"] += one_pass.cache_hits
+        if decoded_now := reader.decoded - decoded:
+            tallies[DECODED_BY + reader.decoding_path] += decoded_now
+        if self.settings.cache is not None:
+            tallies["cache_hits"] += clips.cache_hits
         if request.last:
             reader.close()
         else:
@@ -159,17 +166,30 @@ class DecodeWork(Work):
         return outcomes
 
     def _open(self, request: ClipRequest) -> Reader:
-        threads, spread = 1, self.spread
-        if spread.workers > 1 and (
-            spread.frames_ahead is not None or (spread.inputs or spread.workers) < spread.workers
+        threads, parallelism = 1, self.parallelism
+        if parallelism.workers > 1 and (
+            parallelism.frames_ahead is not None or (parallelism.inputs or parallelism.workers) < parallelism.workers
         ):
             index = load_index(request.video)
-            threads = spread.frame_threads(index, self.frame_bytes or index.height * index.width * self.look.channels)
-        return Reader(request.video, threads=threads, backend=self.look.backend)
+            threads = parallelism.frame_threads(
+                index, self.frame_bytes or index.height * index.width * self.settings.channels
+            )
+        return Reader(request.video, threads=threads, backend=self.settings.backend, quality=self.settings.quality)
 
     def _check_stop(self) -> None:
         if self._interrupted:
             raise StreamflowError("the pipeline has been closed")
+
+
+def _in_color(clip: Clip, settings: FrameSettings) -> Clip:
+    """Return given frames with the channels that `decode` was asked for. Three that become one are taken for RGB."""
+    if not is_array(clip.frames) or clip.frames.shape[-1] not in {1, 3, 4} - {settings.channels}:
+        return clip
+    frames = np.asarray(clip.frames)[..., :3]
+    if settings.channels == 3:
+        return clip.replace(frames=np.broadcast_to(frames, (*frames.shape[:-1], 3)))
+    gray = frames @ _LUMA
+    return clip.replace(frames=(gray if frames.dtype.kind == "f" else gray.round()).astype(frames.dtype)[..., None])
 
 
 def _as_request(item: Any) -> ClipRequest | None:

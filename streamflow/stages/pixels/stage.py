@@ -1,22 +1,23 @@
-"""`resize`, `crop` and `flip`, which fuse into the decoder's call or into each other's."""
+"""`resize`, `crop` and `flip`, whose work the decoder's worker does where it can."""
 
 import math
-from dataclasses import asdict, dataclass
-from itertools import takewhile
-from typing import Literal, get_args
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, get_args
 
+from streamflow.engine.context import StageContext
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.worker_step import Call
+from streamflow.engine.plan import Stage
+from streamflow.engine.runtime.steps import Step
+from streamflow.engine.runtime.worker_step import WorkerStep
+from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError, check_choice, check_count
-from streamflow.stages.cache import Cache
-from streamflow.stages.decode.work import DecodeWork
+from streamflow.stages.checks import need_decoded
 from streamflow.stages.pixels.work import PixelWork
-from streamflow.video.decode.clip_reader import Look
+from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.limits import MAX_FRAME_PIXELS
 from streamflow.video.pixels.convert import INTERPOLATIONS
 from streamflow.video.pixels.geometry import Crop, CropMode, Flip, Resize, Size, Transform
-from streamflow.video.pixels.plan import PixelStage
+from streamflow.video.pixels.plan import OFFSET, SCALE
 
 Interpolation = Literal["area", "bilinear", "fast_bilinear", "bicubic", "nearest"]
 
@@ -39,11 +40,13 @@ def resize(
     check_choice("interpolation", interpolation, tuple(INTERPOLATIONS))
     check_choice("fit", fit, ("stretch", "pad"))
     if short_side is None:
-        return Pipeline(Pixels(Resize(_size(height, width), None, interpolation, fit, keep_original), name))
+        return Pipeline(
+            PixelTransform(Resize(_size(height, width), None, interpolation, fit, keep_original), name=name)
+        )
     if height is not None or width is not None or fit == "pad":
         raise UsageError("give resize() either short_side, or a height and a width")
     side = check_count("short_side", short_side)
-    return Pipeline(Pixels(Resize(None, side, interpolation, fit, keep_original), name))
+    return Pipeline(PixelTransform(Resize(None, side, interpolation, fit, keep_original), name=name))
 
 
 def crop(
@@ -64,72 +67,52 @@ def crop(
     check_choice("mode", mode, get_args(CropMode))
     check_choice("interpolation", interpolation, tuple(INTERPOLATIONS))
     bounds = _bounds("area", area, most=1), _bounds("aspect", aspect, most=math.inf)
-    return Pipeline(Pixels(Crop(_size(height, width), mode, *bounds, interpolation), name))
+    return Pipeline(PixelTransform(Crop(_size(height, width), mode, *bounds, interpolation), name=name))
 
 
 def flip(probability: float = 0.5, *, name: str | None = None) -> Pipeline:
     """Mirror whole clips from left to right."""
     if not 0 <= probability <= 1:
         raise UsageError(f"probability must be from 0 to 1, not {probability!r}")
-    return Pipeline(Pixels(Flip(float(probability)), name))
+    return Pipeline(PixelTransform(Flip(float(probability)), name=name))
 
 
-@dataclass(eq=False)
-class Pixels(Stage):
+@dataclass(frozen=True, eq=False)
+class PixelTransform(Stage):
     transform: Transform
-    name: str | None
+    frames: FrameSettings = field(default_factory=FrameSettings)  # all that its worker does, if it has one
 
-    def __post_init__(self) -> None:
-        self.kind = self.transform.kind
-        self.views = 3 if isinstance(self.transform, Crop) and self.transform.mode == "three" else 1
+    @property
+    def kind(self) -> str:
+        return self.transform.kind
 
-    def compile(self, plan: Plan) -> None:
-        plan.need_decoded()
-        if plan.batched:
-            raise plan.refuse("it works on clips, so it goes before batch()")
-        if self.views > 1 and not plan.notes.pop("views", False):
-            raise plan.refuse('mode="three" works once in a pipeline, and only on clips() of a dataset')
-        transform, work = self.transform, self._join_or_start_call(plan)
-        salt = plan.notes[f"{self.kind} draws"] = plan.notes.get(f"{self.kind} draws", 0) + transform.random
-        work.look.stages.append(PixelStage(plan.counters.name, transform, salt))
-        self._arrange_extras(work.look, plan)
-        frames, height, width, channels = plan.shape or (None,) * 4
-        plan.shape = frames, *(size := transform.output_size((height, width))), channels
-        if isinstance(work, DecodeWork):
-            work.frame_bytes = size[0] * size[1] * work.look.channels if size[0] and size[1] else None
-        plan.identify(**asdict(transform))  # type: ignore[call-overload]
+    @property
+    def views(self) -> int:
+        """How many times it needs each clip."""
+        return 3 if isinstance(self.transform, Crop) and self.transform.mode == "three" else 1
 
-    def _join_or_start_call(self, plan: Plan) -> DecodeWork | PixelWork:
-        call = plan.steps[-1]
-        work = call.work if isinstance(call, Call) else None
-        if isinstance(call, Call) and isinstance(work, DecodeWork | PixelWork) and self._fuses(work.look, plan):
-            call.fuse(plan)
-            return work
-        plan.add(Call(plan, work := PixelWork(), workers="auto"))
-        return work
+    @property
+    def keeps_original(self) -> bool:
+        return isinstance(self.transform, Resize) and self.transform.keep_original
 
-    def _fuses(self, look: Look, plan: Plan) -> bool:
-        """With fusion off, what leads up to the first scaling or to a cache is still one operation."""
-        run = self._rest_of_run(plan)
-        if plan.settings.fuse or any(isinstance(stage, Cache) for stage in run):
-            return True
-        will_scale = any(isinstance(stage, Pixels) and stage.transform.scales for stage in run)
-        return will_scale and not any(earlier.transform.scales for earlier in look.stages)
+    def describe(self, spec: Spec) -> Spec:
+        need_decoded(self, spec)
+        if spec.batch:
+            raise self.refuse("it works on clips, so it goes before batch()")
+        if self.views > 1:
+            if not spec.repeatable:
+                raise self.refuse('mode="three" works once in a pipeline, and only on clips() of a dataset')
+            spec = spec.but(repeatable=False)
+        if self.keeps_original or (isinstance(self.transform, Resize) and self.transform.fit == "pad"):
+            spec = spec.but(facts=spec.facts | {SCALE, OFFSET})
+        frames, height, width, channels = spec.shape or (None,) * 4
+        return spec.but(shape=(frames, *self.transform.output_size((height, width)), channels))
 
-    def _arrange_extras(self, look: Look, plan: Plan) -> None:
-        """The original, and the mapping to it, are of the frames that enter a run of pixel stages, fused or not."""
-        transforms = [stage.transform for stage in self._rest_of_run(plan) if isinstance(stage, Pixels)]
-        resizes = [transform for transform in transforms if isinstance(transform, Resize)]
-        if any(resize.fit == "pad" or resize.keep_original for resize in resizes):
-            plan.notes["placement"] = True
-        if any(resize.keep_original for resize in resizes) and "original" not in plan.notes:
-            plan.notes["original"] = look.keeps_original = True
-        if look.keeps_original and look.cache is not None:
-            raise plan.refuse("the cache before it doesn't store the originals that keep_original=True asks for")
-        look.records_placement = "placement" in plan.notes
+    def identity(self, output: Spec) -> dict[str, Any]:
+        return asdict(self.transform)  # type: ignore[call-overload, no-any-return]
 
-    def _rest_of_run(self, plan: Plan) -> list[Stage]:
-        return [self, *takewhile(lambda later: isinstance(later, Pixels | Cache), plan.upcoming)]
+    def build(self, context: StageContext) -> list[Step]:
+        return [WorkerStep(context, PixelWork(self.frames), workers="auto")]
 
 
 def _size(height: int | None, width: int | None) -> Size:

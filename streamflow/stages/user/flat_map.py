@@ -1,16 +1,20 @@
 """`flat_map`: any number of items for each one, taken a part at a time so that memory stays bounded."""
 
 import inspect
+import itertools
 import time
 from collections.abc import AsyncIterable, Callable
 from typing import Any, NamedTuple
 
-from streamflow.engine.envelope import VALUE, Envelope, measure
+from streamflow.engine.context import StageContext
+from streamflow.engine.envelope import HOLE, VALUE, Envelope, measure
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan
-from streamflow.engine.runtime.worker_step import Call, Executor, Workers
+from streamflow.engine.runtime.steps import Step
+from streamflow.engine.runtime.worker_step import Executor, Workers, WorkerStep
+from streamflow.engine.spec import Spec
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Task
+from streamflow.stages.user.facts import keep_facts
 from streamflow.stages.user.functions import FunctionStage, FunctionWork
 
 _PART_ITEMS = 256
@@ -27,26 +31,31 @@ def flat_map(
     name: str | None = None,
 ) -> Pipeline:
     """Replace each item by all that `fn(item)` returns or yields. `fn` may be `async`."""
-    return Pipeline(FlatMap(fn, workers, executor, ordered, name))
+    return Pipeline(FlatMap(fn, workers, executor, ordered, name=name))
 
 
 class FlatMap(FunctionStage):
     kind = "flat_map"
+    inline_keeps_order = False  # the parts of two items may take turns
 
-    def compile(self, plan: Plan) -> None:
-        if plan.serving:
-            raise plan.refuse("serve() gives one answer to each request: return a list from map() instead")
-        if plan.ranks > 1:
-            raise plan.refuse("ranks would get different numbers of items, and training would hang. Use shard=False")
-        if plan.slots and not plan.batched:
-            raise plan.refuse("it would shift the slots of streams()")
+    def describe(self, spec: Spec) -> Spec:
+        if spec.serving:
+            raise self.refuse("serve() gives one answer to each request: return a list from map() instead")
+        if spec.ranks > 1:
+            raise self.refuse("ranks would get different numbers of items, and training would hang. Use shard=False")
+        if spec.slots and not spec.batch:
+            raise self.refuse("it would shift the slots of streams()")
+        spec = self.describe_order(spec).without_form().without_count(f"{self.title!r} gives any number of items")
+        number = next(number for number in itertools.count(1) if number not in spec.splits)
+        return spec.but(batch=None, slots=None, splits=(*spec.splits, number))
+
+    def identity(self, output: Spec) -> dict[str, Any]:
+        return {}
+
+    def build(self, context: StageContext) -> list[Step]:
         # An iterator can't leave another process, so there all of an item's outputs come at once.
-        in_parts = self.executor in ("thread", "inline")
-        self.add_call(plan, _AsyncExpand(self.fn) if self.awaited else _Expand(self.fn, in_parts), _FlatCall)
-        plan.identify()
-        plan.lose_shape()
-        plan.lose_count(f"{plan.counters.name!r} gives any number of items")
-        plan.batched, plan.slots = False, None
+        work = _AsyncExpand(self.fn) if self.awaited else _Expand(self.fn, self.executor in ("thread", "inline"))
+        return [*keep_facts(context.input), self.in_workers(context, work, _FlatStep), *keep_facts(context.input)]
 
 
 class _Rest(NamedTuple):
@@ -108,11 +117,11 @@ class _AsyncExpand(FunctionWork):
         return part
 
 
-class _FlatCall(Call):
-    def __init__(self, plan: Plan, *args: Any, **options: Any) -> None:
-        super().__init__(plan, *args, **options)
-        self._number = plan.notes["flat maps"] = plan.notes.get("flat maps", 0) + 1
-        self._to_skip = plan.outputs_to_skip.get(self._number, 0)  # of the first item, on resuming
+class _FlatStep(WorkerStep):
+    def __init__(self, context: StageContext, *args: Any, **options: Any) -> None:
+        super().__init__(context, *args, **options)
+        self._number = context.output.splits[-1]
+        self._to_skip = context.run.outputs_to_skip.get(self._number, 0)  # of the first item, on resuming
 
     def _count_items(self, job: Job) -> int:
         assert job.outcome is not None
@@ -123,12 +132,18 @@ class _FlatCall(Call):
         if parent.kind is not VALUE or job.outcome is None:
             return super()._hand_on(job, chunk)
         part: _Part = job.outcome.value
+        if parent.stand_in:
+            parent.kind = VALUE if part.items else HOLE
+            chunk.append(parent.carry(part.items[0] if part.items else None))
+            return True
         for item in part.items:
             job.outputs += 1
             if job.outputs > self._to_skip:
                 child = Envelope(item, 0, parent.arrival).carry(item)
                 child.start = [parent.start, self._number, job.outputs - 1]
                 child.end, child.lane = [parent.start, self._number, job.outputs], parent.lane
+                child.number, child.turn = [parent.key, self._number, job.outputs - 1], parent.turn
+                child.facts = None if parent.members else parent.facts
                 chunk.append(child)
         if part.rest is not None:
             job.task, job.outcome, job.ready, job.held = Task(part.rest), None, False, 0

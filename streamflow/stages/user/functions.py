@@ -1,5 +1,6 @@
 """The user's own stages: `map`, `filter` and `stateful`."""
 
+import copy
 import functools
 import inspect
 import weakref
@@ -7,17 +8,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import HOLE, VALUE, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan, Stage
-from streamflow.engine.runtime.steps import Apply, Operator
-from streamflow.engine.runtime.worker_step import Call, Executor, Workers, check_workers
+from streamflow.engine.plan import Stage
+from streamflow.engine.runtime.steps import ITEM_ERRORS, Apply, Operator, Step
+from streamflow.engine.runtime.worker_step import Executor, Workers, WorkerStep, check_workers
+from streamflow.engine.spec import Spec
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
-from streamflow.items import Clip, blank_like
-from streamflow.stages.batch.unbatch import split_batches
+from streamflow.items import Batch, Clip, blank_like, convert_arrays, split_rows
+from streamflow.stages.batch.collate import without_rows
+from streamflow.stages.batch.unbatch import describe_rows, split_batches
+from streamflow.stages.padding import OfferStandIn
+from streamflow.stages.user.facts import keep_facts
 
 Function = Callable[[Any], Any]
 
@@ -26,14 +32,14 @@ def map(
     fn: Function, workers: Workers = 1, executor: Executor = "thread", ordered: bool = True, *, name: str | None = None
 ) -> Pipeline:
     """Replace each item by `fn(item)`. `fn` may be `async`; `executor="inline"` runs a cheap one on the event loop."""
-    return Pipeline(Map(fn, workers, executor, ordered, name))
+    return Pipeline(Map(fn, workers, executor, ordered, name=name))
 
 
 def filter(
     fn: Function, workers: Workers = 1, executor: Executor = "thread", ordered: bool = True, *, name: str | None = None
 ) -> Pipeline:
     """Keep the items for which `fn(item)` is true. When sharded, the others become padding, so ranks stay in step."""
-    return Pipeline(Filter(fn, workers, executor, ordered, name))
+    return Pipeline(Filter(fn, workers, executor, ordered, name=name))
 
 
 def stateful(factory: Callable[[], Function], *, workers: Workers = "auto", name: str | None = None) -> Pipeline:
@@ -41,7 +47,7 @@ def stateful(factory: Callable[[], Function], *, workers: Workers = "auto", name
 
     It is made anew at each new video or connection. After `batch`, the batches are split into clips again.
     """
-    return Pipeline(Stateful(factory, workers, "thread", True, name))
+    return Pipeline(Stateful(factory, workers, "thread", True, name=name))
 
 
 def is_async(fn: Any) -> bool:
@@ -51,32 +57,40 @@ def is_async(fn: Any) -> bool:
     return any(inspect.iscoroutinefunction(form) or inspect.isasyncgenfunction(form) for form in forms)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class FunctionStage(Stage):
+    inline_keeps_order = True
+
     fn: Callable[..., Any]
     workers: Workers
     executor: Executor
     ordered: bool
-    name: str | None
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise UsageError(f"{self.kind}() takes a function, not a {type(self.fn).__name__}")
         check_workers(self.workers, self.executor)
-        self.awaited = is_async(self.fn)
         if self.awaited and self.executor not in ("thread", "inline"):
             raise UsageError("an async function runs on the event loop, so it takes no executor")
+
+    @property
+    def awaited(self) -> bool:
+        return is_async(self.fn)
 
     @property
     def inline(self) -> bool:
         return self.executor == "inline" and not self.awaited
 
-    def add_call(self, plan: Plan, work: Work, kind: type[Call] = Call) -> None:
-        if plan.slots and not self.ordered:
-            raise plan.refuse("ordered=False would mix up the slots of streams()")
-        plan.add(
-            kind(plan, work, workers=self.workers, executor=self.executor, ordered=self.ordered, awaited=self.awaited)
-        )
+    def describe_order(self, spec: Spec) -> Spec:
+        if self.ordered or (self.inline and self.inline_keeps_order):
+            return spec
+        if spec.slots:
+            raise self.refuse("ordered=False would mix up the slots of streams()")
+        return spec.without_order(f"{self.title!r} has ordered=False")
+
+    def in_workers(self, context: StageContext, work: Work, step: type[WorkerStep] = WorkerStep) -> WorkerStep:
+        options = {"workers": self.workers, "executor": self.executor, "ordered": self.ordered, "awaited": self.awaited}
+        return step(context, work, **options)  # type: ignore[arg-type]
 
 
 class FunctionWork(Work):
@@ -93,65 +107,86 @@ class FunctionWork(Work):
 class Map(FunctionStage):
     kind = "map"
 
-    def compile(self, plan: Plan) -> None:
-        if self.inline:
-            plan.add(Apply(plan.counters, self.fn))
-        else:
-            self.add_call(plan, FunctionWork(self.fn))
-        plan.lose_shape()
+    def describe(self, spec: Spec) -> Spec:
+        return self.describe_order(spec).without_form()
+
+    def build(self, context: StageContext) -> list[Step]:
+        step = Apply(context.counters, self.fn) if self.inline else self.in_workers(context, FunctionWork(self.fn))
+        return [*keep_facts(context.input), step, *keep_facts(context.input)]
 
 
 class Filter(FunctionStage):
     kind = "filter"
 
-    def compile(self, plan: Plan) -> None:
-        if plan.slots and not plan.batched:
-            raise plan.refuse("it would shift the slots of streams(). Leave the videos out of the dataset instead")
-        if self.inline:
-            plan.add(_InlineFilter(plan.counters, self.fn, _keeps_places(plan)))
-        else:
-            self.add_call(plan, FunctionWork(self.fn), _FilterCall)
-        plan.identify()
-        if _keeps_places(plan):
-            plan.has_holes = True
-        else:
-            plan.lose_count(f"{plan.counters.name!r} drops items")
+    def describe(self, spec: Spec) -> Spec:
+        if spec.slots and not spec.batch:
+            raise self.refuse("it would shift the slots of streams(). Leave the videos out of the dataset instead")
+        spec = self.describe_order(spec)
+        return spec.but(holes=True) if _keeps_places(spec) else spec.without_count(f"{self.title!r} drops items")
+
+    def identity(self, output: Spec) -> dict[str, Any]:
+        return {}
+
+    def build(self, context: StageContext) -> list[Step]:
+        step = (
+            _InlineFilter(context, self.fn)
+            if self.inline
+            else self.in_workers(context, FunctionWork(self.fn), _FilterStep)
+        )
+        return [step, OfferStandIn()] if context.input.ranks > 1 else [step]
 
 
-def _keeps_places(plan: Plan) -> bool:
-    return plan.ranks > 1 or plan.serving
+def _keeps_places(spec: Spec) -> bool:
+    return spec.ranks > 1 or spec.serving
 
 
-def _reject(envelope: Envelope, keeps_place: bool) -> list[Envelope]:
-    if not keeps_place:
+def _reject(envelope: Envelope, spec: Spec) -> list[Envelope]:
+    if not _keeps_places(spec):
         return []
-    envelope.kind, envelope.frames, envelope.nbytes = HOLE, 0, 0
-    if not hasattr(envelope.value, "padding"):
-        envelope.value = blank_like(envelope.value)
+    if spec.serving or not envelope.members or not _empty_batch(envelope, envelope.members):
+        envelope.kind, envelope.rejected, envelope.frames, envelope.nbytes = HOLE, True, 0, 0
     return [envelope]
+
+
+def _empty_batch(batch: Envelope, members: list[Envelope]) -> bool:
+    """Make every member a hole, and return whether the batch can say so. Later stages then see it like any other."""
+    if isinstance(batch.value, Batch):
+        batch.carry(convert_arrays(blank_like(batch.value), copy.copy))  # copied, since later stages may write to it
+    else:
+        with_rows = [member for member in members if not member.rowless]
+        try:
+            rows, empty = split_rows(batch.value, len(with_rows)), without_rows(batch.value, len(with_rows))
+        except ValueError:
+            return False
+        batch.carry(empty)
+        for member, row in zip(with_rows, rows, strict=True):
+            member.value, member.rowless = blank_like(row), True
+    for member in members:
+        member.kind = HOLE
+    return True
 
 
 class _InlineFilter(Operator):
     stage: StageCounters
 
-    def __init__(self, stage: StageCounters, fn: Function, keeps_places: bool) -> None:
-        super().__init__(stage)
+    def __init__(self, context: StageContext, fn: Function) -> None:
+        super().__init__(context.counters)
         self._fn = fn
-        self._keeps_places = keeps_places
+        self._spec = context.input
 
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
         passed = []
         for envelope in chunk:
             try:
                 kept = envelope.kind is not VALUE or envelope.stand_in or bool(self._fn(envelope.value))
-            except (Exception, SystemExit) as error:
+            except ITEM_ERRORS as error:
                 self.stage.errors += 1
                 kept = bool(envelope.fail(error, self.stage.name))
-            passed += [envelope] if kept else _reject(envelope, self._keeps_places)
+            passed += [envelope] if kept else _reject(envelope, self._spec)
         return passed
 
 
-class _FilterCall(Call):
+class _FilterStep(WorkerStep):
     def _count_items(self, job: Job) -> int:
         assert job.outcome is not None
         try:
@@ -165,7 +200,7 @@ class _FilterCall(Call):
     def _hand_on(self, job: Job, chunk: list[Envelope]) -> bool:
         judged = job.envelope.kind is VALUE and not job.envelope.stand_in
         kept = not judged or (job.outcome is not None and job.outcome.value)
-        chunk += [job.envelope] if kept else _reject(job.envelope, _keeps_places(self._plan))
+        chunk += [job.envelope] if kept else _reject(job.envelope, self._spec)
         return True
 
 
@@ -174,17 +209,25 @@ class Stateful(FunctionStage):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.awaited:
+        if is_async(self.fn):
             raise UsageError("the factory must be a plain function or a class")
-        self.awaited = inspect.isclass(self.fn) and is_async(self.fn.__call__)
 
-    def compile(self, plan: Plan) -> None:
-        if plan.unordered or plan.serving:
-            raise plan.refuse(f"it needs items in order, but {plan.unordered or 'requests to serve() have none'}")
-        if plan.batched:
-            split_batches(plan, None)
-        self.add_call(plan, _StatefulWork(self.fn))
-        plan.lose_shape()
+    @property
+    def awaited(self) -> bool:
+        return inspect.isclass(self.fn) and is_async(self.fn.__call__)
+
+    def describe(self, spec: Spec) -> Spec:
+        if spec.unordered or spec.serving:
+            raise self.refuse(f"it needs items in order, but {spec.unordered or 'requests to serve() have none'}")
+        return (describe_rows(spec) if spec.batch else spec).without_form()
+
+    def build(self, context: StageContext) -> list[Step]:
+        return [
+            *(split_batches(context, counted=False) if context.input.batch else ()),
+            *keep_facts(context.input),
+            self.in_workers(context, _StatefulWork(self.fn)),
+            *keep_facts(context.input),
+        ]
 
 
 class _StatefulWork(FunctionWork):

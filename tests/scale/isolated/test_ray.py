@@ -17,7 +17,7 @@ import ray
 
 import streamflow as sf
 from streamflow.bench import ray_cost
-from streamflow.engine.workers.ray import actors as ray_crew
+from streamflow.engine.workers.ray import actors as ray_actors
 from tests.soak.pipelines import Unpicklable, rows_of
 
 SOURCES = {
@@ -54,7 +54,7 @@ def wait_until(condition):
 
 
 def start_actors(pipeline, count):
-    wait_until(lambda: list(pipeline) and sum(each.is_ready() for each in ray_crew._actors) == count)
+    wait_until(lambda: list(pipeline) and sum(each.is_ready() for each in ray_actors._actors) == count)
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_a_cluster_with_no_free_cpu_is_an_error_and_can_be_left(another_job, vid
     with pytest.raises(TimeoutError):
         asyncio.run(give_up())
     assert not [each for each in recwarn if "has not returned" in str(each.message)]
-    monkeypatch.setattr(ray_crew, "CAPACITY_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(ray_actors, "CAPACITY_TIMEOUT_S", 0.3)
     with pytest.raises(sf.WorkerError, match="0 of the cluster's 2 are free"):
         list(pipeline)
 

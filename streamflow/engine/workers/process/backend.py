@@ -13,10 +13,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from streamflow.engine.plan import Plan
+from streamflow.engine.context import StageContext
 from streamflow.engine.runtime.buffers import Lease, SharedBuffers
 from streamflow.engine.workers.backends import Backend
-from streamflow.engine.workers.process import pickling as wire
+from streamflow.engine.workers.process import pickling
 from streamflow.engine.workers.work import Outcomes, Task, Work
 from streamflow.errors import UsageError, WorkerError
 
@@ -58,7 +58,7 @@ class WorkerProcess:
 
     def run(self, work: bytes, tasks: list[Task]) -> Outcomes:
         try:
-            payload = wire.Pickler(self._adopt, self._lease).dumps(tasks)
+            payload = pickling.Pickler(self._adopt, self._lease).dumps(tasks)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise UsageError(f"the item can't be pickled for a worker process: {error}") from error
         self.busy = True
@@ -79,7 +79,7 @@ class WorkerProcess:
         _, reply, still_used = message
         leases = self._leases
         self._leases = {offset: leases[offset] for offset in still_used if offset in leases}
-        outcomes = wire.Unpickler(reply, lambda offset, size: leases[offset], lambda: None).load()
+        outcomes = pickling.Unpickler(reply, lambda offset, size: leases[offset], lambda: None).load()
         if isinstance(outcomes, BaseException):
             raise outcomes
         self.has_work = True
@@ -127,7 +127,7 @@ class WorkerProcess:
         return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"
 
 
-class Crew:
+class StageProcesses:
     """The processes of one stage. They outlive an epoch that ran to its end."""
 
     def __init__(self, buffers: SharedBuffers) -> None:
@@ -172,11 +172,11 @@ class ProcessBackend(Backend):
     sticky = True
     call_cost_s = 200e-6
 
-    def __init__(self, work: Work, plan: Plan) -> None:
+    def __init__(self, work: Work, context: StageContext) -> None:
         super().__init__(work)
-        self._resources = plan.resources
-        self._stage = plan.counters.name
-        self._crew: Crew | None = None
+        self._resources = context.run.resources
+        self._stage = context.name
+        self._processes: StageProcesses | None = None
         self._pickled = b""
         self._interrupted = False
         self._lock = threading.Lock()
@@ -219,9 +219,9 @@ class ProcessBackend(Backend):
             member.has_work = False
             raise
 
-    def _prepare(self) -> Crew:
+    def _prepare(self) -> StageProcesses:
         with self._lock:
-            if self._crew is None:
+            if self._processes is None:
                 try:
                     self._pickled = pickle.dumps(self.work, pickle.HIGHEST_PROTOCOL)
                 except Exception as error:
@@ -230,11 +230,11 @@ class ProcessBackend(Backend):
                         'Define it at the top level of a module, or use executor="thread".'
                     ) from error
                 buffers = self.row_buffers()
-                self._crew = self._resources.keep(f"processes of {self._stage}", lambda: Crew(buffers))
-            return self._crew
+                self._processes = self._resources.keep(f"processes of {self._stage}", lambda: StageProcesses(buffers))
+            return self._processes
 
     def _members(self) -> list[WorkerProcess]:
-        return list(self._crew.members.values()) if self._crew else []
+        return list(self._processes.members.values()) if self._processes else []
 
 
 def _find_script() -> dict[str, str] | None:

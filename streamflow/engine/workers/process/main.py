@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from streamflow.engine.runtime.buffers import Block, Lease
-from streamflow.engine.workers.process import guard
-from streamflow.engine.workers.process import pickling as wire
+from streamflow.engine.workers.process import guard, pickling
 from streamflow.engine.workers.work import Work, perform
 from streamflow.errors import UsageError
 
@@ -72,16 +71,16 @@ class Worker:
             assert self._work is not None
             outcomes = perform(self._work, self._load(tasks))
         except BaseException as error:
-            return self._dump(wire.PackedError(error))
+            return self._dump(pickling.PackedError(error))
         finally:
             sys.stdout.flush()
-        return wire.dump_outcomes(outcomes, self._dump)
+        return pickling.dump_outcomes(outcomes, self._dump)
 
     def _dump(self, value: Any) -> bytes:
-        return wire.Pickler(lambda lease: self._leases.get(lease.block.offset) is lease, self._ask).dumps(value)
+        return pickling.Pickler(lambda lease: self._leases.get(lease.block.offset) is lease, self._ask).dumps(value)
 
     def _load(self, data: bytes) -> Any:
-        return wire.Unpickler(data, self._find, self._load_script).load()
+        return pickling.Unpickler(data, self._find, self._load_script).load()
 
     def _ask(self, nbytes: int) -> Lease:
         self._connection.send(("lease", nbytes))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import pickle
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,7 +15,6 @@ from numpy.typing import NDArray
 from streamflow.engine.runtime.buffers import Lease, lease_of
 from streamflow.engine.workers.work import Outcome, Outcomes
 from streamflow.errors import StreamflowError, UsageError
-from streamflow.items import as_tensor
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Pickler(pickle.Pickler):
             return self._by_reference(item)
         if kind.__name__ == "Tensor" and kind.__module__ == "torch":
             with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no such tensor
-                return as_tensor, (item.numpy(),)
+                return sys.modules["torch"].from_numpy, (item.numpy(),)
         return NotImplemented
 
     def _by_reference(self, array: NDArray[Any]) -> Any:

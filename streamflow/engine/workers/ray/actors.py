@@ -18,8 +18,8 @@ CAPACITY_TIMEOUT_S = 120.0
 _MOST_FAILED_STARTS = 3
 _POLL_S = 0.05  # a wait in Ray can't be interrupted, only timed out
 
-_lock = threading.RLock()  # the garbage collector may close a crew in a thread that holds it
-_actors: list["Actor"] = []  # of all crews
+_lock = threading.RLock()  # the garbage collector may close a stage's actors in a thread that holds it
+_actors: list["Actor"] = []  # of all stages
 _callers: set[int] = set()
 _exiting = threading.Event()
 
@@ -102,10 +102,10 @@ class Actor:
                     other._greeting = other._handle.node.remote()
 
 
-class Crew:
+class StageActors:
     """One actor, and one CPU of the cluster, for each worker of a stage. They outlive an epoch that ran to its end.
 
-    A worker whose actor has no CPU yet takes turns on another, of any crew. So a cluster that has shrunk, or that
+    A worker whose actor has no CPU yet takes turns on another, of any stage. So a cluster that has shrunk, or that
     an idle training loader has filled, still serves.
     """
 

@@ -8,14 +8,14 @@ import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from streamflow.engine.plan import Plan
+from streamflow.engine.context import StageContext
 from streamflow.engine.workers.backends import Backend
 from streamflow.engine.workers.work import Outcomes, Task, Work
-from streamflow.errors import UsageError, WorkerError, redact
+from streamflow.errors import UsageError, WorkerError, redact, refusal
 from streamflow.system import usable_cores
 
 if TYPE_CHECKING:
-    from streamflow.engine.workers.ray.actors import Crew
+    from streamflow.engine.workers.ray.actors import StageActors
     from streamflow.engine.workers.ray.worker import Parcel
 
 _TRIES = 3
@@ -27,20 +27,19 @@ _connecting = threading.Lock()
 class RayBackend(Backend):
     label = "ray"
     sticky = True
-    fills_rows = False
     call_cost_s = 1e-3
 
-    def __init__(self, work: Work, plan: Plan) -> None:
+    def __init__(self, work: Work, context: StageContext) -> None:
         super().__init__(work)
         if importlib.util.find_spec("ray") is None:
-            raise plan.refuse('executor="ray" needs Ray. Install streamflow with its `ray` extra')
-        self._resources = plan.resources
-        self._stage = plan.counters.name
-        self._ranks = plan.ranks
-        self._guess = max(usable_cores(), plan.slots or 0)
+            raise refusal(context.name, 'executor="ray" needs Ray. Install streamflow with its `ray` extra')
+        self._resources = context.run.resources
+        self._stage = context.name
+        self._ranks = context.input.ranks
+        self._guess = max(usable_cores(), context.input.slots or 0)
         self._cpus: int | None = None
         self._run_id = uuid.uuid4().hex
-        self._prepared: tuple[Crew, Parcel] | None = None
+        self._prepared: tuple[StageActors, Parcel] | None = None
         self._interrupted = False
         self._lock = threading.Lock()
 
@@ -84,22 +83,22 @@ class RayBackend(Backend):
             if self._interrupted:
                 raise WorkerError("the pipeline has been closed")
 
-        (crew, setup), parcel = self._prepare(), _pack(tasks, "the item")
-        with crew.turn(worker, check) as actor:
+        (actors, setup), parcel = self._prepare(), _pack(tasks, "the item")
+        with actors.turn(worker, check) as actor:
             reply = actor.run(self._run_id, setup, parcel, check)
         if isinstance(outcomes := unpack(reply), BaseException):
             raise outcomes
         return outcomes  # type: ignore[no-any-return]
 
-    def _prepare(self) -> "tuple[Crew, Parcel]":
-        from streamflow.engine.workers.ray.actors import Crew
+    def _prepare(self) -> "tuple[StageActors, Parcel]":
+        from streamflow.engine.workers.ray.actors import StageActors
 
         with self._lock:
             if self._prepared is None:
                 _connect()
                 self._count_cpus()
                 setup = _pack((self.work, os.getcwd()), self.work.label)
-                self._prepared = self._resources.keep(f"actors of {self._stage}", Crew), setup
+                self._prepared = self._resources.keep(f"actors of {self._stage}", StageActors), setup
             return self._prepared
 
     def _count_cpus(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
-from streamflow.engine.workers.process import pickling as wire
+from streamflow.engine.workers.process import pickling
 from streamflow.engine.workers.work import Work, perform
 
 # A pickle, and the memory of its arrays, which Ray puts into its object store as it is.
@@ -46,11 +46,11 @@ class StreamflowWorker:
             os.chdir(folder if os.path.isdir(folder) else self._home)
             outcomes = perform(work, unpack(tasks))
         except BaseException as error:
-            return pack(wire.PackedError(error, ray.cloudpickle.dumps))
+            return pack(pickling.PackedError(error, ray.cloudpickle.dumps))
         for outcome in outcomes:
             if outcome is not None and outcome.error is not None:
                 outcome.error.add_note(f"On the Ray node {socket.gethostname()}, in the folder {os.getcwd()}")
-        return wire.dump_outcomes(outcomes, pack, ray.cloudpickle.dumps)
+        return pickling.dump_outcomes(outcomes, pack, ray.cloudpickle.dumps)
 
     def finish(self, run_id: str) -> None:
         if run := self._runs.pop(run_id, None):

@@ -1,0 +1,130 @@
+"""The figures in a reading of a pipeline's counters."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, TypeVar
+
+LATENCY_BOUNDS_S = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 1.5, 2, 3, 5, 7))
+
+# A stage's own word on what to do when it is the bottleneck, or None for the general advice.
+Advice = Callable[["StageStats", "PipelineFigures"], str | None]
+
+# What a stage adds to its row of the table.
+Remarks = Callable[["StageStats"], list[str]]
+# What a stage's time goes to. One that waits for "arrivals", from cameras or callers, is paced from outside.
+Role = Literal["work", "arrivals", "decoding", "model"]
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Latency:
+    """A histogram. `counts[i]` is for times up to `LATENCY_BOUNDS_S[i]`; the last is for longer ones."""
+
+    counts: tuple[int, ...]
+    total_s: float
+
+    @property
+    def mean_s(self) -> float:
+        return self.total_s / max(1, sum(self.counts))
+
+    def quantile(self, share: float) -> float:
+        """Estimate the seconds within which `share` of the items were done."""
+        rank = share * sum(self.counts)
+        for low, high, count in zip((0.0, *LATENCY_BOUNDS_S), LATENCY_BOUNDS_S, self.counts, strict=False):
+            if count and rank <= count:
+                return low + (high - low) * rank / count
+            rank -= count
+        return LATENCY_BOUNDS_S[-1] if self.counts[-1] else 0.0
+
+    def __sub__(self, earlier: Self) -> "Latency":
+        counts = tuple(now - then for now, then in zip(self.counts, earlier.counts, strict=True))
+        return Latency(counts, self.total_s - earlier.total_s)
+
+
+@dataclass(frozen=True)
+class StageStats:
+    """One stage. `busy_s` adds up its workers; working, starved and blocked are the wall time of its segment."""
+
+    name: str
+    kind: str
+    executor: str
+    segment: str
+    workers: int
+    items: int
+    frames: int
+    bytes: int
+    errors: int
+    skips: int
+    drops: int
+    busy_s: float
+    cpu_s: float
+    worker_s: float
+    working_s: float
+    starved_s: float
+    blocked_s: float
+    latency: Latency = field(repr=False)
+    queue_depth: int
+    queue_capacity: int
+    queue_bytes: int
+    tallies: dict[str, float]
+    advice: Advice | None = field(repr=False, compare=False)
+    role: Role = field(default="work", repr=False)
+    remarks: Remarks | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def cache_hit_share(self) -> float | None:
+        """The share of its frames that came from a cache, or None if it has none."""
+        return self.tallies["cache_hits"] / max(1, self.frames) if "cache_hits" in self.tallies else None
+
+    @property
+    def utilization(self) -> float:
+        return min(1.0, self.busy_s / self.worker_s) if self.worker_s else 0.0
+
+
+@dataclass(frozen=True)
+class PipelineFigures:
+    name: str
+    stages: tuple[StageStats, ...]
+    running: bool
+    elapsed_s: float
+    consumer_wait_s: float
+    startup_s: float
+    items: int
+    frames: int
+    latency: Latency
+    skipped: dict[str, str]
+    sources: dict[str, dict[str, float]]
+
+    @property
+    def fps(self) -> float:
+        return self.frames / self.elapsed_s if self.elapsed_s else 0.0
+
+    @property
+    def wait_share(self) -> float:
+        """The share of its time that the consumer waited, from the first item on."""
+        # Just after the first item, the wait for it is all that there is to go by.
+        startup_s = self.startup_s if self.elapsed_s > 1.1 * self.startup_s else 0.0
+        span = self.elapsed_s - startup_s
+        return min(1.0, max(0.0, (self.consumer_wait_s - startup_s) / span)) if span > 0 else 0.0
+
+    def since(self, earlier: "PipelineFigures") -> Self:
+        """Return the figures for the time between an earlier reading and this one."""
+        before = {stage.name: stage for stage in earlier.stages}
+        stages = tuple(_minus(stage, before[stage.name]) if stage.name in before else stage for stage in self.stages)
+        startup_s = max(0.0, self.startup_s - earlier.elapsed_s)  # it is noted only at its end, all at once
+        return dataclasses.replace(_minus(self, earlier), stages=stages, startup_s=startup_s)
+
+    def __getitem__(self, name: str) -> StageStats:
+        return {stage.name: stage for stage in self.stages}[name]
+
+
+def _minus(now: T, then: object) -> T:
+    changes: dict[str, Any] = {}
+    for name, value in vars(now).items():
+        if name.endswith("_s") or name in ("items", "frames", "bytes", "errors", "skips", "drops", "latency"):
+            changes[name] = value - getattr(then, name)
+        elif name == "tallies":
+            changes[name] = {key: count - getattr(then, name).get(key, 0) for key, count in value.items()}
+    return dataclasses.replace(now, **changes)  # type: ignore[type-var]

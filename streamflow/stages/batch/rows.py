@@ -1,0 +1,58 @@
+"""Batches that are allocated ahead, so that each decoding worker writes straight into its row."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from streamflow.engine.envelope import HOLE, VALUE, Envelope
+from streamflow.engine.runtime.steps import Operator
+from streamflow.engine.stats.counters import StageCounters
+from streamflow.items import Array, arrange
+from streamflow.stages.batch.collate import batch_of
+
+
+class BatchShape(NamedTuple):
+    shape: tuple[int, ...]
+    layout: str
+
+
+class ReservedRow(NamedTuple):
+    batch: Array
+    frames: Array
+
+
+class RowSupply:
+    def __init__(self, batch: BatchShape, allocate: Callable[[tuple[int, ...]], Array]) -> None:
+        self._batch = batch
+        self._allocate = allocate
+        self._free: list[ReservedRow] = []
+
+    def reserve(self) -> ReservedRow:
+        if not self._free:
+            frames = self._allocate(self._batch.shape)
+            self._free = [ReservedRow(frames, row) for row in arrange(frames, self._batch.layout)][::-1]
+        return self._free.pop()
+
+
+class FinishRows(Operator):
+    """Makes a `Batch` of gathered clips whose frames lie in it already."""
+
+    stage: StageCounters
+
+    def __init__(self, stage: StageCounters, layout: str) -> None:
+        super().__init__(stage)
+        self._layout = layout
+
+    def push(self, chunk: list[Envelope]) -> list[Envelope]:
+        axis = self._layout.index("B")
+        for envelope in chunk:
+            if envelope.kind is not VALUE or not (members := envelope.members):
+                continue
+            frames = members[0].row.batch
+            for member in members:
+                if member.kind is HOLE:
+                    member.row.frames[...] = 0
+                member.row = None
+            if len(members) < frames.shape[axis]:
+                frames = frames.take(range(len(members)), axis) if axis else frames[: len(members)]
+            envelope.carry(batch_of(envelope.value, frames, self._layout))
+        return chunk
