@@ -12,10 +12,12 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from streamflow.bench.machine import describe_machine, installed_versions
+from streamflow.bench.machine import describe_machine, has_nvidia_card, installed_versions
 from streamflow.bench.options import REPORTS, parse_options
 from streamflow.bench.report.compare import compare
 from streamflow.bench.report.page import as_html
@@ -23,17 +25,20 @@ from streamflow.bench.report.plots import throughput_figure
 from streamflow.bench.report.tables import as_csv, as_markdown, as_text, facts
 from streamflow.bench.results import Results, load_joined, load_results, write_whole
 from streamflow.bench.run.check import Reference
+from streamflow.bench.run.heat import Timing
 from streamflow.bench.run.launcher import Launcher
 from streamflow.bench.run.loaders import ITEM_LOADERS, LIMIT, MODEL_ALONE, Loader, find_loaders
 from streamflow.bench.run.opt_in import opt_in_entries
-from streamflow.bench.run.race import Contestant, Race, enter, log
+from streamflow.bench.run.race import FEWEST_RUNS, Contestant, Race, enter, log
 from streamflow.bench.workloads.builder import WorkloadBuilder
-from streamflow.bench.workloads.cases import DEFAULTS, sweep
+from streamflow.bench.workloads.cases import Case, sweep
 from streamflow.bench.workloads.videos import BenchVideo, Encoding, gather
 from streamflow.errors import StreamflowError, UsageError, VideoWarning, redact
 from streamflow.system import cache_folder
+from streamflow.video import native
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+_SETTINGS = ("seconds", "warmup", "turn", "seed", "model", "warm_indexes")
 
 
 def run(argv: Sequence[str] | None, prog: str | None) -> int:
@@ -67,6 +72,8 @@ def _benchmark(options: argparse.Namespace, command: str) -> Results:
         raise UsageError(
             "the items workload has no video and its own loaders, so it takes no FILE, --videos or --model"
         )
+    if not hasattr(os, "fork"):
+        raise UsageError("the benchmark needs fork(): run it on Linux, macOS or WSL")
     with contextlib.ExitStack() as stack:
         stack.enter_context(_terminate_as_interrupt())
         stack.enter_context(warnings.catch_warnings())
@@ -78,75 +85,98 @@ def _benchmark(options: argparse.Namespace, command: str) -> Results:
             from streamflow.bench.run.metrics import LiveView
 
             on_reading = stack.enter_context(LiveView(options.metrics_port, options.metrics_host, options.watch)).update
-        launcher = stack.enter_context(contextlib.closing(Launcher()))
-        encoding = Encoding(options.trim, options.length, options.scale, options.codec, options.keyframes)
-        sources, about = gather(options.videos or [], encoding, options.copies, scratch) if with_video else ([], {})
-        settings = {name: getattr(options, name) for name in ("seconds", "warmup", "repeats", "seed", "model")}
-        settings["device"] = _device(options.device, launcher.gpus())
+        launcher = stack.enter_context(contextlib.closing(Launcher(scratch)))
+        cases = sweep(options.workload, vars(options))
+        videos, about = _videos(options, cases, scratch)
+        settings = {name: getattr(options, name) for name in _SETTINGS} | {"repeats": options.repeats or FEWEST_RUNS}
+        settings["device"], gpus = _device(options.device, launcher)
+        settings |= {"decoding": native.describe()} if videos else {}
         started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        results = Results(command, started, describe_machine(launcher.gpus()), installed_versions(), settings, about)
+        results = Results(command, started, describe_machine(gpus), installed_versions(), settings, about)
         _show_facts(results)
-        heats = _heats(options, loaders, sources, results, scratch)
-        results.rows = [entry.row for heat in heats for entry in heat]
-        journal = _journal(results, loaders, sources) if len(heats) > 1 else None
+        fields = [_field(options, case, loaders, videos.get(case.video_size, []), results, scratch) for case in cases]
+        everyone = [contestant for field in fields for contestant in field]
+        results.rows = [contestant.row for contestant in everyone]
+        if options.opt_in and not any(row.role == "opt-in" for row in results.rows):
+            raise UsageError(
+                "--opt-in gives no row here: keyframe, prepare and cache need --workload clips, fast needs streams or"
+                " sequences, and fixed needs no --workers"
+            )
+        journal = _journal(results, loaders, sum(videos.values(), [])) if len(fields) > 1 else None  # noqa: RUF017
         if journal and journal.exists() and not options.fresh:
             _resume(results, journal)
-        origins = {source.path: source.origin for heat in heats for entry in heat for source in entry.builder.sources}
-        timing = options.seconds, options.warmup, options.repeats, options.timeout
 
         def save() -> None:
             if journal:
                 write_whole(journal, results.to_json())
 
-        race = Race(launcher, scratch, Reference(origins), *timing, options.model, save, on_reading)
+        race = Race(
+            launcher,
+            scratch,
+            Reference({video.path: video.origin for contestant in everyone for video in contestant.builder.sources}),
+            Timing(options.seconds, options.warmup, options.turn, options.gil_seconds, options.timeout),
+            options.repeats,
+            options.time_limit,
+            options.model,
+            options.warm_indexes,
+            save,
+            on_reading,
+        )
         try:
-            race.run(heats, show_progress=not options.watch)
+            race.run(fields, show_progress=not options.watch)
         except KeyboardInterrupt:
             print("\nInterrupted." + " The same command goes on from here." * bool(journal), file=sys.stderr)
             return results
         results.complete = True
-        _note_repeated_files(results, heats)
+        if not options.warm_indexes:
+            _note_repeated_files(results)
         if journal:
             journal.unlink(missing_ok=True)
         return results
 
 
-def _heats(
-    options: argparse.Namespace, loaders: list[Loader], sources: list[BenchVideo], results: Results, scratch: Path
-) -> list[list[Contestant]]:
-    chosen = {name: getattr(options, name) for numbers in DEFAULTS.values() for name in numbers}
-    heats = []
-    for case in sweep(options.workload, chosen):
-        builder = WorkloadBuilder(case, sources, results.settings["device"], options.seed)
-        if case.workload == "items":
-            heats.append([enter(loader, builder) for loader in ITEM_LOADERS])
-            continue
-        short = len(sources) - len(builder.usable())
-        note = f"Videos too short for one clip of {case.contest} were left out of it: {short}."
-        if short and note not in results.notes:
-            results.notes.append(note)
-        # Copies would only make the limit open files, which is no part of bare decoding.
-        bare = WorkloadBuilder(
-            case, [source._replace(path=source.origin) for source in sources], builder.device, builder.seed
-        )
-        heat = [enter(LIMIT, bare), *(enter(loader, builder) for loader in loaders)]
-        heat += [enter(MODEL_ALONE, builder)] * bool(options.model)
-        heats.append(heat + opt_in_entries(options.opt_in, builder, scratch))
-    if options.opt_in and not any(e.row.role == "opt-in" for heat in heats for e in heat):
-        raise UsageError(
-            "--opt-in gives no row here: keyframe, prepare and cache need --workload clips, fast needs streams or"
-            " sequences, and fixed needs no --workers"
-        )
-    return heats
+def _videos(
+    options: argparse.Namespace, cases: Sequence[Case], scratch: Path
+) -> tuple[dict[tuple[int, int] | None, list[BenchVideo]], dict[str, Any]]:
+    """Return the videos at each size that a case asks for, and the facts about them."""
+    videos, about = {}, []
+    for size in dict.fromkeys(case.video_size for case in cases if case.workload != "items"):
+        encoding = Encoding(options.trim, options.length, size or options.scale, options.codec, options.keyframes)
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        videos[size], found = gather(options.videos or [], encoding, options.copies, folder)
+        about.append(found)
+    return videos, {**about[0], "others": about[1:]} if len(about) > 1 else next(iter(about), {})
 
 
-def _note_repeated_files(results: Results, heats: list[list[Contestant]]) -> None:
+def _field(
+    options: argparse.Namespace,
+    case: Case,
+    loaders: list[Loader],
+    videos: list[BenchVideo],
+    results: Results,
+    scratch: Path,
+) -> list[Contestant]:
+    """Return all that run in one case."""
+    builder = WorkloadBuilder(case, videos, results.settings["device"], options.seed)
+    if case.workload == "items":
+        return [enter(loader, builder) for loader in ITEM_LOADERS]
+    short = len(videos) - len(builder.usable())
+    note = f"Videos too short for one clip of {case.contest} were left out of it: {short}."
+    if short and note not in results.notes:
+        results.notes.append(note)
+    # Copies would only make the limit open files, which is no part of bare decoding.
+    bare = replace(builder, sources=[video._replace(path=video.origin) for video in videos])
+    field = [enter(LIMIT, bare), *(enter(loader, builder) for loader in loaders)]
+    field += [enter(MODEL_ALONE, builder)] * bool(options.model)
+    return field + opt_in_entries(options.opt_in, builder, scratch)
+
+
+def _note_repeated_files(results: Results) -> None:
     clips = [
-        sample.delivered_batches * entry.row.numbers["batch_size"] // entry.row.numbers["clips_per_video"]
-        for heat in heats
-        for entry in heat
-        if entry.row.races and "clips_per_video" in entry.row.numbers
-        for sample in entry.row.samples
+        sample.delivered_batches * row.numbers["batch_size"] // row.numbers["clips_per_video"]
+        for row in results.rows
+        if row.races and "clips_per_video" in row.numbers
+        for sample in row.samples
     ]
     if clips and max(clips) > results.input["files"]:
         results.notes.append(
@@ -176,7 +206,7 @@ def _resume(results: Results, journal: Path) -> None:
 def _report(results: Results, old: Results | None, options: argparse.Namespace) -> int:
     changes = compare(old, results) if old else None
     lines = changes.lines if changes else []
-    text = "".join(f"\nNote: {note}\n" for note in results.notes) + as_text(results)
+    text = as_text(results) + "".join(f"\nNote: {note}\n" for note in results.notes)
     text += "".join(f"{line}\n" for line in ["", f"Changes since {options.compare}", *lines]) if changes else ""
     log.info("%s", text)
     writers = {
@@ -190,6 +220,8 @@ def _report(results: Results, old: Results | None, options: argparse.Namespace) 
         for name, write in writers.items():
             if path := getattr(options, name):
                 write_whole(path, write())
+        if not options.load:
+            text += _keep(results, options, writers)
     finally:
         _print(text)
     if not results.complete and not options.load:
@@ -201,8 +233,23 @@ def _report(results: Results, old: Results | None, options: argparse.Namespace) 
     return FAILED if failed or (changes and (changes.regressed or not changes.compared)) else 0
 
 
+def _keep(results: Results, options: argparse.Namespace, writers: Mapping[str, Callable[[], str]]) -> str:
+    """Save the results and the page, unless flags have, and return lines that say where they are."""
+    folder = cache_folder() / "bench" / "results" / f"{results.started[:19].replace(':', '-')}-{os.getpid()}"
+    lines = "\n"
+    for name, title in (("json", "Results:"), ("html", "Report:")):
+        path = getattr(options, name) or folder / f"bench.{name}"
+        try:
+            if not getattr(options, name):
+                write_whole(path, writers[name]())
+            lines += f"{title:<10}{path}\n"
+        except OSError as error:
+            lines += f"{title:<10}not saved in {folder}: {error.strerror}. Name a place with --out\n"
+    return lines
+
+
 def _show_facts(results: Results) -> None:
-    text = "".join(f"{name + ':':<10}{line}\n" for name, line in facts(results).items() if name != "Notes")
+    text = "".join(f"{name + ':':<9} {line}\n" for name, line in facts(results).items() if name != "Notes")
     log.info("%s", text)
     _print(text)
 
@@ -212,13 +259,22 @@ def _print(text: str) -> None:
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
-def _device(asked: str, gpus: Sequence[str]) -> str:
-    if asked == "cpu" or (asked == "auto" and not gpus):
-        return "cpu"
+def _device(asked: str, launcher: Launcher) -> tuple[str, list[str]]:
+    """Return the device, and what to say of the machine's GPUs."""
     number = int(asked.partition(":")[2] or 0)
+    if asked == "cpu":  # a faulty driver is then no obstacle, and isn't even asked
+        return "cpu", ["not used"] * has_nvidia_card()
+    gpus, problem = launcher.find_gpus(number)
+    if problem:
+        raise UsageError(
+            f"this machine has an NVIDIA GPU, but it can't be used: {problem}. Install a torch that suits the driver"
+            " (see nvidia-smi), or pass --device cpu to race without it"
+        )
+    if asked == "auto" and not gpus:
+        return "cpu", gpus
     if number >= len(gpus):
         raise UsageError(f"--device {asked}: torch sees {len(gpus) or 'no'} CUDA device{'s' * (len(gpus) > 1)} here")
-    return f"cuda:{number}"
+    return f"cuda:{number}", gpus
 
 
 def _check_writable(paths: Sequence[Path]) -> None:

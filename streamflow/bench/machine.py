@@ -1,6 +1,7 @@
 """The hardware and the versions that a result belongs to."""
 
 import contextlib
+import os
 import platform
 from collections.abc import Sequence
 from importlib import metadata
@@ -11,6 +12,7 @@ import psutil
 
 from streamflow.system import usable_cores
 
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _PACKAGES = {
     "streamflow": ["streamflow-video"],
     "torch": ["torch"],
@@ -32,6 +34,18 @@ def describe_machine(gpus: Sequence[str]) -> dict[str, str]:
         "GPU": ", ".join(gpus) or "none",
         "system": f"{platform.system()} {platform.machine()}",
     }
+
+
+def has_nvidia_card(root: Path = Path("/")) -> bool:
+    """Ask the system, not torch, which also says no when its build or the driver is wrong."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    for device in root.glob("sys/bus/pci/devices/*"):
+        with contextlib.suppress(OSError):
+            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
+            if vendor == _NVIDIA and kind.startswith(_DISPLAY_CLASS):
+                return True
+    return any(root.glob("dev/nvidia[0-9]*")) or (root / "usr/lib/wsl/lib/libcuda.so.1").exists()
 
 
 def installed_versions() -> dict[str, str]:

@@ -14,6 +14,12 @@ from streamflow.bench.workloads.videos import ENCODERS
 OPT_INS = ("keyframe", "prepare", "cache", "fast", "fixed", "exporter")
 REPORTS = {"json": "json", "csv": "csv", "markdown": "md", "html": "html", "svg": "svg", "log": "log"}
 PRESETS: dict[str, dict[str, Any]] = {
+    "headline": {
+        "workload": ["sequences-256", "sequences-454", "streams-720p", "clips-454"],
+        "no_baselines": True,
+        "copies": 128,
+        "warm_indexes": True,
+    },
     "classic": {
         "workload": ["sequences"],
         "batch_size": [1, 10],
@@ -42,9 +48,13 @@ def parse_options(argv: Sequence[str] | None, prog: str | None) -> argparse.Name
     options = parser.parse_intermixed_args(argv)
     for name in dict.fromkeys(name for numbers in DEFAULTS.values() for name in numbers):
         users = [workload for workload, numbers in DEFAULTS.items() if name in numbers]
-        asked = getattr(options, name) not in (None, PRESETS.get(preset, {}).get(name))
+        asked = getattr(options, name, None) not in (None, PRESETS.get(preset, {}).get(name))
         if asked and not set(users) & set(options.workload):
             parser.error(f"--{name.replace('_', '-')} applies only to --workload {', '.join(users)}")
+    if preset == "headline" and not options.files:
+        options.files = ["pipelines"]
+    if options.gil_seconds is None:
+        options.gil_seconds = int(options.seconds >= 1)
     if options.model and options.step:
         parser.error("--step stands in for a model: give it or --model, not both")
     for name, extension in REPORTS.items():
@@ -57,7 +67,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog,
         usage="%(prog)s [FILE ...] [--videos VIDEOS ...] [--workload NAME] [options]",
-        description="Race video loaders on the same clips, check their frames, and say which is meaningfully faster.",
+        description="Race video loaders on the same clips, check their frames, and say which is faster.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -68,7 +78,11 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add(
         "--workload", **_list(_one_of(*DEFAULTS)), default=["streams"], help=f"{', '.join(DEFAULTS)} (default: streams)"
     )
-    add("--preset", choices=PRESETS, help="classic: the OpenCV-against-DALI grid; overhead: items, with no video")
+    add(
+        "--preset",
+        choices=PRESETS,
+        help="headline: every loader on four kinds of work; classic: the OpenCV-against-DALI grid; overhead: no video",
+    )
     add("--opt-in", **_list(_one_of(*OPT_INS)), default=[], help=f"rows to report apart: {', '.join(OPT_INS)}")
     add("--model", nargs="?", const="small", type=_model, help="train on each batch: small, or FILE.py:FUNCTION")
     add("--device", type=_device, default="auto", help="auto, cpu, cuda or cuda:N")
@@ -81,6 +95,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add("--codec", type=_one_of(*ENCODERS), help=f"{', '.join(ENCODERS)} (default: h264, at x264's defaults)")
     add("--keyframes", type=_number(int), metavar="N", help="a keyframe every N frames")
     add("--copies", type=_number(int), default=1, metavar="N", help="copy the videos until there are N files")
+    add("--warm-indexes", action="store_true", help="index the files before the clock starts, as after a first epoch")
 
     add = parser.add_argument_group("workload numbers", "Each takes a list, such as 1,4,8, for a sweep.").add_argument
     count = _list(_number(int))
@@ -102,9 +117,29 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add("--collate", **_list(_one_of(*COLLATES)), help="in items: sum or concatenate")
 
     add = parser.add_argument_group("timing").add_argument
-    add("--seconds", type=_number(float), default=3.0, help="the least that one run is timed (default: 3)")
-    add("--warmup", type=_number(float, zero=True), default=1.0, metavar="SECONDS", help="(default: 1)")
-    add("--repeats", type=_number(int), default=3, metavar="N", help="runs of each loader (default: 3)")
+    add("--seconds", type=_number(float), default=3.0, help="a loader's timed share of one run (default: 3)")
+    add("--warmup", type=_number(float, zero=True), default=0.5, metavar="SECONDS", help="(default: 0.5)")
+    add("--repeats", type=_number(int), metavar="N", help="runs (default: 2, and more until the ratios are within 5%%)")
+    add(
+        "--time-limit",
+        type=_number(float),
+        default=100.0,
+        metavar="SECONDS",
+        help="for those further runs of one workload and setting (default: 100)",
+    )
+    add(
+        "--turn",
+        type=_number(float, zero=True),
+        default=0.08,
+        metavar="SECONDS",
+        help="how long a loader runs before the next one does (default: 0.08). 0 never stops one while it is timed",
+    )
+    add(
+        "--gil-seconds",
+        type=_number(int, zero=True),
+        metavar="N",
+        help="for which py-spy, if installed, samples each loader's GIL (default: 1)",
+    )
     add(
         "--timeout", type=_number(float), default=60.0, metavar="SECONDS", help="the most between batches (default: 60)"
     )

@@ -1,5 +1,6 @@
 """The ratio of two speeds, with its confidence interval."""
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -8,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 MEANINGFUL = 1.10
+PRECISE = 1.05
+_MOST_WAVES = 12
 
 
 class Ratio(NamedTuple):
@@ -26,6 +29,17 @@ class Ratio(NamedTuple):
     @property
     def is_meaningful(self) -> bool:
         return self.is_large and self.is_beyond_noise
+
+    @property
+    def is_precise(self) -> bool:
+        return self.high <= PRECISE * self.value
+
+    @property
+    def judgement(self) -> str:
+        """Faster or slower is by over 5% and beyond the noise. Equal is otherwise sure to be within 10%."""
+        if self.is_beyond_noise and max(self.value, 1 / self.value) > PRECISE:
+            return "faster" if self.value > 1 else "slower"
+        return "equal" if self.low >= 1 / MEANINGFUL and self.high <= MEANINGFUL else "inconclusive"
 
     def __str__(self) -> str:
         if math.isinf(self.high):
@@ -62,6 +76,25 @@ def paired_ratio(these: Sequence[float], those: Sequence[float]) -> Ratio:
     return Ratio(value, value / margin, value * margin)
 
 
+def ratio_of_turns(value: float, these: Sequence[Sequence[float]], those: Sequence[Sequence[float]]) -> Ratio:
+    """Give `value` its interval, from two loaders' work and seconds in each of the turns that they took together.
+
+    Neighbouring turns aren't independent: a burst that one turn misses falls into the next, and a lucky process stays
+    lucky. Only slow variation moves the total, so the variance is taken from the slowest cosine waves in the turns'
+    differences. This is the equal-weighted cosine estimate of a long-run variance.
+    """
+    count = len(these)
+    if count < 2:
+        return Ratio(value, 0.0, math.inf)
+    shares = [turns / turns.sum(axis=0) for turns in map(np.array, (these, those))]
+    leads = (shares[0] - shares[1]) @ np.array([1, -1])  # what each turn adds to the logarithm of the ratio
+    waves = min(_MOST_WAVES, count - 1)
+    cosines = np.cos(np.outer(np.arange(1, waves + 1), np.arange(count) + 0.5) * math.pi / count)
+    margin = math.exp(t_quantile(waves) * math.sqrt(2 * np.mean(np.square(cosines @ leads))))
+    return Ratio(value, value / margin, value * margin)
+
+
+@functools.lru_cache(maxsize=64)
 def t_quantile(freedom: float) -> float:
     """Return the 97.5% point of Student's t, for any degrees of freedom from 1."""
     # With t = sqrt(freedom) * tan(angle), the density is cos(angle) ** (freedom - 1) on a finite range.

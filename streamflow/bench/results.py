@@ -12,7 +12,7 @@ import numpy as np
 
 from streamflow.errors import UsageError
 
-FORMAT, VERSION = "streamflow-bench", 1
+FORMAT, VERSION = "streamflow-bench", 2
 
 
 @dataclass
@@ -30,6 +30,10 @@ class Sample:
     memory_bytes: int = 0
     delivered_batches: int = 0  # with those of the warm-up
     alone_rate: float | None = None  # with a model: the loader with no step, or the model's inference with no loader
+    # Format 1 has none of these.
+    turns: list[list[float]] = field(default_factory=list)  # the units and the seconds of each
+    unbroken: bool = False  # the turns were long, and each began after a lead-in
+    gil_share: float | None = None  # of its CPU time
 
     @property
     def rate(self) -> float:
@@ -55,6 +59,15 @@ class Row:
     @property
     def key(self) -> str:
         return json.dumps([self.loader, self.workload, self.numbers], sort_keys=True)
+
+    @property
+    def label(self) -> str:
+        return "streamflow " * self.ours + self.loader
+
+    @property
+    def gil_share(self) -> float | None:
+        shares = [sample.gil_share for sample in self.samples if sample.gil_share is not None]
+        return statistics.fmean(shares) if shares else None
 
     @property
     def counts(self) -> bool:
@@ -129,8 +142,8 @@ def load_results(path: Path) -> Results:
         stored = json.loads(path.read_bytes())
         if stored.pop("format") != FORMAT:
             raise KeyError("format")
-        if (version := stored.pop("version")) != VERSION:
-            raise UsageError(f"{path}: these results are in format {version!r}, and this streamflow reads {VERSION}")
+        if (version := stored.pop("version")) not in (1, VERSION):
+            raise UsageError(f"{path}: these are in format {version!r}, and this streamflow reads up to {VERSION}")
         rows = [Row(**{**row, "samples": [Sample(**one) for one in row["samples"]]}) for row in stored.pop("rows")]
         results = Results(**stored, rows=rows)
         if not _is_whole(results):
@@ -149,6 +162,7 @@ def _is_whole(results: Results) -> bool:
         {"CPU", "cores", "GPU"} <= results.machine.keys()
         and {"model", "device"} <= results.settings.keys()
         and all(results.settings[name] >= 0 for name in ("seconds", "warmup", "repeats"))
+        and all(len(turn) == 2 and min(turn) >= 0 for row in results.rows for s in row.samples for turn in s.turns)
         and all(sample.rate > 0 and sample.waits_s for row in results.rows for sample in row.samples)
     )
 

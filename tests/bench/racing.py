@@ -5,6 +5,8 @@ import io
 import textwrap
 from typing import NamedTuple
 
+import psutil
+
 from streamflow.bench import main
 from streamflow.bench.results import Results, Row, Sample, load_results
 from tests.footage import make_video
@@ -62,6 +64,15 @@ def bench(folder, *arguments):
     with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.redirect_stderr(io.StringIO()) as errors:
         status = main([*SHORT, "--json", str(stored), *map(str, arguments)])
     return Run(status, printed.getvalue(), errors.getvalue(), load_results(stored) if stored.exists() else None)
+
+
+def still_alive(processes):
+    """An orphan that has died stays listed until the system's first process reaps it."""
+    alive = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            alive += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+    return alive
 
 
 def row_of(loader, rates, *, role="baseline", setting="", **fields):

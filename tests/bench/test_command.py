@@ -11,7 +11,7 @@ import pytest
 from streamflow.bench.options import parse_options
 from streamflow.bench.results import load_results
 from streamflow.bench.run.loaders import ITEM_LOADERS
-from tests.bench.racing import SHORT, SMALL, bench, write_loader
+from tests.bench.racing import SHORT, SMALL, bench, still_alive, write_loader
 
 BENCH = Path(__file__).parents[2] / "bench.py"
 STALLS_ONCE = """
@@ -77,7 +77,7 @@ def test_an_interrupted_sweep_keeps_its_results_leaves_nothing_and_goes_on(tmp_p
         family = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGTERM)
         assert process.wait(30) == 130
-    assert not [member for member in family if member.is_running()]
+    assert not still_alive(family)
     assert not list(scratch.iterdir())
     partial = load_results(tmp_path / "partial.json")
     assert not partial.complete

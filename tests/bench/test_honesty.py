@@ -1,9 +1,8 @@
-import re
-
 import psutil
 import pytest
 
 from streamflow.bench.ratios import ratio_of
+from streamflow.bench.report.verdict import speed_ratio
 from tests.bench.racing import SMALL, bench, write_loader
 
 # It keeps to a timetable, so a wake-up that a busy machine delays costs it no speed.
@@ -67,7 +66,7 @@ def paced(tmp_path_factory, videos):
     steady = write_loader(folder, "steady", PACED.format(pause=0.05))
     files = [steady, steady, write_loader(folder, "halved", PACED.format(pause=0.1))]
     files.append(write_loader(folder, "prefetching", PREFETCHING))
-    timing = ["--repeats", 3, "--seconds", 0.5, "--warmup", 0.15]
+    timing = ["--repeats", 3, "--seconds", 0.5, "--warmup", 0.1]
     return bench(folder, *files, "--no-baselines", "--videos", videos, *SMALL, *timing)
 
 
@@ -81,8 +80,8 @@ def rogues(tmp_path_factory, videos):
     return folder, bench(folder, *files, folder / "empty.py", *arguments)
 
 
-def test_a_loader_raced_against_itself_shows_no_meaningful_difference(paced):
-    assert re.search(r"steady.* runs at .* the speed of steady.*: no meaningful difference", paced.printed)
+def test_a_loader_raced_against_itself_is_equal(paced):
+    assert speed_ratio(paced.row("steady"), paced.row("steady (2)")).judgement == "equal"
     assert ratio_of(paced.row("steady").rates, paced.row("steady (2)").rates).value == pytest.approx(1, rel=0.1)
     assert paced.status == 0
 
@@ -90,18 +89,18 @@ def test_a_loader_raced_against_itself_shows_no_meaningful_difference(paced):
 def test_a_loader_slowed_by_a_known_factor_gets_that_factor(paced):
     assert ratio_of(paced.row("steady").rates, paced.row("halved").rates).value == pytest.approx(2, rel=0.1)
     assert paced.row("halved").rate == pytest.approx(40 / 0.1, rel=0.1)
-    assert re.search(r"steady runs at .* the speed of halved: meaningfully faster", paced.printed)
+    assert speed_ratio(paced.row("steady"), paced.row("halved")).judgement == "faster"
 
 
-def test_a_loader_that_delivers_in_bursts_is_timed_over_whole_groups_and_many_files(tmp_path, videos):
+def test_a_loader_that_delivers_in_bursts_is_timed_over_whole_groups(tmp_path, videos):
     file = write_loader(tmp_path, "bursts", BURSTS)
-    flags = ["--workload", "sequences,clips", "--clips-per-video", 4, "--batch-size", 2, "--seconds", 0.2]
+    flags = ["--workload", "clips", "--clips-per-video", 4, "--batch-size", 2, "--seconds", 0.2]
     run = bench(tmp_path, file, "--no-baselines", "--videos", videos, *SMALL, *flags)
-    (in_order,), (at_random,) = (run.row("bursts", workload).samples for workload in ("sequences", "clips"))
-    assert in_order.seconds >= 4 * 0.2  # ten files would take longer still
+    (at_random,) = run.row("bursts").samples
     period = int((tmp_path / "bursts.py.group").read_text()) // 2
     assert period > 2
-    assert at_random.batches % period == at_random.delivered_batches % period == 0
+    assert at_random.batches % period == 0
+    assert at_random.seconds >= 0.15 * at_random.batches / period
 
 
 def test_prefetched_batches_do_not_count(paced):

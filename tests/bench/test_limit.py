@@ -5,6 +5,7 @@ from streamflow.bench.workloads import limit
 from streamflow.bench.workloads.builder import WorkloadBuilder
 from streamflow.bench.workloads.cases import sweep
 from streamflow.bench.workloads.videos import probe
+from streamflow.video import native
 from streamflow.video.decode.pyav import decode_packet
 
 CASES = [("streams", 1), ("sequences", 1), ("clips", 1), ("clips", 4), ("slowfast", 1)]
@@ -24,9 +25,10 @@ def decoded_by_the_limit(workload, monkeypatch):
         found.extend((span.path, int(index.packets.frames[frame.pts])) for frame in frames)
 
     monkeypatch.setattr(limit, "decode_packet", noting)
+    bare = limit.BareDecoder()
     for span in limit.packet_spans(workload):
         index = limit.load_index(span.path)
-        assert sum(limit.decode(span, index, {})) == span.wanted.total()
+        assert sum(bare.decode(span, 5)) == span.wanted.total()
     return found
 
 
@@ -39,8 +41,17 @@ def test_the_limit_decodes_every_frame_that_it_is_credited_with(videos, monkeypa
     assert sum(span.wanted.total() for span in limit.packet_spans(workload)) == len(wanted)
 
 
+@pytest.fixture
+def with_pyav(monkeypatch):
+    """The native core feeds the same packets, but leaves frames in the decoder that its tally never sees."""
+    monkeypatch.setenv("STREAMFLOW_NATIVE", "0")
+    native.support.cache_clear()
+    yield
+    native.support.cache_clear()
+
+
 @pytest.mark.parametrize("clips_per_video", [1, 4])
-def test_the_limit_decodes_no_more_than_we_do(videos, monkeypatch, clips_per_video):
+def test_the_limit_decodes_no_more_than_we_do(videos, monkeypatch, with_pyav, clips_per_video):
     workload = workload_of(videos, "clips", clips_per_video)
     decoded = 0
     for first in range(0, len(workload.visits), workload.group_size):

@@ -10,7 +10,7 @@ from streamflow.errors import UsageError
 from tests.bench.racing import SMALL, bench, make_videos
 from tests.conftest import missing, need_program
 
-FILES = sorted(file.stem for file in packaged_folder().glob("*.py"))
+FILES = sorted(file.stem for file in packaged_folder().glob("[!_]*.py"))
 WORKLOADS = ["streams", "sequences", "clips", "slowfast"]
 ALL = ["--workload", ",".join(WORKLOADS), *SMALL]
 OPTIONAL = {"dali": "nvidia.dali", "decord2": "decord", "spdl": "spdl", "torchcodec": "torchcodec"}
@@ -64,7 +64,7 @@ def test_the_fast_scaler_has_a_row_where_scaling_matters(everything):
 def test_the_report_says_what_dali_really_did(everything):
     skip_if_absent("dali")
     assert "PyAV decodes" in everything.row("dali", "streams").note
-    assert "tells nothing of NVDEC" in everything.printed
+    assert "No GPU was used and PyAV did DALI's decoding" in everything.printed
 
 
 def test_dali_reads_vp9_with_its_own_decoder(tmp_path):

@@ -1,15 +1,16 @@
 import csv
 import json
 import re
+from html import unescape
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from streamflow.bench.ratios import paired_ratio, ratio_of, t_quantile
+from streamflow.bench.ratios import Ratio, paired_ratio, ratio_of, ratio_of_turns, t_quantile
 from streamflow.bench.report.compare import compare
-from streamflow.bench.report.verdict import NO_GPU, verdict
+from streamflow.bench.report.verdict import answers, details, is_settled
 from tests.bench.racing import bench, results_of, row_of
 
 STEADY = [990, 1000, 1010]
@@ -36,29 +37,84 @@ def test_the_interval_holds_the_true_ratio_nineteen_times_in_twenty(estimate):
     assert 0.93 <= np.mean([ratio.low <= 2 <= ratio.high for ratio in ratios]) <= 0.99
 
 
+@pytest.mark.parametrize("noise", ["white", "drift", "bursts"])
+def test_the_interval_over_turns_holds_the_true_ratio_and_is_tight(noise):
+    chance, ratios = np.random.default_rng(0), []
+
+    def turns(rate, machine):
+        done = np.cumsum([0, *(rate * machine * chance.normal(1, 0.1, len(machine)))])
+        done -= chance.uniform(0, rate, len(done)) * (noise == "bursts")  # made, but not yet delivered
+        return [[units, 1.0] for units in np.diff(done)]
+
+    for _ in range(400):
+        machine = 1 + 0.4 * (noise == "drift") * np.sin(np.arange(80) / 9 + chance.uniform(0, 7))
+        these, those = turns(200, machine), turns(100, machine)
+        ratios.append(ratio_of_turns(np.sum(these, 0)[0] / np.sum(those, 0)[0], these, those))
+    assert np.mean([ratio.low <= 2 <= ratio.high for ratio in ratios]) >= 0.93
+    assert np.median([ratio.high / ratio.value for ratio in ratios]) < (1.055 if noise == "bursts" else 1.04)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "word"),
+    [
+        ((1.5, 1.2, 1.9), "faster"),
+        ((1.07, 1.04, 1.11), "faster"),
+        ((0.87, 0.83, 0.91), "slower"),
+        ((1.03, 1.01, 1.05), "equal"),
+        ((1.0, 0.92, 1.09), "equal"),
+        ((1.02, 0.24, 4.37), "inconclusive"),
+        ((1.3, 0.9, 1.9), "inconclusive"),
+    ],
+)
+def test_faster_slower_equal_and_inconclusive_are_told_apart(ratio, word):
+    assert Ratio(*ratio).judgement == word
+
+
 @pytest.mark.parametrize(
     ("rates", "words"),
     [
-        ([1500, 1500, 1500], "DALI runs at 1.50× (95% CI 1.46 to 1.54) the speed of other: meaningfully faster."),
-        (scaled(0.8), "meaningfully slower."),
-        (scaled(1.08), ": no meaningful difference."),
-        ([700, 1300, 1900], "within the noise, so not meaningful"),
-        ([5000], "no verdict without two runs"),
+        ([1500] * 3, "DALI is worth it here: it runs at 1.50× (95% CI 1.46 to 1.54) the speed of the best loader"),
+        (scaled(1.08), "DALI is barely worth it here"),
+        (scaled(0.8), "DALI is not worth it here"),
+        (scaled(1.02), "DALI gains nothing here"),
+        ([700, 1300, 1900], "Whether DALI is worth it here is inconclusive"),
+        ([5000], "Whether DALI is worth it here is inconclusive"),
     ],
 )
-def test_a_difference_is_meaningful_only_over_ten_percent_and_beyond_the_noise(rates, words):
-    sentences = verdict(results_of(row_of("dali", rates, role="named"), row_of("other", STEADY)))["streams"]
-    assert words in sentences[1]
+def test_the_answer_says_whether_dali_is_worth_it_against_the_best_other_loader(rates, words):
+    rows = row_of("dali", rates, role="named"), row_of("slow", scaled(0.1)), row_of("threads", STEADY)
+    answer = answers(results_of(*rows, device="cuda:0"))["streams"]
+    assert answer.startswith(words)
+    assert "without it, streamflow threads." in answer
 
 
-def test_a_drift_that_slows_a_whole_turn_hides_no_difference():
-    rows = row_of("dali", [840, 1210, 1550], role="named"), row_of("other", [700, 1000, 1300])
-    assert verdict(results_of(*rows))["streams"][1].endswith("meaningfully faster.")
+def test_a_drift_that_slows_a_whole_run_hides_no_difference():
+    rows = row_of("mine", [840, 1210, 1550], role="named"), row_of("other", [700, 1000, 1300])
+    assert answers(results_of(*rows))["streams"].endswith("the best other loader, other: faster.")
 
 
-def test_the_verdict_warns_of_dalis_cpu_path_only_without_a_gpu():
-    assert NO_GPU in verdict(results_of(row_of("dali", STEADY)))["streams"]
-    assert NO_GPU not in verdict(results_of(row_of("dali", STEADY), device="cuda:0"))["streams"]
+@pytest.mark.parametrize(
+    ("device", "note", "opening"),
+    [
+        ("cpu", "PyAV decodes, since", "No GPU was used and PyAV did DALI's decoding, so"),
+        ("cpu", "its own CPU decoder", "No GPU was used, so"),
+        ("cuda:0", "PyAV decodes, since", "PyAV did DALI's decoding, so"),
+        ("cuda:0", "NVDEC", "DALI gains nothing"),
+    ],
+)
+def test_that_dali_did_not_decode_on_a_gpu_comes_first_in_every_report(tmp_path, device, note, opening):
+    results = results_of(row_of("dali", STEADY, note=note), row_of("other", STEADY), device=device)
+    assert answers(results)["streams"].startswith(opening)
+    run = bench(tmp_path, "--load", saved(tmp_path / "in.json", results), "--out", tmp_path)
+    for report in (run.printed, (tmp_path / "bench.md").read_text(), unescape((tmp_path / "bench.html").read_text())):
+        assert report.index(opening) < report.index("frames/s")
+
+
+def test_measuring_goes_on_until_every_ratio_is_within_five_percent_or_huge():
+    steady = row_of("threads", STEADY)
+    assert is_settled([steady, row_of("peer", scaled(0.5))], 2)
+    assert not is_settled([steady, row_of("peer", [470, 500, 530])], 2)
+    assert is_settled([steady, row_of("peer", [47, 50, 53])], 2)
 
 
 def test_each_loader_is_judged_at_its_best_setting_that_was_right():
@@ -68,14 +124,13 @@ def test_each_loader_is_judged_at_its_best_setting_that_was_right():
         row_of("other", scaled(2), setting="workers 1"),
         row_of("other", scaled(9), setting="workers 4", status="wrong frames"),
     ]
-    assert re.match(
-        r"DALI \(workers 4\) runs at 2.00× .* other \(workers 1\)", verdict(results_of(*rows))["streams"][1]
-    )
+    sentence = details(results_of(*rows))["streams"][1]
+    assert re.match(r"DALI \(workers 4\) runs at 2.00× .* other \(workers 1\)", sentence)
 
 
 def test_an_opt_in_row_is_never_the_fastest_loader():
     rows = row_of("threads, cached", scaled(100), role="opt-in", note="much disk"), row_of("peer", STEADY)
-    first, second = verdict(results_of(*rows))["streams"]
+    first, second = details(results_of(*rows))["streams"]
     assert first.startswith("The fastest is peer")
     assert re.match(r"Opt-in: threads, cached runs at 100×.*much disk", second)
 
@@ -104,12 +159,13 @@ def test_compare_says_when_the_machine_differs():
     assert "cores was 2" in compare(old, new).lines[0]
 
 
-def test_the_verdict_warns_when_the_limit_did_not_get_the_cores():
-    rows = row_of("threads", STEADY), row_of("limit", STEADY, role="limit")
-    assert "the limit got only 1.5 of 2 cores" in verdict(results_of(*rows))["streams"][0]
-    for sample in rows[1].samples:
+def test_a_run_in_which_the_limit_did_not_get_the_cores_gives_no_verdict():
+    rows = row_of("threads", STEADY), row_of("peer", scaled(0.5)), row_of("limit", STEADY, role="limit")
+    assert re.match("There is no verdict.* got only 1.5 of 2 cores", answers(results_of(*rows))["streams"])
+    assert not details(results_of(*rows))["streams"]
+    for sample in rows[2].samples:
         sample.cpu_s = 1.95
-    assert "busy" not in " ".join(verdict(results_of(*rows))["streams"])
+    assert answers(results_of(*rows))["streams"].endswith("faster.")
 
 
 def test_results_of_several_commands_make_one_report_unless_they_clash(tmp_path):
@@ -153,7 +209,7 @@ def test_every_report_is_written_and_a_loaders_name_stays_text(tmp_path):
     page, markdown, log = ((tmp_path / f"out/bench.{kind}").read_text() for kind in ("html", "md", "log"))
 
     assert run.results == results
-    assert json.loads((tmp_path / "results.json").read_text())["version"] == 1
+    assert json.loads((tmp_path / "results.json").read_text())["version"] == 2
     with (tmp_path / "out/bench.csv").open() as file:
         lines = list(csv.DictReader(file))
     assert [(line["loader"], line["rate"]) for line in lines[:3]] == [(f"'{name}", f"{rate}.0") for rate in STEADY]

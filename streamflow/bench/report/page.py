@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from streamflow.bench.report import plots
-from streamflow.bench.report.tables import Table, contest_tables, facts, overview
-from streamflow.bench.report.verdict import verdict
+from streamflow.bench.report.tables import NAME_COLUMNS, Table, contest_tables, facts, summaries
+from streamflow.bench.report.verdict import answers, details
 from streamflow.bench.results import Results, Row
 from streamflow.bench.workloads.cases import TUNABLE
 
@@ -17,7 +17,7 @@ section { background: #fff; border: 1px solid #e4e7ec; border-radius: 8px; margi
 h1 { font-size: 26px; margin: 0 } h2 { font-size: 19px } h3, summary { font-size: 14px; font-weight: 600 }
 summary { cursor: pointer; margin: 14px 0 } header p, .notes, dt, th { color: #5b6575 } header p { margin: 4px 0 0 }
 ul { padding-left: 20px } li, dd { overflow-wrap: anywhere } .notes { font-size: 13px; margin: 8px 0 }
-.headline { font-weight: 600; overflow-wrap: anywhere }
+.answer { font-size: 17px; overflow-wrap: anywhere }
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 460px), 1fr)); gap: 8px 24px }
 .plots svg { width: 100%; height: auto }
 .scroll { overflow-x: auto } table { border-collapse: collapse; min-width: 60%; font-size: 13px }
@@ -28,18 +28,21 @@ dl { display: grid; grid-template-columns: max-content 1fr; gap: 6px 16px; font-
 
 
 def as_html(results: Results, changes: Sequence[str] = ()) -> str:
-    sections = []
-    if summary := overview(results):
-        sections.append(_section("Overview", _table(summary)))
+    several = len(results.contests()) > 1
+    verdicts = "".join(
+        f'<p class="answer">{f"<b>{escape(contest)}.</b> " * several}{escape(answer)}</p>'
+        for contest, answer in answers(results).items()
+    )
+    sections = [_section("Verdict", verdicts)]
+    if tables := "".join(map(_table, summaries(results))):
+        sections.append(_section("Overview", tables))
     if changes:
         sections.append(_section("Changes", _list(changes, "")))
-    sentences = verdict(results)
+    findings = details(results)
     for contest, rows in results.contests().items():
         figures = "".join(plot.svg() for plot in _plots(contest, rows))
         tables = "".join(map(_table, contest_tables(contest, rows)))
-        headline, rest = "".join(map(escape, sentences[contest][:1])), _list(sentences[contest][1:], "")
-        body = f'<p class="headline">{headline}</p><div class="plots">{figures}</div>{rest}{tables}'
-        sections.append(_section(contest, body))
+        sections.append(_section(contest, f'<div class="plots">{figures}</div>{_list(findings[contest], "")}{tables}'))
     about = "".join(f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in facts(results).items())
     sections.append(_section("How it was measured", f"<dl>{about}</dl>"))
     machine = results.machine
@@ -74,7 +77,7 @@ def _list(lines: Iterable[str], style: str) -> str:
 
 
 def _table(table: Table) -> str:
-    styles = [' class="name"' if name in ("loader", "setting") else "" for name in table.header]
+    styles = [' class="name"' if name in NAME_COLUMNS else "" for name in table.header]
 
     def line(tag: str, cells: list[str]) -> str:
         return f"<tr>{''.join(f'<{tag}{s}>{escape(cell)}</{tag}>' for s, cell in zip(styles, cells, strict=True))}</tr>"

@@ -148,7 +148,7 @@ def _rows_frame(rows: Sequence[Row], x: Scale, ticks: Sequence[float]) -> tuple[
     bottom = TOP + ROW * len(rows)
     marks = [_line(x(tick), TOP - 2, x(tick), bottom, GRID) for tick in ticks]
     marks += [_text(x(tick), bottom + 16, _short(tick), anchor="middle", colour=MUTED) for tick in ticks]
-    names = [_cut("streamflow " * row.ours + row.loader, 24) for row in rows]
+    names = [_cut(row.label, 24) for row in rows]
     marks += [_text(LEFT - 8, _middle(place) + 4, name, anchor="end") for place, name in enumerate(names)]
     return marks, bottom
 

@@ -2,13 +2,27 @@
 
 import csv
 import io
+import math
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from streamflow.bench.ratios import times
-from streamflow.bench.report.verdict import best_peer, limit_for, model_alone_for, verdict
+from streamflow.bench.ratios import Ratio, times
+from streamflow.bench.report.verdict import (
+    answers,
+    best_peer,
+    crowding,
+    details,
+    limit_for,
+    model_alone_for,
+    our_default,
+    speed_ratio,
+)
 from streamflow.bench.results import Results, Row, best_rows
+
+NAME_COLUMNS = ("loader", "setting", "workload", "best peer", "verdict")
 
 
 class Table(NamedTuple):
@@ -26,26 +40,51 @@ def facts(results: Results) -> dict[str, str]:
         "Machine": ", ".join(f"{name}: {value}" for name, value in results.machine.items()),
         "Versions": ", ".join(f"{name} {version}" for name, version in results.versions.items()),
     }
-    if source:
-        kinds = "; ".join(source["kinds"][:4]) + "; and others" * (len(source["kinds"]) > 4)
-        copies = f", copied to make {source['files']} files" * (source["files"] > source["videos"])
-        lines["Input"] = (
-            f"{source['origin']}. {_count(source['videos'], 'video')} with {source['frames']:,} frames{copies}:"
-            f" {kinds}. {source['megabits_per_second']:g} Mbit/s,"
-            f" a keyframe every {source['keyframe_spacing']:.0f} frames"
-        )
+    if "decoding" in settings:
+        lines["Decoding"] = f"streamflow uses {settings['decoding']}"
+    for number, each in enumerate([source, *source.get("others", [])] if source else [], 1):
+        lines[f"Input {number}" if "others" in source else "Input"] = _input(each)
     lines["Method"] = (
-        f"{_count(settings['repeats'], 'run')} of at least {settings['seconds']:g} s for each row, in turns, each"
-        f" in a new process with empty caches, after a warm-up of {settings['warmup']:g} s;"
-        f" batches end on {settings['device']}"
-        + f"; each batch goes through a training step of the model {settings['model']}"
-        * bool(settings["model"])
+        f"{_method(results)}, after a warm-up of {settings['warmup']:g} s; batches end on {settings['device']}"
+        + f"; each batch goes through a training step of the model {settings['model']}" * bool(settings["model"])
     )
     if source:
-        lines["Scaling"] = "streamflow antialiases (area); the packaged peers use faster scalers that don't"
+        lines["Scaling"] = "streamflow antialiases (area); the packaged peers use their fastest scalers, which don't"
     if results.notes or not results.complete:
         lines["Notes"] = " ".join(results.notes + ["The benchmark was interrupted."] * (not results.complete))
     return lines
+
+
+def _input(source: dict[str, Any]) -> str:
+    kinds = Counter(kind.partition(" at ")[0] for kind in source["kinds"])
+    named = [kind for kind in source["kinds"] if kinds[kind.partition(" at ")[0]] == 1]
+    named += [f"{kind} at {count} frame rates" for kind, count in kinds.items() if count > 1]
+    copies = f", copied to make {source['files']} files" * (source["files"] > source["videos"])
+    return (
+        f"{source['origin']}. {_count(source['videos'], 'video')} with {source['frames']:,} frames{copies}:"
+        f" {'; '.join(named[:4])}{'; and others' * (len(named) > 4)}. {source['megabits_per_second']:g} Mbit/s,"
+        f" a keyframe every {source['keyframe_spacing']:.0f} frames"
+    )
+
+
+def _method(results: Results) -> str:
+    settings = results.settings
+    caches = "warm indexes" if settings.get("warm_indexes") else "empty caches"
+    if "turn" not in settings:
+        runs = f"{_count(settings['repeats'], 'run')} of at least {settings['seconds']:g} s"
+        return f"{runs} for each row, one after another, each in a new process with {caches}"
+    timed = f"is timed in turns for about {settings['seconds']:g} s"
+    return f"in each run, every loader is a new process with {caches}, and {timed}"
+
+
+def _turns(rows: list[Row]) -> list[str]:
+    """Return a note on how these rows were timed."""
+    samples = max((row.samples for row in rows), key=len)
+    if not (turns := sum(len(sample.turns) for sample in samples)):
+        return []
+    long = sum(len(sample.turns) for sample in samples if sample.unbroken)
+    kinds = [_count(turns - long, "short turn")] * (turns > long) + [_count(long, "unbroken turn")] * bool(long)
+    return [f"Each row had {_count(len(samples), 'run')}, with {' and '.join(kinds)} in all"]
 
 
 def contest_tables(contest: str, rows: list[Row]) -> list[Table]:
@@ -58,6 +97,7 @@ def contest_tables(contest: str, rows: list[Row]) -> list[Table]:
         columns["of limit"] = lambda row: f"{row.rate / (limit_for(row, rows) or row).rate:.2f}"
     if peer:
         columns["to best peer"] = lambda row: times(row.rate / peer.rate)
+        columns["95% interval"] = lambda row: "" if row is peer else _interval(speed_ratio(row, peer))
     columns["wait p50 ms"] = lambda row: _ms(row.wait_quantile(0.5))
     columns["wait p99 ms"] = lambda row: _ms(row.wait_quantile(0.99))
     if any(row.samples and row.mean("step_s") for row in rows):
@@ -67,18 +107,21 @@ def contest_tables(contest: str, rows: list[Row]) -> list[Table]:
     columns["first batch s"] = lambda row: f"{row.mean('first_batch_s'):.2f}"
     scale, small = (1e6, "µs/item") if unit == "items" else (1e3, "ms/frame")
     columns[f"CPU {small}"] = lambda row: f"{row.mean('cpu_s') / row.mean('units') * scale:,.2f}"
+    if any(row.gil_share is not None for row in rows):
+        columns["GIL share"] = _gil
     columns["peak MiB"] = lambda row: f"{max(sample.memory_bytes for sample in row.samples) / 2**20:,.0f}"
 
     def table(title: str, members: list[Row]) -> Table:
         swept = ["setting"] * any(row.setting for row in members)
         cells = [
-            [row.loader if row.status == "ok" or not row.samples else f"{row.loader} ({row.status})"]
+            [row.label if row.status == "ok" or not row.samples else f"{row.label} ({row.status})"]
             + [row.setting] * bool(swept)
             + ([value(row) for value in columns.values()] if row.samples else [row.status] + [""] * (len(columns) - 1))
             for row in members
         ]
         notes = [f"{row.loader}: {row.note}" for row in members if row.note]
         notes += [f"{row.loader}: {row.problem}" for row in members if row.problem]
+        notes += _turns(members) if members and members[0].role != "opt-in" else []
         return Table(title, ["loader", *swept, *columns], cells, list(dict.fromkeys(notes)))
 
     settings = list(dict.fromkeys(row.setting for row in rows))
@@ -99,46 +142,70 @@ def overview(results: Results) -> Table | None:
     rows = sorted((row for rows in contests.values() for row in rows), key=lambda row: (not row.races, not row.ours))
 
     def cell(loader: str, rows: list[Row]) -> str:
-        row, peer = next((row for row in rows if row.loader == loader), None), best_peer(rows)
+        row, peer = next((row for row in rows if row.label == loader), None), best_peer(rows)
         if row is None or not row.counts:
             return row.status if row else ""
         ratio = f" ({times(row.rate / peer.rate)})" if peer else ""
         return _speed(row) + ratio + f" at {row.setting}" * bool(row.setting)
 
-    loaders = dict.fromkeys(row.loader for row in rows if row.role != "opt-in")
+    loaders = dict.fromkeys(row.label for row in rows if row.role != "opt-in")
     cells = [[loader, *(cell(loader, rows) for rows in contests.values())] for loader in loaders]
     return Table("Frames/s, and the ratio to the best peer", ["loader", *contests], cells, [])
 
 
-def all_tables(results: Results) -> list[Table]:
-    tables = [table for contest, rows in results.contests().items() for table in contest_tables(contest, rows)]
-    return [*tables, summary] if (summary := overview(results)) else tables
+def standing(results: Results) -> Table | None:
+    """Return streamflow's default against the best peer, with a line for each contest of video."""
+    cells = []
+    for contest, rows in results.contests().items():
+        ours, peer = our_default(rows), best_peer(rows)
+        if ours and peer and (limit := limit_for(ours, rows)):
+            ratio, busy = speed_ratio(ours, peer), crowding(rows, int(results.machine["cores"]))
+            figures = times(ratio.value), _interval(ratio), "machine busy" if busy else ratio.judgement
+            cells.append([contest, peer.loader, *figures, f"{ours.rate / limit.rate:.2f}", _gil(ours)])
+    header = ["workload", "best peer", "ratio", "95% interval", "verdict", "of bare decoding", "GIL share"]
+    return Table("streamflow threads against the best peer", header, cells, []) if cells else None
+
+
+def summaries(results: Results) -> list[Table]:
+    several = len(results.contests()) > 1 or any("video_size" in row.numbers for row in results.rows)
+    return [table for table in (overview(results), standing(results) if several else None) if table]
 
 
 def as_text(results: Results) -> str:
-    lines = []
-    for table in all_tables(results):
-        lines += ["", table.title, *("  " + "  ".join(cells).rstrip() for cells in _aligned(table))]
-        lines += [f"  - {note}" for note in table.notes]
-    for contest, sentences in verdict(results).items():
-        lines += ["", f"Verdict on {contest}", *(f"  {sentence}" for sentence in sentences)]
+    def table_lines(table: Table) -> list[str]:
+        cells = ["  " + "  ".join(cells).rstrip() for cells in _aligned(table)]
+        return ["", table.title, *cells, *(f"  - {note}" for note in table.notes)]
+
+    lines, findings = [], details(results)
+    for contest, answer in answers(results).items():
+        lines += ["", f"Verdict on {contest}", *(f"  {line}" for line in textwrap.wrap(answer, 110))]
+    for contest, rows in results.contests().items():
+        lines += [line for table in contest_tables(contest, rows) for line in table_lines(table)]
+        lines += [""] * bool(findings[contest]) + [f"  {sentence}" for sentence in findings[contest]]
+    lines += [line for table in summaries(results) for line in table_lines(table)]
     return "\n".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line) for line in lines) + "\n"
 
 
 def as_markdown(results: Results, changes: Sequence[str] = ()) -> str:
-    lines = [
-        "# Video loader benchmark",
-        "",
-        *(f"- **{name}:** {_plain(text)}" for name, text in facts(results).items()),
-    ]
-    for table in all_tables(results):
-        rule = [":--" if name in ("loader", "setting") else "--:" for name in table.header]
-        lines += ["", f"## {_plain(table.title)}", ""]
-        lines += [f"| {' | '.join(map(_plain, cells))} |" for cells in (table.header, rule, *table.cells)]
-        lines += [""] * bool(table.notes) + [f"- {_plain(note)}" for note in table.notes]
-    sections = {f"Verdict on {contest}": sentences for contest, sentences in verdict(results).items()}
-    for title, sentences in {**sections, **({"Changes": list(changes)} if changes else {})}.items():
-        lines += ["", f"## {_plain(title)}", "", *(f"- {_plain(sentence)}" for sentence in sentences)]
+    def bullets(sentences: Iterable[str]) -> list[str]:
+        items = [f"- {_plain(sentence)}" for sentence in sentences]
+        return ["", *items] if items else []
+
+    def table_lines(table: Table) -> list[str]:
+        rule = [":--" if name in NAME_COLUMNS else "--:" for name in table.header]
+        cells = [f"| {' | '.join(map(_plain, cells))} |" for cells in (table.header, rule, *table.cells)]
+        return ["", f"## {_plain(table.title)}", "", *cells, *bullets(table.notes)]
+
+    lines, findings = ["# Video loader benchmark"], details(results)
+    for contest, answer in answers(results).items():
+        lines += ["", f"**Verdict on {_plain(contest)}.** {_plain(answer)}"]
+    lines += [line for table in summaries(results) for line in table_lines(table)]
+    for contest, rows in results.contests().items():
+        lines += [line for table in contest_tables(contest, rows) for line in table_lines(table)]
+        lines += bullets(findings[contest])
+    lines += ["", "## Changes", *bullets(changes)] if changes else []
+    lines += ["", "## How it was measured", ""]
+    lines += [f"- **{name}:** {_plain(text)}" for name, text in facts(results).items()]
     return "\n".join(lines) + "\n"
 
 
@@ -168,11 +235,20 @@ def _shape(rows: list[Row]) -> str:
     spacing += f" at {numbers[0]['fps']:g} fps" if "fps" in numbers[0] else ""
     clips = f"{value('batch_size')} {'slots' if rows[0].workload == 'streams' else 'clips'}"
     picture = f"{value('color')} {value('height')}×{value('width')}"
+    picture += f" from {numbers[0]['video_size'].replace('x', '×')} video" if "video_size" in numbers[0] else ""
     return f"{clips} × {value('frames')} frames{spacing}, {picture}, {numbers[0].get('layout', 'BTHWC')}"
 
 
 def _speed(row: Row) -> str:
     return f"{row.rate:,.0f}" + f" ± {row.deviation:,.0f}" * (len(row.samples) > 1)
+
+
+def _interval(ratio: Ratio) -> str:
+    return "" if math.isinf(ratio.high) else f"{times(ratio.low)[:-1]} to {times(ratio.high)[:-1]}"
+
+
+def _gil(row: Row) -> str:
+    return "" if row.gil_share is None else f"{row.gil_share:.1%}"
 
 
 def _slowdown(row: Row, rows: list[Row]) -> str:
@@ -183,7 +259,7 @@ def _slowdown(row: Row, rows: list[Row]) -> str:
 def _aligned(table: Table) -> list[list[str]]:
     lines = [table.header, *table.cells]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    pads = [str.ljust if name in ("loader", "setting") else str.rjust for name in table.header]
+    pads = [str.ljust if name in NAME_COLUMNS else str.rjust for name in table.header]
     return [[pad(cell, width) for cell, width, pad in zip(cells, widths, pads, strict=True)] for cells in lines]
 
 

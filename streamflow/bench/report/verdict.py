@@ -1,27 +1,59 @@
-"""The results in plain sentences."""
+"""The results in plain sentences: the answer to each contest, and the details behind it."""
 
+import itertools
 import math
 
-from streamflow.bench.ratios import Ratio, paired_ratio, times
+from streamflow.bench.ratios import MEANINGFUL, Ratio, paired_ratio, ratio_of_turns, times
 from streamflow.bench.results import Results, Row, best_rows
 
-NO_GPU = "No GPU was used, so this is DALI's CPU path, and it tells nothing of NVDEC."
 _FAIR_SHARE = 0.85
+_FAR_APART = 3.0  # nobody needs such a ratio to within a few percent
+_MEASURE_MORE = "Raise --time-limit, --repeats or --seconds."
 
 
-def verdict(results: Results) -> dict[str, list[str]]:
-    """Return the sentences for each contest. Each loader is judged at its own best setting."""
-    sentences = {}
+def speed_ratio(row: Row, other: Row) -> Ratio:
+    """Compare two rows turn by turn if they took turns together, and otherwise run by run."""
+    shapes = [[(len(sample.turns), sample.unbroken) for sample in each.samples] for each in (row, other)]
+    if row.setting != other.setting or shapes[0] != shapes[1] or not all(sample.turns for sample in row.samples):
+        return paired_ratio(row.rates, other.rates)
+    these, those = ([turn for sample in each.samples for turn in sample.turns] for each in (row, other))
+    return ratio_of_turns(row.rate / other.rate, these, those)
+
+
+def is_settled(rows: list[Row], cores: int) -> bool:
+    """Whether more runs of one case would add nothing: every ratio is precise, or the machine is too busy for any."""
+    racers = [row for row in rows if row.counts and row.races]
+    pairs = list(itertools.combinations(racers, 2))
+    pairs += [(row, racer) for row in rows if row.counts and row.role == "opt-in" for racer in racers[:1]]
+    ratios = itertools.starmap(speed_ratio, pairs)
+    return bool(crowding(rows, cores)) or all(
+        (ratio.is_precise and ratio.judgement != "inconclusive")
+        or ratio.low > _FAR_APART
+        or ratio.high < 1 / _FAR_APART
+        for ratio in ratios
+    )
+
+
+def answers(results: Results) -> dict[str, str]:
+    """Return a sentence or two for each contest. Each loader is judged at its own best setting."""
+    return {contest: _answer(rows, results) for contest, rows in results.contests().items()}
+
+
+def details(results: Results) -> dict[str, list[str]]:
+    """Return the other findings of each contest."""
+    sentences: dict[str, list[str]] = {}
     for contest, rows in results.contests().items():
         best = best_rows(rows)
         racers = [row for row in best if row.races]
-        lines = [*_standing(rows, int(results.machine["cores"])), *_opt_in(best), *_with_model(rows, racers)]
         subjects = _subjects(racers)
-        for place, subject in enumerate(subjects):
-            lines += _against_each(subject, [row for row in racers if row not in subjects[:place]])
-        if results.settings["device"] == "cpu" and any(row.loader == "dali" and row.counts for row in racers):
-            lines.append(NO_GPU)
-        sentences[contest] = lines
+        lines = [_failure(row) for row in subjects[1:] if not row.counts]
+        if not crowding(rows, int(results.machine["cores"])):
+            lines += [*_standing(rows), *_opt_in(best), *_with_model(rows, racers)]
+            for place, subject in enumerate(subjects):
+                others = [row for row in racers if row.counts and subject.counts and row not in subjects[: place + 1]]
+                lines += [_comparison(subject, other, _name(other)) for other in others]
+        beside = [row for row in racers if row.loader == "dali" and row.counts and row is not subjects[0]]
+        sentences[contest] = lines + [caveat for row in beside if (caveat := _without_nvdec(row, results))]
     return sentences
 
 
@@ -29,92 +61,134 @@ def best_peer(rows: list[Row]) -> Row | None:
     return next((row for row in best_rows(rows) if row.races and row.counts and not row.ours), None)
 
 
+def our_default(rows: list[Row]) -> Row | None:
+    return next(
+        (row for row in best_rows(rows) if row.races and row.counts and row.ours and row.loader == "threads"), None
+    )
+
+
 def limit_for(row: Row, rows: list[Row]) -> Row | None:
     limits = [other for other in rows if other.role == "limit" and other.counts]
     return next((limit for limit in limits if limit.setting == row.setting), limits[0] if limits else None)
-
-
-def _subjects(racers: list[Row]) -> list[Row]:
-    named = [row for row in racers if row.role == "named"]
-    usual = [row for name in ("dali", "threads") for row in racers if row.loader == name and row.counts]
-    return named or (usual + racers)[:1]
-
-
-def _name(row: Row) -> str:
-    name = "DALI" if row.loader == "dali" else row.loader
-    return f"{name} ({row.setting})" if row.setting else name
-
-
-def _judgement(ratio: Ratio) -> str:
-    if ratio.is_meaningful:
-        return f"meaningfully {'faster' if ratio.value > 1 else 'slower'}"
-    if math.isinf(ratio.high):
-        return "no verdict without two runs or more"
-    if ratio.is_large:
-        return "within the noise, so not meaningful (raise --seconds or --repeats)"
-    return "no meaningful difference"
-
-
-def _comparison(row: Row, other: Row, whom: str) -> str:
-    ratio = paired_ratio(row.rates, other.rates)
-    return f"{_name(row)} runs at {ratio} the speed of {whom}: {_judgement(ratio)}."
-
-
-def _against_each(subject: Row, racers: list[Row]) -> list[str]:
-    if not subject.counts:
-        return [f"There is no verdict on {_name(subject)} ({subject.status}): {subject.problem}."]
-    others = [row for row in racers if row is not subject and row.counts]
-    return [_comparison(subject, other, _name(other)) for other in others]
-
-
-def _standing(rows: list[Row], cores: int) -> list[str]:
-    best = best_rows(rows)
-    racers = [row for row in best if row.races and row.counts]
-    if not racers:
-        return []
-    lines = [f"The fastest is {_name(racers[0])}, at {racers[0].rate:,.0f} {racers[0].unit}/s"]
-    limit = limit_for(racers[0], rows)
-    lines[0] += f", {racers[0].rate / limit.rate:.2f} of the limit." if limit else "."
-    lines[0] += _crowding(rows, cores)
-    ours, peer = next((row for row in racers if row.ours and row.loader == "threads"), None), best_peer(best)
-    if ours and peer and ours not in _subjects(racers):
-        lines.append(_comparison(ours, peer, f"the best peer, {_name(peer)}"))
-    return lines
-
-
-def _crowding(rows: list[Row], cores: int) -> str:
-    """The limit keeps every core busy, so what it didn't get went to something else."""
-    limits = [sample for row in rows if row.role == "limit" and row.counts for sample in row.samples]
-    seconds = sum(sample.seconds for sample in limits)
-    if seconds < 1 or (used := sum(sample.cpu_s for sample in limits) / seconds) >= _FAIR_SHARE * cores:
-        return ""
-    return f" Don't trust these figures: the limit got only {used:.1f} of {cores} cores, so the machine was busy."
-
-
-def _opt_in(best: list[Row]) -> list[str]:
-    extras, peer = [row for row in best if row.role == "opt-in" and row.counts], best_peer(best)
-    default = next((row for row in best if row.races and row.ours and row.loader == "threads" and row.counts), None)
-    fixed = [row for row in extras if row.numbers["workers"] and default and not default.numbers["workers"]]
-    lines = []
-    for row in extras:
-        if row.loader.endswith("no exporter") and default:
-            lines.append(
-                f"With the exporter and its scrapes, threads runs at {paired_ratio(default.rates, row.rates)}."
-            )
-        elif row not in fixed and peer:
-            lines.append(f"Opt-in: {_comparison(row, peer, f'the best peer, {_name(peer)}')} Its cost: {row.note}.")
-    if fixed and default:
-        ratio = paired_ratio(default.rates, fixed[0].rates)
-        lines.append(
-            f'workers="auto" runs at {ratio} the speed of the best fixed count, {fixed[0].numbers["workers"]}.'
-        )
-    return lines
 
 
 def model_alone_for(row: Row, rows: list[Row]) -> Row | None:
     return next(
         (other for other in rows if other.role == "model" and other.counts and other.setting == row.setting), None
     )
+
+
+def crowding(rows: list[Row], cores: int) -> str:
+    """Return why the figures can't be trusted, if so. The limit keeps every core busy, unless something else does."""
+    limits = [sample for row in rows if row.role == "limit" and row.counts for sample in row.samples]
+    seconds = sum(sample.seconds for sample in limits)
+    if seconds < 1 or (used := sum(sample.cpu_s for sample in limits) / seconds) >= _FAIR_SHARE * cores:
+        return ""
+    return f"the machine was busy: bare decoding got only {used:.1f} of {cores} cores"
+
+
+def _subjects(racers: list[Row]) -> list[Row]:
+    """Return the loaders that the user asked about, the main one first."""
+    if named := [row for row in racers if row.role == "named"]:
+        return sorted(named, key=lambda row: (row.loader != "dali", not row.counts, not row.ours))
+    dali = [row for row in racers if row.loader == "dali" and row.role == "baseline" and row.counts]
+    return (dali + [row for row in racers if row.loader == "threads" and row.counts] + racers)[:1]
+
+
+def _answer(rows: list[Row], results: Results) -> str:
+    if busy := crowding(rows, int(results.machine["cores"])):
+        return f"There is no verdict, since {busy}. Run it again when nothing else does."
+    racers = [row for row in best_rows(rows) if row.races]
+    if not racers:
+        return "There is no verdict, since no loader ran."
+    subject = _subjects(racers)[0]
+    if not subject.counts:
+        return _failure(subject)
+    others = [row for row in racers if row.counts and row is not subject]
+    rival = (subject.ours and best_peer(others)) or next(iter(others), None)
+    if rival is None:
+        answer = f"{_name(subject)} runs at {subject.rate:,.0f} {subject.unit}/s, with no other loader to compare."
+    elif subject.loader == "dali":
+        answer = _worth_it(subject, rival)
+    else:
+        kind = "peer" if subject.ours and not rival.ours else "other loader"
+        answer = _comparison(subject, rival, f"the best {kind}, {_name(rival)}")
+    if rival and speed_ratio(subject, rival).judgement == "inconclusive":
+        answer += f" {_MEASURE_MORE}"
+    return _with_caveat(answer, subject, results) if subject.loader == "dali" else answer
+
+
+def _worth_it(dali: Row, rival: Row) -> str:
+    ratio = speed_ratio(dali, rival)
+    opening = {
+        "faster": "DALI is worth it here" if ratio.value > MEANINGFUL else "DALI is barely worth it here",
+        "slower": "DALI is not worth it here",
+        "equal": "DALI gains nothing here",
+        "inconclusive": "Whether DALI is worth it here is inconclusive",
+    }[ratio.judgement]
+    return f"{opening}: it runs at {ratio} the speed of the best loader without it, {_name(rival)}."
+
+
+def _without_nvdec(dali: Row, results: Results) -> str:
+    causes = ["No GPU was used"] * (results.settings["device"] == "cpu")
+    causes += ["PyAV did DALI's decoding"] * dali.note.startswith("PyAV decodes")
+    return f"{' and '.join(causes)}, so this tells nothing of DALI's GPU decoder." if causes else ""
+
+
+def _with_caveat(answer: str, dali: Row, results: Results) -> str:
+    """Add the one thing that most limits a verdict on DALI. If it didn't decode on a GPU, that comes first."""
+    if caveat := _without_nvdec(dali, results):
+        return f"{caveat} {answer}"
+    if results.input.get("origin", "").startswith("a generated sample"):
+        return f"{answer} That is on a generated sample: codec and size decide, so pass your own --videos."
+    if not results.settings["model"]:
+        return f"{answer} No model shared the GPU: --model shows what is left beside a training step."
+    return f"{answer} That holds for these videos, this model and this GPU."
+
+
+def _name(row: Row) -> str:
+    name = "DALI" if row.loader == "dali" else row.label
+    return f"{name} ({row.setting})" if row.setting else name
+
+
+def _failure(row: Row) -> str:
+    return f"There is no verdict on {_name(row)} ({row.status}): {row.problem}."
+
+
+def _comparison(row: Row, other: Row, whom: str) -> str:
+    ratio = speed_ratio(row, other)
+    once = ", from a single measurement" * math.isinf(ratio.high)
+    return f"{_name(row)} runs at {ratio} the speed of {whom}: {ratio.judgement}{once}."
+
+
+def _standing(rows: list[Row]) -> list[str]:
+    racers = [row for row in best_rows(rows) if row.races and row.counts]
+    if not racers:
+        return []
+    lines = [f"The fastest is {_name(racers[0])}, at {racers[0].rate:,.0f} {racers[0].unit}/s"]
+    limit = limit_for(racers[0], rows)
+    lines[0] += f", {racers[0].rate / limit.rate:.2f} of bare decoding." if limit else "."
+    ours, peer = our_default(rows), best_peer(rows)
+    if ours and peer and ours not in _subjects(racers):
+        lines.append(_comparison(ours, peer, f"the best peer, {_name(peer)}"))
+    return lines
+
+
+def _opt_in(best: list[Row]) -> list[str]:
+    extras = [row for row in best if row.role == "opt-in" and row.counts]
+    peer, default = best_peer(best), our_default(best)
+    fixed = [row for row in extras if row.numbers["workers"] and default and not default.numbers["workers"]]
+    lines = []
+    for row in extras:
+        if row.loader.endswith("no exporter") and default:
+            lines.append(f"With the exporter and its scrapes, threads runs at {speed_ratio(default, row)}.")
+        elif row not in fixed and (other := peer or default):
+            whom = f"the best peer, {_name(other)}" if peer else _name(other)
+            lines.append(f"Opt-in: {_comparison(row, other, whom)} Its cost: {row.note}.")
+    if fixed and default:
+        ratio, count = speed_ratio(default, fixed[0]), fixed[0].numbers["workers"]
+        lines.append(f'workers="auto" runs at {ratio} the speed of the best fixed count, {count}.')
+    return lines
 
 
 def _with_model(rows: list[Row], racers: list[Row]) -> list[str]:

@@ -87,7 +87,9 @@ class FrameReceiver(Receiver):
         if self.workload.device == "cpu":
             return np.ascontiguousarray(_to_numpy(array))
         dense = np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array
-        return torch.as_tensor(dense).to(self.workload.device).contiguous()
+        tensor = torch.as_tensor(dense).to(self.workload.device).contiguous()
+        torch.cuda.current_stream(self.workload.device).synchronize()  # a batch that is only queued hasn't come
+        return tensor
 
     def inspect(self, number: int, *, last: bool = False) -> int:
         workload, clips = self.workload, self.workload.batches[number]

@@ -1,135 +1,142 @@
-"""A process that loads torch once and forks a fresh copy of itself for each run, which saves seconds a run."""
+"""A process that loads torch once and forks a fresh copy of itself for each run, which saves seconds a run.
+
+It also outlives a command that is killed, and then ends the runs, most of which are stopped at any moment.
+"""
 
 import contextlib
 import faulthandler
 import gc
 import json
 import os
-import select
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from streamflow.errors import StreamflowError, UsageError
+from streamflow.bench.run.family import ProcessFamily, end_families
+from streamflow.errors import StreamflowError
 
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import streamflow.bench.run.launcher as it; it.serve()"
-)
+_START = """
+import json, sys
+sys.path[:] = json.loads(sys.argv[1])
+from streamflow.bench.run.launcher import serve
+serve(sys.argv[2])
+"""
 
 
 class Launcher:
-    """The command's handle on that process."""
+    """The command's handle on that process, which removes `scratch` when it ends."""
 
-    def __init__(self) -> None:
-        if not hasattr(os, "fork"):
-            raise UsageError("the benchmark needs fork(): run it on Linux, macOS or WSL")
+    def __init__(self, scratch: Path) -> None:
         search_path = json.dumps([os.path.abspath(entry) for entry in sys.path])
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", _START, search_path],
+            [sys.executable, "-P", "-u", "-c", _START, search_path, scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            start_new_session=True,  # Ctrl-C reaches the command alone, which then stops the run
+            start_new_session=True,  # Ctrl-C reaches the command alone, which then ends the runs
         )
-        self.pid = self._process.pid
-        self._gpus: list[str] | None = None
+        self._has_answered = False
 
-    def gpus(self) -> list[str]:
-        """Return the names of the CUDA devices. This waits until torch is loaded."""
-        if self._gpus is None:
-            self._gpus = json.loads(self._answer(None) or "")
-        return self._gpus
+    def find_gpus(self, number: int) -> tuple[list[str], str]:
+        """Return the names of the CUDA devices, and why device `number` can't be used, if it can't."""
+        names, problem = self._ask("gpus", number)
+        return names, problem
 
     def start(self, folder: Path) -> int:
-        """Start the job in `folder`, and return the id of its process, which leads a group of its own."""
-        self.gpus()
-        self._say(json.dumps(str(folder)))
-        return int(self._answer(None) or "")
+        """Start the run that `folder` specifies, and return the id of its process, which leads a group of its own."""
+        return int(self._ask("start", str(folder)))
 
-    def release(self) -> None:
-        """Let a run that has left its outcome go on to its clean-up."""
-        self._say("")
+    def exit_code(self, run: int) -> int | None:
+        code: int | None = self._ask("poll", run)
+        return code
 
-    def exit_code(self, timeout_s: float | None) -> int | None:
-        answer = self._answer(timeout_s)
-        return None if answer is None else int(answer)
+    def forget(self, run: int) -> None:
+        """Say that a run and all its processes have been ended."""
+        self._ask("forget", run)
 
     def close(self) -> None:
-        if self._gpus is None:  # it is still loading torch
+        if not self._has_answered:  # it is still loading torch
             self._process.terminate()
         self._process.communicate()
 
-    def _say(self, line: str) -> None:
-        assert self._process.stdin
-        self._process.stdin.write(f"{line}\n".encode())
-
-    def _answer(self, timeout_s: float | None) -> str | None:
-        assert self._process.stdout
-        if not select.select([self._process.stdout], [], [], timeout_s)[0]:
-            return None
+    def _ask(self, *request: object) -> Any:
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(f"{json.dumps(request)}\n".encode())
         if not (line := self._process.stdout.readline()):
             raise StreamflowError(f"the process that starts the runs ended with status {self._process.wait()}")
-        return line.decode()
+        self._has_answered = True
+        return json.loads(line)
 
 
-def serve() -> None:
-    """Start a run for each folder named on standard input, and answer with its id and then its exit code."""
-    requests, answers = os.fdopen(os.dup(0), "rb", 0), os.fdopen(os.dup(1), "w", 1)
+def serve(scratch: str) -> None:
+    """Answer each request on standard input, until the command closes it or dies."""
+    requests, answers = os.fdopen(os.dup(0), "rb", 0), os.fdopen(os.dup(1), "wb", 0)
     os.dup2(2, 1)
-    import torch
-
-    from streamflow.bench.run.trial import run_trial
+    from streamflow.bench.run.consumer import consume
+    from streamflow.bench.run.gpus import probe_gpus
 
     gc.freeze()  # so that a run's collector neither walks nor copies torch's objects
-    if (probe := os.fork()) == 0:  # CUDA can't be used after a fork once the parent has touched it
-        try:
-            names = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
-        except (RuntimeError, AssertionError):
-            names = []
-        print(json.dumps(names), file=answers)
-        os._exit(0)
-    os.waitpid(probe, 0)
-
-    for line in requests:
-        if not line.strip():
-            continue
-        folder = Path(json.loads(line))
-        gate, opener = os.pipe()
-        if (run := os.fork()) == 0:
-            os.setsid()
-            requests.close()
-            answers.close()
-            os.close(opener)
-            _isolate(folder)
-            run_trial(folder, gate)
-            os._exit(0)  # the loader is closed, and taking torch apart would cost as much as a short run
-        os.close(gate)
-        print(run, file=answers)
-        with os.fdopen(opener, "wb", 0) as door:
-            while not (ended := os.waitpid(run, os.WNOHANG))[0]:
-                if select.select([requests], [], [], 0.02)[0]:
-                    if not requests.readline():  # the command was killed
-                        stop_group(run, signal.SIGKILL)
-                        os._exit(0)
-                    with contextlib.suppress(BrokenPipeError):
-                        door.write(b"\n")
-        print(os.waitstatus_to_exitcode(ended[1]), file=answers)
+    runs: dict[int, tuple[ProcessFamily, int]] = {}  # each with our end of its lifeline
+    answer: Any
+    try:
+        for verb, argument in map(json.loads, requests):
+            if verb == "gpus":
+                answer = probe_gpus(argument)
+            elif verb == "start":
+                lifeline, ours = os.pipe()
+                if (answer := os.fork()) == 0:
+                    try:
+                        for descriptor in (requests.fileno(), answers.fileno(), ours, *(r[1] for r in runs.values())):
+                            os.close(descriptor)
+                        _isolate(Path(argument), lifeline)
+                        consume(Path(argument))
+                    finally:
+                        os._exit(0)  # the loader is closed, and taking torch apart would cost as much as a short run
+                os.close(lifeline)
+                with contextlib.suppress(OSError):
+                    os.setpgid(answer, answer)  # the run does so too: either may come first
+                runs[answer] = ProcessFamily(answer), ours
+            elif verb == "poll":
+                ended, status = os.waitpid(argument, os.WNOHANG)
+                answer = os.waitstatus_to_exitcode(status) if ended else None
+            else:
+                answer = None
+                _reap(argument)
+                os.close(runs.pop(argument)[1])
+            answers.write(f"{json.dumps(answer)}\n".encode())
+    except BrokenPipeError:
+        pass
+    finally:
+        end_families([family for family, _ in runs.values()])
+        for run in runs:
+            _reap(run)
+        shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 
 
-def _isolate(folder: Path) -> None:
-    """Keep what a loader prints out of the report, and give it empty caches."""
+def _reap(run: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(run, os.WNOHANG)
+
+
+def _isolate(folder: Path, lifeline: int) -> None:
+    """Keep what a loader prints out of the report, and let it die with the launcher."""
+    import fcntl  # which Windows lacks, where --help and --load still work
+
+    # If the launcher is killed too, the system hangs up on the stopped groups of its session, and the end of the
+    # lifeline sends SIGIO to the one that runs.
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for descriptor, target in ((0, os.open(os.devnull, os.O_RDONLY)), (1, output), (2, output)):
         os.dup2(target, descriptor)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # shows where a run that hangs is stuck
-    os.environ["STREAMFLOW_CACHE_DIR"] = str(folder / "cache")
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
-
-
-def stop_group(leader: int, how: signal.Signals) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, how)

@@ -85,7 +85,7 @@ def _locate(name: str) -> Path:
         return ours
     if path.is_dir():
         return path
-    known = ", ".join(sorted(file.stem for file in packaged_folder().glob("*.py")))
+    known = ", ".join(sorted(file.stem for file in packaged_folder().glob("[!_]*.py")))
     raise UsageError(f"{name}: there is no such file. Name a file that defines build(workload), or one of: {known}")
 
 

@@ -12,10 +12,11 @@ from typing import Any, Self
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
+from prometheus_client.parser import text_string_to_metric_families
 
 from streamflow.bench.results import Row
+from streamflow.bench.run.heat import Reading
 from streamflow.bench.run.race import log
-from streamflow.bench.run.runner import Reading
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.stats.table import align
 from streamflow.monitor.exporter import LOOPBACK, serve_metrics
@@ -67,7 +68,7 @@ class LiveView:
     def __init__(self, port: int | None, host: str, watch: bool) -> None:
         self._scores: dict[tuple[str, str], _Score] = {}
         self._current: tuple[str, str] | None = None
-        self._stage_series = b""
+        self._stage_series: dict[str, bytes] = {}  # by loader, of the case that is running
         self._lock = threading.Lock()
         self._scraped = threading.Event()
         self._screen = Screen(sys.stderr) if watch else None
@@ -79,7 +80,7 @@ class LiveView:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        self._current, self._stage_series = None, b""
+        self._current, self._stage_series = None, {}
         if self._screen:
             self._screen.clear()
         if self._server:
@@ -88,17 +89,23 @@ class LiveView:
                     self._scraped.clear()
                     self._scraped.wait(_LAST_SCRAPE_S)
 
-    def update(self, row: Row, folder: Path, reading: Reading) -> None:
+    def update(self, row: Row, folder: Path, reading: Reading, running: bool) -> None:
+        """Take a reading. Only a loader that is `running` can answer a scrape."""
         key = as_label(row.loader), as_label(f"{row.contest} {row.setting}".strip())
         # Scraped even when nobody will read it, since `--opt-in exporter` measures just this.
-        stage_series = _fetch(folder, "/metrics", row)
+        stage_series = _fetch(folder, "/metrics", row) if running else b""
         with self._lock:
             runs = self._scores.setdefault(key, _Score(row)).runs
             # CPU time seems to fall when a worker process ends, but a counter may not.
             runs[folder] = Reading._make(map(max, runs.get(folder, _NOTHING), reading))
-            self._current, self._stage_series = key, stage_series
+            if self._current and self._current[1] != key[1]:
+                self._stage_series = {}
+            self._current = key
+            if stage_series:
+                self._stage_series[row.loader] = stage_series
         if self._screen:
-            self._screen.show(f"{self._standings(*key)}\n\n{_fetch(folder, '/stats', row).decode()}".rstrip())
+            stages = _fetch(folder, "/stats", row).decode() if running else ""
+            self._screen.show(f"{self._standings(*key)}\n\n{stages}".rstrip())
 
     def collect(self) -> Iterator[Metric]:
         totals = {key: score.total for key, score in self._scores.items()}
@@ -115,11 +122,17 @@ class LiveView:
             running.add_metric(key, key == self._current)
             failed.add_metric(key, score.row.status != "ok")
         yield from (running, failed)
+        merged: dict[str, Metric] = {}  # a page may name each family only once
+        for page in self._stage_series.values():
+            for metric in text_string_to_metric_families(page.decode()):
+                if merged.setdefault(metric.name, metric) is not metric:
+                    merged[metric.name].samples += metric.samples
+        yield from merged.values()
 
     def _page(self) -> bytes:
         with self._lock:
             self._scraped.set()
-            return generate_latest(self) + self._stage_series
+            return generate_latest(self)
 
     def _standings(self, current: str, workload: str) -> str:
         rows: list[tuple[str, ...]] = [

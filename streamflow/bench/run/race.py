@@ -1,28 +1,33 @@
-"""The race: every loader of a case runs in turn, and then again, so that a slow minute falls on all alike."""
+"""The race: runs of each case, each with new processes and other clips, until the ratios are known well enough."""
 
 import logging
 import math
-import shutil
-import tempfile
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tqdm import tqdm
 
+from streamflow.bench.report.verdict import is_settled
 from streamflow.bench.results import Row
 from streamflow.bench.run.check import Reference, first_wrong_frame
+from streamflow.bench.run.consumer import RunSpec
+from streamflow.bench.run.heat import Heat, OnReading, Timing
 from streamflow.bench.run.launcher import Launcher
 from streamflow.bench.run.loaders import Loader
-from streamflow.bench.run.runner import Reading, supervise
-from streamflow.bench.run.trial import LONGEST_STRETCH, RunResult, RunSpec
+from streamflow.bench.run.stopwatch import Stopwatch
 from streamflow.bench.workloads.builder import WorkloadBuilder
 from streamflow.errors import redact
+from streamflow.system import usable_cores
 
 log = logging.getLogger("streamflow.bench")
 
-_FEWEST_BATCHES = 24
+FEWEST_RUNS = 2
+_SPARE_BATCHES = 48
 _MOST_CLIPS = 400_000
+_PIXELS_A_SECOND = 5e8  # a first guess at what one core decodes
+_BATCHES_A_SECOND = 1_000_000  # more than any loop takes, for rows that need no list of clips
 _ATTEMPTS = 5
 _OUTPUT_KEPT = 20_000
 
@@ -34,7 +39,7 @@ class Contestant:
     loader: Loader
     builder: WorkloadBuilder
     row: Row
-    batches: int = 0
+    batches: int = 0  # the length of its list
 
 
 def enter(loader: Loader, builder: WorkloadBuilder, *, note: str = "") -> Contestant:
@@ -48,86 +53,138 @@ class Race:
     launcher: Launcher
     scratch: Path
     reference: Reference
-    seconds: float
-    warmup_s: float
-    repeats: int
-    timeout_s: float
+    timing: Timing
+    repeats: int | None  # None goes on until the ratios are settled, or the time is up
+    time_limit_s: float  # for each case
     model: str | None
+    warm_indexes: bool
     after_run: Callable[[], None]
-    on_reading: Callable[[Row, Path, Reading], None] | None = None
+    on_reading: OnReading | None = None
 
-    def run(self, heats: Sequence[Sequence[Contestant]], *, show_progress: bool = True) -> None:
-        """Run each heat's entries in turns, until each has its samples or has failed."""
-        turns = [
-            (turn, entry, heat)
-            for heat in heats
-            for turn in range(self.repeats)
-            for entry in (reversed(heat) if turn % 2 else heat)  # there and back, so that a steady drift cancels
-        ]
-        with tqdm(turns, unit="run", leave=False, disable=not show_progress) as bar:
-            for turn, entry, heat in bar:
-                if entry.row.status == "ok" and len(entry.row.samples) <= turn:
-                    bar.set_description(f"{entry.row.contest}: {entry.row.loader}")
-                    self._take_sample(entry, heat)
-                    self.after_run()
+    def run(self, cases: Sequence[Sequence[Contestant]], *, show_progress: bool = True) -> None:
+        total = len(cases) * (self.repeats or FEWEST_RUNS)
+        with tqdm(total=total, unit="run", leave=False, disable=None if show_progress else True) as bar:
+            for contestants in cases:
+                bar.set_description(contestants[0].row.contest)
+                self._run_case(contestants, bar)
 
-    def _take_sample(self, entry: Contestant, heat: Sequence[Contestant]) -> None:
-        row = entry.row
-        stretch = LONGEST_STRETCH if row.workload == "sequences" else 1
-        duration = self.warmup_s + self.seconds * (stretch + bool(self.model))
-        pace = next((other.row.rate for other in heat if other.row.role == "limit" and other.row.samples), 1000.0)
-        spare = _FEWEST_BATCHES + 4 * entry.builder.period()
-        entry.batches = entry.batches or spare + math.ceil(2 * pace * duration / entry.builder.batch_units)
-        most = math.inf if row.workload == "items" else _MOST_CLIPS // row.numbers["batch_size"]
-        for _ in range(_ATTEMPTS):
-            outcome = self._run_once(entry)
-            if outcome.status != "ok" or outcome.ran_out_after_s is None or outcome.sample is None:
+    def _run_case(self, contestants: Sequence[Contestant], bar: "tqdm[None]") -> None:  # type: ignore[type-var]
+        rows, began_at, last_s, unbroken = [each.row for each in contestants], time.monotonic(), 0.0, False
+        while racing := [each for each in contestants if each.row.status == "ok"]:
+            done = min(len(each.row.samples) for each in racing)
+            if done >= (self.repeats or FEWEST_RUNS):
+                out_of_time = time.monotonic() - began_at + last_s > self.time_limit_s
+                if self.repeats or out_of_time or is_settled(rows, usable_cores()):
+                    break
+                bar.total += 1
+            start = time.monotonic()
+            for attempt in range(1, _ATTEMPTS + 1):
+                outcome = self._run_heat(racing, done, unbroken=unbroken, last_try=attempt == _ATTEMPTS)
+                unbroken |= outcome == "gained by stops"
+                if outcome == "done":
+                    break
+                log.info("%s: the run is made again, since a loader %s", rows[0].contest, outcome)
+            last_s = time.monotonic() - start
+            bar.update()
+            self.after_run()
+
+    def _run_heat(self, contestants: Sequence[Contestant], number: int, *, unbroken: bool, last_try: bool) -> str:
+        timing = self.timing if number == 0 else replace(self.timing, gil_s=0)
+        with Heat(self.launcher, self.scratch, timing, self.on_reading) as heat:
+            watches: list[Stopwatch] = []
+            for contestant in contestants:
+                pace = watches[0].pace if watches and contestants[0].loader.role == "limit" else 0.0
+                watches.append(self._enter(heat, contestant, number, pace))
+            lasted = [watch.process.result is None for watch in watches]
+            if not heat.take_turns(unbroken=unbroken or last_try or not heat.can_be_stopped()):
+                return "gained by stops"
+            heat.sample_gil()
+            heat.finish()
+            short = [
+                contestant
+                for contestant, watch, opened in zip(contestants, watches, lasted, strict=True)
+                if opened and watch.process.result and watch.process.result.ran_out
+            ]
+            if not last_try and any([self._lengthen(contestant, 3) for contestant in short]):  # noqa: C419
+                return "ran out of clips"
+            for contestant, watch in zip(contestants, watches, strict=True):
+                self._record(contestant.row, watch, number)
+        return "done"
+
+    def _enter(self, heat: Heat, contestant: Contestant, number: int, limit_pace: float) -> Stopwatch:
+        """Start a loader, and start it again while its list of clips turns out too short."""
+        builder, seconds = contestant.builder, self.timing.most_seconds
+        spare = _SPARE_BATCHES + 8 * builder.period()
+        if not contestant.batches:
+            pace = limit_pace or _guess_pace(builder)
+            endless = contestant.loader.role == "model" or builder.case.workload == "items"
+            contestant.batches = spare + math.ceil((_BATCHES_A_SECOND if endless else 1.5 * pace) * seconds)
+        for attempt in range(1, _ATTEMPTS + 1):
+            watch = heat.enter(self._spec(contestant, number), contestant.row)
+            if (result := watch.process.result) is None:
+                enough = watch.log.count + watch.pace * (seconds - self.timing.warmup_s) + spare / 2
+                growth = 1.5 * enough / contestant.batches if enough > contestant.batches else 1
+            elif result.ran_out:
+                # A loader that does all its work before its first batch never has enough, so the time is bounded.
+                whole = watch.whole_sample()
+                steady_s = max(whole.seconds - whole.first_batch_s, 1e-3)
+                growth = min(3 * max(seconds, steady_s) / steady_s, (4 * seconds + 5) / whole.seconds, 100)
+            else:
                 break
-            # A loader that does all its work before its first batch never has enough, so the total time is bounded.
-            steady_s = max(outcome.ran_out_after_s - outcome.sample.first_batch_s, 1e-3)
-            growth = min(3 * duration / steady_s, (4 * duration + 5) / outcome.ran_out_after_s, 100)
-            if growth < 1.25 or entry.batches >= most:
+            if attempt == _ATTEMPTS or not self._lengthen(contestant, growth):
                 break
-            entry.batches = int(min(most, entry.batches * growth))
-        row.status, row.problem, row.note = outcome.status, outcome.problem, row.note or outcome.note
-        if outcome.sample:
-            row.samples.append(outcome.sample)
-        if row.status == "ok" and outcome.ran_out_after_s is not None:
-            row.problem = "it ran out of clips before the timing ended, so a run is timed whole, start-up included"
+            log.info("%s: started again with a longer list of clips", contestant.row.loader)
+            heat.withdraw(watch)
+        return watch
 
-    def _run_once(self, entry: Contestant) -> RunResult:
-        row, builder, on_reading = entry.row, entry.builder, self.on_reading
-        job = RunSpec(
-            entry.loader,
-            builder.workload(entry.batches, len(row.samples)),
-            entry.batches,
+    def _lengthen(self, contestant: Contestant, growth: float) -> bool:
+        most = _MOST_CLIPS // contestant.row.numbers["batch_size"]
+        if growth < 1.25 or contestant.batches >= most:
+            return False
+        contestant.batches = int(min(most, contestant.batches * growth))
+        return True
+
+    def _spec(self, contestant: Contestant, number: int) -> RunSpec:
+        loader, builder, role = contestant.loader, contestant.builder, contestant.loader.role
+        return RunSpec(
+            loader,
+            builder.workload(1 if role == "model" else contestant.batches, number),
+            contestant.batches,
             builder.batch_units,
-            self.seconds,
-            self.warmup_s,
-            step_s=row.numbers["step"] if row.role != "limit" else 0.0,
-            model=self.model if row.role != "limit" else None,
-            export=on_reading is not None and not entry.loader.unexported,
+            step_s=builder.case.numbers["step"] if role != "limit" else 0.0,
+            model=self.model if role != "limit" else None,
+            inference_s=self.timing.seconds / 2 if role == "model" else 0.0,
+            export=self.on_reading is not None and not loader.unexported,
             period=builder.period(),
+            warm_cache=self.scratch / "cache" if self.warm_indexes else None,
         )
-        folder = Path(tempfile.mkdtemp(dir=self.scratch, prefix=""))
-        try:
-            tell = (lambda reading: on_reading(row, folder, reading)) if on_reading else None
-            outcome = supervise(self.launcher, job, folder, self.timeout_s, tell)
-            if outcome.status == "ok" and (fault := first_wrong_frame(folder / "evidence", self.reference)):
-                outcome.status, outcome.problem = "wrong frames", fault
-            printed = _tail(folder / "output")
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-        if outcome.status == "crashed" and outcome.problem.startswith("its process") and printed:
-            outcome.problem += f", after printing: {printed.splitlines()[-1][:200]}"
-        rate = f"{outcome.sample.rate:.1f} {row.unit}/s" if outcome.sample else ""
-        again = " (ran out of clips)" if outcome.ran_out_after_s else ""
-        log.info(
-            "%s %s %s: %s %s%s", row.contest, row.setting, row.loader, outcome.status, outcome.problem or rate, again
-        )
+
+    def _record(self, row: Row, watch: Stopwatch, number: int) -> None:
+        result, folder = watch.process.result, watch.process.folder
+        assert result
+        status, problem, printed = result.status, result.problem, _tail(folder / "output")
+        if result.ran_out:
+            result.sample = watch.whole_sample()
+            problem = "it ran out of clips before the timing ended, so a run is timed whole, start-up included"
+        if status == "ok" and (fault := first_wrong_frame(folder / "evidence", self.reference)):
+            status, problem = "wrong frames", fault
+        if status == "crashed" and problem.startswith("its process") and printed:
+            problem += f", after printing: {printed.splitlines()[-1][:200]}"
+        row.status, row.problem, row.note = status, problem or row.problem, row.note or result.note
+        if result.sample:
+            row.samples[number:] = [result.sample]
+        rate = f"{result.sample.rate:.1f} {row.unit}/s" if result.sample else ""
+        log.info("%s %s %s: %s %s", row.contest, row.setting, row.loader, status, problem or rate)
         if printed:
             log.info("%s printed:\n%s", row.loader, printed)
-        return outcome
+
+
+def _guess_pace(builder: WorkloadBuilder) -> float:
+    """Return the batches a second that bare decoding might reach."""
+    pixels = [video.width * video.height for video in builder.sources] or [1]
+    decoded_for_each = 1 if builder.case.workload in ("streams", "sequences") else 4
+    frames = usable_cores() * _PIXELS_A_SECOND / max(sum(pixels) / len(pixels), 25_000) / decoded_for_each
+    return frames / builder.batch_units
 
 
 def _tail(output: Path) -> str:

@@ -87,6 +87,7 @@ class WorkloadBuilder:
             name=name,
             videos=[source.path for source in sources],
             codecs=sorted({source.codec for source in sources}),
+            sizes=frozenset((source.height, source.width) for source in sources),
             constant_rate=frozenset(source.path for source in sources if source.has_constant_rate),
             stride=numbers.get("stride", 1),
             fps=numbers.get("fps"),

@@ -16,6 +16,13 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "slowfast": dict(batch_size=4, frames=32, fps=15.0, slow_stride=4, **_TRAINING),
     "items": {"batch_size": 32, "item": "memory", "collate": "sum", "workers": None, "step": 0.0},
 }
+# The same work on videos of a set size, to which the given ones are scaled.
+DEFAULTS |= {
+    "sequences-256": {**DEFAULTS["sequences"], "video_size": "256x256"},
+    "sequences-454": {**DEFAULTS["sequences"], "video_size": "454x256", "height": 224, "width": 224},
+    "streams-720p": {**DEFAULTS["streams"], "video_size": "1280x720"},
+    "clips-454": {**DEFAULTS["clips"], "video_size": "454x256"},
+}
 
 # A user is free to choose these, so each loader is judged at its best. The other numbers change the work.
 TUNABLE = ("batch_size", "frames", "workers", "prefetch", "initial_fill")
@@ -25,16 +32,25 @@ TUNABLE = ("batch_size", "frames", "workers", "prefetch", "initial_fill")
 class Case:
     """One workload with one value for each of its numbers."""
 
-    workload: str
+    name: str  # in `DEFAULTS`
     numbers: dict[str, Any]
     swept: tuple[str, ...] = ()
 
     @property
+    def workload(self) -> str:
+        return self.name.partition("-")[0]
+
+    @property
+    def video_size(self) -> tuple[int, int] | None:
+        width, _, height = self.numbers.get("video_size", "").partition("x")
+        return (int(width), int(height)) if height else None
+
+    @property
     def contest(self) -> str:
         """The name shared by the cases whose loaders are compared with each other."""
-        defaults = DEFAULTS[self.workload]
+        defaults = DEFAULTS[self.name]
         changed = [name for name in defaults if name not in TUNABLE and self.numbers[name] != defaults[name]]
-        return f"{self.workload} ({describe(self.numbers, changed)})" if changed else self.workload
+        return f"{self.name} ({describe(self.numbers, changed)})" if changed else self.name
 
     @property
     def setting(self) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import multiprocessing
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -12,8 +13,10 @@ from streamflow.system import usable_cores
 from streamflow.video import load_index
 from streamflow.video.decode.packets import PacketSource
 from streamflow.video.decode.pyav import decode_packet, primed_decoder
-from streamflow.video.index.model import VideoIndex
 from streamflow.video.io.inputs import open_storage
+
+_MOST_KEPT_BYTES = 64 * 2**20  # in each process
+_MOST_SPARE_DECODERS = 16
 
 
 class PacketSpan(NamedTuple):
@@ -51,13 +54,13 @@ def packet_spans(workload: Workload) -> list[PacketSpan]:
 
 def build(workload: Workload) -> Iterator[None]:
     fork = multiprocessing.get_context("fork")
-    jobs, taken, frames, batch_done = packet_spans(workload), fork.Value("q", 0), fork.Value("q", 0), fork.Semaphore(0)
+    spans, taken, frames, batch_done = packet_spans(workload), fork.Value("q", 0), fork.Value("q", 0), fork.Semaphore(0)
     in_a_batch = workload.batch_size * workload.frames
 
     def work() -> None:
-        spare: dict[Any, Any] = {}
-        while (number := _add(taken, 1)) < len(jobs):
-            for count in decode(jobs[number], load_index(jobs[number].path), spare):
+        decoder = BareDecoder()
+        while (number := _add(taken, 1)) < len(spans):
+            for count in decoder.decode(spans[number], in_a_batch // 4):
                 for _ in range((_add(frames, count) % in_a_batch + count) // in_a_batch):
                     batch_done.release()
 
@@ -75,26 +78,46 @@ def build(workload: Workload) -> Iterator[None]:
             worker.terminate()
 
 
-def decode(span: PacketSpan, index: VideoIndex, spare: dict[Any, Any]) -> Iterator[int]:
-    """Decode a span, and yield the numbers of wanted frames as they are done."""
-    setup = index.decoder
-    with (
-        contextlib.closing(open_storage(span.path)) as storage,
-        contextlib.closing(PacketSource(storage, index.packets)) as source,
-    ):
-        decoder = spare.pop(setup, None) or primed_decoder(setup, source, span.first)
-        numbers = range(span.first, max(span.wanted) + 1)
-        for number, packet in zip(numbers, source.starting_at(span.first), strict=False):
-            if setup.may_skip:
-                decoder.skip_frame = "DEFAULT" if number in span.wanted else "NONREF"
+class BareDecoder:
+    """Keeps decoders and packets from span to span, so that next to nothing is left but decoding."""
+
+    def __init__(self) -> None:
+        self._index_of = functools.cache(load_index)
+        self._spare: dict[Any, Any] = {}
+        self._packets: dict[tuple[str, int], list[Any]] = defaultdict(list)
+        self._kept_bytes = 0
+
+    def decode(self, span: PacketSpan, step: int) -> Iterator[int]:
+        """Decode a span, and yield counts of wanted frames that are done: over `step` each, and then the rest."""
+        index, wanted, done, skipping = self._index_of(span.path), span.wanted, 0, False
+        setup, count = index.decoder, max(wanted) + 1 - span.first
+        packets, decoder = self._packets[span.path, span.first], self._spare.pop(setup, None)
+        if decoder is None or len(packets) < count:
+            with (
+                contextlib.closing(open_storage(span.path)) as storage,
+                contextlib.closing(PacketSource(storage, index.packets)) as source,
+            ):
+                decoder = decoder or primed_decoder(setup, source, span.first)
+                if len(packets) < count:
+                    packets = list(itertools.islice(source.starting_at(span.first), count))
+                    self._kept_bytes += sum(packet.size for packet in packets)
+                    if self._kept_bytes <= _MOST_KEPT_BYTES:
+                        self._packets[span.path, span.first] = packets
+        decoder.skip_frame = "DEFAULT"
+        for number, packet in zip(range(span.first, span.first + count), packets, strict=False):
+            if setup.may_skip and skipping == (number in wanted):
+                skipping = not skipping
+                decoder.skip_frame = "NONREF" if skipping else "DEFAULT"
             decode_packet(decoder, packet)
-            if number in span.wanted:
-                yield span.wanted[number]
-    decode_packet(decoder, None)
-    if setup.stateless:
-        decoder.flush_buffers()
-        if len(spare) < 8:
-            spare[setup] = decoder
+            done += wanted.get(number, 0)
+            if done > step:
+                yield done
+                done = 0
+        decode_packet(decoder, None)
+        if setup.stateless and len(self._spare) < _MOST_SPARE_DECODERS:
+            decoder.flush_buffers()
+            self._spare[setup] = decoder
+        yield done
 
 
 def _add(shared: Any, amount: int) -> int:

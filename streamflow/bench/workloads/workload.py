@@ -32,6 +32,7 @@ class Workload:
     name: str
     videos: list[str]
     codecs: list[str]
+    sizes: frozenset[tuple[int, int]]  # the heights and widths of the videos
     constant_rate: frozenset[str]  # the videos whose frames are evenly spaced in time
     batch_size: int
     frames: int
