@@ -51,7 +51,8 @@ def build(workload):
                 videos = [fn.decoders.video(encoded, frames=indices, device="mixed" if on_gpu else "cpu")]
             # On the CPU, DALI's bilinear filter costs as much as decoding, and nearest an eighth of that.
             scaler = {"interp_type": types.INTERP_LINEAR if on_gpu else types.INTERP_NN, "antialias": False}
-            videos = [fn.resize(video, size=workload.frame_shape[:2], **scaler) for video in videos]
+            if workload.sizes != {workload.frame_shape[:2]}:
+                videos = [fn.resize(video, size=workload.frame_shape[:2], **scaler) for video in videos]
             if workload.color == "gray" and not fed:
                 videos = [fn.color_space_conversion(v, image_type=types.RGB, output_type=types.GRAY) for v in videos]
             pipeline.set_outputs(fn.stack(*videos) if by_slot else videos[0])

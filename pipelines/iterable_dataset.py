@@ -1,11 +1,17 @@
 """OpenCV in a torch `IterableDataset`, with worker processes and pinned memory."""
 
+import _ring
 import cv2
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 CONVERSIONS = {"rgb": cv2.COLOR_BGR2RGB, "gray": cv2.COLOR_BGR2GRAY}
+
+
+def shared_frames(shape):
+    """Return a tensor that starts out in shared memory, as DataLoader's own collate does, which saves a copy."""
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(int(np.prod(shape)))).view(shape)
 
 
 class Runs(IterableDataset):
@@ -29,15 +35,14 @@ class Runs(IterableDataset):
         if position != run.indices[0]:
             position = run.indices[0]
             capture.set(cv2.CAP_PROP_POS_FRAMES, position)
-        frames = np.empty((len(run.indices), *workload.frame_shape), np.uint8)
-        for frame, index in zip(frames, run.indices, strict=True):
+        frames = shared_frames((len(run.indices), *workload.frame_shape))
+        for frame, index in zip(frames.numpy(), run.indices, strict=True):
             for _ in range(position, index + 1):
                 capture.grab()  # decodes, but converts nothing
             position = index + 1
-            small = cv2.resize(capture.retrieve()[1], (workload.width, workload.height))
-            cv2.cvtColor(small, CONVERSIONS[workload.color], dst=frame)
+            _ring.put(capture.retrieve()[1], frame, CONVERSIONS[workload.color])
         self.open_files[run.slot] = run.path, capture, position
-        return torch.from_numpy(frames)
+        return frames
 
 
 def build(workload):
@@ -50,7 +55,8 @@ def build(workload):
     )
     stack = np.stack if workload.device == "cpu" else torch.stack  # torch's CPU threads spin, and slow the workers
     clips = (clip for run in loader for clip in run.to(workload.device, non_blocking=True).split(workload.frames))
+    reused = {"out": np.empty(workload.shape, np.uint8)} if workload.device == "cpu" else {}
     for batch in workload.batches:
-        frames = stack([next(clips) for _ in batch], workload.layout.index("B"))
+        frames = stack([next(clips) for _ in batch], workload.layout.index("B"), **reused)
         slow = frames[:, :: workload.slow_stride] if workload.slow_stride else None
         yield {"frames": frames, "slow": slow, "labels": [clip.label for clip in batch]}

@@ -1,5 +1,6 @@
 """One plain `cv2.VideoCapture` loop, with the threads that OpenCV starts by itself."""
 
+import _ring
 import cv2
 import numpy as np
 
@@ -20,12 +21,11 @@ def build(workload):
             for _ in range(position, index + 1):
                 capture.grab()
             position = index + 1
-            small = cv2.resize(capture.retrieve()[1], (workload.width, workload.height))
-            cv2.cvtColor(small, CONVERSIONS[workload.color], dst=frame)
+            _ring.put(capture.retrieve()[1], frame, CONVERSIONS[workload.color])
         open_files[clip.slot] = clip.path, capture, position
 
+    frames = np.empty(workload.shape, np.uint8)  # valid until the next batch is asked for
     for batch in workload.batches:
-        frames = np.empty(workload.shape, np.uint8)
         for clip, out in zip(batch, np.moveaxis(frames, workload.layout.index("B"), 0), strict=True):
             read(clip, out)
         slow = frames[:, :: workload.slow_stride] if workload.slow_stride else None

@@ -1,62 +1,50 @@
-"""SPDL: its threaded pipeline, with scaling and colour conversion in the decoder's filter graph."""
+"""SPDL's demuxer and decoder, with scaling and colour conversion in its filter graph."""
 
-import asyncio
-from collections import defaultdict
 from itertools import chain
 
+import _ring
 import numpy as np
 import spdl.io
-from spdl.pipeline import PipelineBuilder
 
 MARGIN_S = 0.001  # less than a frame, more than a rounding error
 REORDER_S = 0.5  # a window that ends on the last frame can lose B-frames; `num_frames` stops the decoder in time
+AT_ONCE = 8  # frames: few enough to stay in the CPU's cache
 
 
 def build(workload):
-    pixels = "gray" if workload.color == "gray" else "rgb24"
-    shrink = f"scale={workload.width}:{workload.height}:flags=fast_bilinear,format={pixels}"
+    # Scaling the planes first leaves the colours to FFmpeg's fast converter, which can't scale.
+    scale = f"scale={workload.width}:{workload.height}:flags=fast_bilinear"
+    shrink = f"{scale},format=gray" if workload.color == "gray" else f"{scale},format=yuv420p,format=rgb24"
     config = spdl.io.decode_config(decoder_options={"threads": str(workload.decoder_threads)})
-    open_files, turns = {}, defaultdict(asyncio.Lock)
+    open_files = {}  # slot: its frames to come
 
     def to_array(frames):
         return spdl.io.to_numpy(spdl.io.convert_frames(frames)).reshape(-1, *workload.frame_shape)
 
-    def read_window(run):
+    def window(run):
         start_s = max(0, run.times[0] - MARGIN_S)
         wanted, places = np.unique(np.subtract(run.indices, run.indices[0]), return_inverse=True)
         select = "" if workload.in_order else "select='" + "+".join(f"eq(n,{n})" for n in wanted) + "',"
         graph = f"trim=start={start_s},{select}{shrink}"
         packets = spdl.io.demux_video(run.path, timestamp=(start_s, run.times[-1] + REORDER_S))
-        frames = to_array(
-            spdl.io.decode_packets(packets, filter_desc=graph, decode_config=config, num_frames=len(wanted))
-        )
-        return frames if len(wanted) == len(places) else frames[places]
+        decoded = spdl.io.decode_packets(packets, filter_desc=graph, decode_config=config, num_frames=len(wanted))
+        return map(to_array(decoded).__getitem__, places)
 
-    def stream(path):
+    def from_the_start(path):
         demuxer = spdl.io.Demuxer(path)
         decoder = spdl.io.Decoder(demuxer.video_codec, filter_desc=shrink, decode_config=config)
-        decoder.set_buffer_size(workload.frames)
-        for packets in demuxer.streaming_demux(demuxer.video_stream_index, num_packets=workload.frames):
+        decoder.set_buffer_size(AT_ONCE)
+        for packets in demuxer.streaming_demux(demuxer.video_stream_index, num_packets=AT_ONCE):
             yield from chain.from_iterable(map(to_array, decoder.streaming_decode_packets(packets)))
         yield from chain.from_iterable(map(to_array, decoder.flush()))
 
-    async def read_next(run):
-        async with turns[run.slot]:
-            if run.indices[0] == 0:
-                open_files[run.slot] = stream(run.path)
-            return await asyncio.to_thread(lambda: np.stack([next(open_files[run.slot]) for _ in run.indices]))
+    def read(run, rows):
+        if workload.in_order and run.indices[0] == 0:
+            pictures = open_files[run.slot] = from_the_start(run.path)
+        else:
+            pictures = open_files[run.slot] if workload.name == "streams" else window(run)
+        for _, out in rows:
+            for frame in out:
+                frame[:] = next(pictures)
 
-    read = read_next if workload.name == "streams" else read_window
-    pipeline = (
-        PipelineBuilder()
-        .add_source(workload.runs)
-        .pipe(read, concurrency=workload.runs_ahead, output_order="input", max_failures=0)
-        .add_sink(2)
-        .build(num_threads=workload.workers)
-    )
-    with pipeline.auto_stop():
-        clips = (clip for run in pipeline for clip in run.reshape(-1, workload.frames, *workload.frame_shape))
-        for batch in workload.batches:
-            frames = np.stack([next(clips) for _ in batch], workload.layout.index("B"))
-            slow = frames[:, :: workload.slow_stride] if workload.slow_stride else None
-            yield {"frames": frames, "slow": slow, "labels": [clip.label for clip in batch]}
+    return _ring.batches(workload, read, processes=True)

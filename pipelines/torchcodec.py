@@ -1,41 +1,55 @@
-"""TorchCodec: a decoder for each worker thread, and NVDEC on a GPU."""
+"""TorchCodec: a decoder in each worker process, or on a GPU, NVDEC from each of several threads."""
 
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
+import _ring
 import cv2
 import numpy as np
 import torch
 from torchcodec.decoders import VideoDecoder
 
+MOST_PIXELS_AT_ONCE = 2**20  # a call for each frame costs more, and so do more frames than the CPU's cache holds
+
 
 def build(workload):
-    cv2.setNumThreads(1)
-    on_cpu = workload.device == "cpu"
     options = {"dimension_order": "NHWC", "num_ffmpeg_threads": workload.decoder_threads, "device": workload.device}
+    conversion = cv2.COLOR_RGB2GRAY if workload.color == "gray" else None
     open_files = {}  # slot: (path, decoder)
 
-    def read(run):
+    def decoder_for(run):
         path, decoder = open_files.get(run.slot, (None, None))
         if path != run.path or run.slot is None:
             # "approximate" saves a scan of the file, but numbers frames rightly only at a constant rate.
             mode = "approximate" if run.path in workload.constant_rate else "exact"
             decoder = VideoDecoder(run.path, seek_mode=mode, **options)
             open_files[run.slot] = run.path, decoder
-        if not on_cpu:
-            clips = np.reshape(run.indices, (-1, workload.frames)).tolist()
-            return torch.cat([shrink_on_gpu(decoder.get_frames_at(clip).data) for clip in clips])
-        # Frame by frame with OpenCV's resize is about twice as fast as the decoder's own Resize transform.
-        frames = np.empty((len(run.indices), *workload.frame_shape), np.uint8)
-        for place, index in enumerate(run.indices):
-            if place and index == run.indices[place - 1]:
-                frames[place] = frames[place - 1]  # asking again would seek back to a keyframe
-                continue
-            small = cv2.resize(decoder.get_frame_at(index).data.numpy(), (workload.width, workload.height))
-            frames[place] = cv2.cvtColor(small, cv2.COLOR_RGB2GRAY)[..., None] if workload.color == "gray" else small
-        return frames
+        return decoder
 
-    def shrink_on_gpu(frames):
+    def read(run, rows):
+        decoder = decoder_for(run)
+        step = max(1, MOST_PIXELS_AT_ONCE // (decoder.metadata.width * decoder.metadata.height))
+        for clip, out in rows:
+            wanted, places = np.unique(clip.indices, return_inverse=True)  # asking twice would seek to a keyframe
+            for first in range(0, len(wanted), step):
+                pictures = decoder.get_frames_at(wanted[first : first + step].tolist()).data.numpy()
+                for at in np.flatnonzero(places // step == first // step):
+                    _ring.put(pictures[places[at] - first], out[at], conversion)
+
+    if workload.device != "cpu":
+        return gpu_batches(workload, decoder_for)
+    torch.set_num_threads(1)
+    return _ring.batches(workload, read, processes=True)
+
+
+def gpu_batches(workload, decoder_for):
+    def read(run):
+        decoder, clips = decoder_for(run), np.reshape(run.indices, (-1, workload.frames)).tolist()
+        return torch.cat([shrink(decoder.get_frames_at(clip).data) for clip in clips])
+
+    def shrink(frames):
+        if frames.shape[1:] == workload.frame_shape:
+            return frames
         planes = frames.permute(0, 3, 1, 2).half()
         small = torch.nn.functional.interpolate(planes, workload.frame_shape[:2], mode="bilinear").permute(0, 2, 3, 1)
         if workload.color == "gray":
@@ -54,6 +68,6 @@ def build(workload):
 
     clips = (clip for run in read_ahead() for clip in run.reshape(-1, workload.frames, *workload.frame_shape))
     for batch in workload.batches:
-        frames = (np.stack if on_cpu else torch.stack)([next(clips) for _ in batch], workload.layout.index("B"))
+        frames = torch.stack([next(clips) for _ in batch], workload.layout.index("B"))
         slow = frames[:, :: workload.slow_stride] if workload.slow_stride else None
         yield {"frames": frames, "slow": slow, "labels": [clip.label for clip in batch]}
