@@ -20,9 +20,12 @@ _SMALLEST_SIDE = 16  # FFmpeg 9 rounds the colours of narrower frames in another
 
 
 def can_scale(before: Size, after: Size, interpolation: str) -> bool:
+    return support().kernels is not None and within_limits(before, after, interpolation)
+
+
+def within_limits(before: Size, after: Size, interpolation: str) -> bool:
     return (
-        support().kernels is not None
-        and interpolation in ("area", "bilinear")
+        interpolation in ("area", "bilinear")
         and all(old <= _MOST_SHRINKING * new for old, new in zip(before, after, strict=True))
         and max(*before, *after) <= _LONGEST_SIDE
     )
@@ -36,6 +39,11 @@ def geometry_of(viewport: Viewport, orientation: Orientation, color: str) -> Geo
         return None
     if not viewport.resizes and color != "gray" and (min(source) < _SMALLEST_SIDE or not _colors_as_swscale()):
         return None
+    return along_stored_axes(viewport, orientation)
+
+
+def along_stored_axes(viewport: Viewport, orientation: Orientation) -> Geometry:
+    source, region, size, interpolation, window, *_ = viewport
 
     def along(axis: int, flipped: bool) -> Axis:
         start, length, shown = region[axis], region[axis + 2], window[axis]
@@ -44,11 +52,9 @@ def geometry_of(viewport: Viewport, orientation: Orientation, color: str) -> Geo
         return source[axis], start, length, size[axis], shown
 
     rows, columns = along(0, orientation.flip_rows), along(1, orientation.flip_columns)
-    return (
-        (columns, rows, interpolation == "bilinear")
-        if orientation.transpose
-        else (rows, columns, interpolation == "bilinear")
-    )
+    if orientation.transpose:
+        rows, columns = columns, rows
+    return rows, columns, interpolation == "bilinear"
 
 
 def as_stored(rows: Pixels, orientation: Orientation, color: str) -> Pixels:

@@ -103,10 +103,3 @@ def _take(step: Step, frames: Pixels) -> Pixels:
         padded[:, step.top : step.top + frames.shape[1], step.left : step.left + frames.shape[2]] = frames
         return padded
     return frames if step.size == frames.shape[1:3] else resize_frames(frames, step.size, step.interpolation)
-
-
-class Recipe(PixelPlan):
-    def apply(self, pixels: Pixels, seconds: Seconds) -> Pixels:  # type: ignore[override]
-        out = np.empty((1, *self.result[:2], pixels.shape[2]), pixels.dtype)
-        super().apply(pixels[None], out, seconds)
-        return out[0]  # type: ignore[no-any-return]
