@@ -16,6 +16,8 @@ from typing import Any
 import av
 import av.container.core
 
+from streamflow.forks import ForkSafeLock
+
 _LEAP_S = 10**7
 _MADE_FOR = ("18.", "19.")
 
@@ -29,7 +31,7 @@ class _ThreadTime(threading.local):
 
 
 _time = _ThreadTime()
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 _threads: set[int] = set()
 
 
