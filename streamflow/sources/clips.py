@@ -12,7 +12,7 @@ from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import Affinity, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
-from streamflow.engine.runtime.feeds import Feed, MemoryFeed, ThreadFeed
+from streamflow.engine.runtime.feeds import FiniteFeed, MemoryFeed, ThreadFeed
 from streamflow.engine.runtime.steps import Apply, Step
 from streamflow.engine.spec import Scheduling, Spec
 from streamflow.errors import UsageError, check_choice, check_count
@@ -122,7 +122,7 @@ class Clips(DatasetSource):
     def build(self, context: StageContext) -> list[Step]:
         epoch = _Epoch(self, context.output)
         envelopes = epoch.envelopes(context.run.start)
-        feed: Feed
+        feed: FiniteFeed
         if epoch.in_order:
             feed = ThreadFeed(context, lambda: envelopes, "indexing a file")
         else:

@@ -1,3 +1,5 @@
+import os
+import sys
 from collections import Counter
 
 import numpy as np
@@ -123,3 +125,60 @@ def test_the_rank_is_read_from_torch_when_iteration_starts(videos, source):
     finally:
         torch.distributed.destroy_process_group()
     assert sorted(all_shown(automatic)) == every_frame(LENGTHS)
+
+
+def random_starts(items, shard):
+    loader = sf.source(items, shard=shard) | sf.clips(frames=1, sampling="random") | sf.decode()
+    return [int(clip.indices[0]) for clip in loader]
+
+
+@pytest.mark.parametrize("wrap", [list, lambda paths: Subset(paths, range(8)), lambda paths: lambda: paths])
+def test_the_ranks_of_any_source_share_the_draws_of_one_unsharded_epoch(videos, wrap):
+    items = wrap([videos[3][0]] * 8)
+    first, second = (random_starts(items, (rank, 2)) for rank in range(2))
+    assert first != second and sorted(first + second) == sorted(random_starts(items, False))
+
+
+def test_a_state_that_numbered_each_ranks_items_from_0_ends_its_epoch_with_those_draws(videos):
+    paths = [videos[3][0]] * 8
+    loader = sf.source(paths, shard=(1, 2)) | sf.clips(frames=1, sampling="random") | sf.decode()
+    state = loader.state_dict() | {"position": 1}
+    del state["numbering"]
+    loader.load_state_dict(state)
+    assert loader.state_dict() == state
+    assert [int(clip.indices[0]) for clip in loader] == random_starts(paths, False)[1:4]
+    assert loader.state_dict()["numbering"] == "global"
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_file_that_one_rank_could_not_read_is_tried_again_for_the_epoch(tmp_path, source):
+    videos = make_dataset(tmp_path, [8, 40, 8])
+    loaders = [SOURCES[source](videos, shard=(rank, 2)) | sf.decode(on_error="skip") | sf.batch(2) for rank in range(2)]
+    len(loaders[0])
+    os.rename(videos[1][0], tmp_path / "away")
+    assert len(loaders[1]) < len(loaders[0])
+    os.rename(tmp_path / "away", videos[1][0])
+    first, second = map(list, loaders)
+    assert len(first) == len(second) and sorted(all_shown(first + second)) == every_frame([8, 40, 8])
+
+
+@pytest.fixture
+def process_group(monkeypatch):
+    """A real group of one. The ranks that a test names all use its store, as the ranks of a job do."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=torch.distributed.HashStore())
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_ranks_that_can_talk_plan_by_the_same_lengths_even_if_one_lacks_a_file(tmp_path, source, process_group):
+    videos = make_dataset(tmp_path, [8, 40, 8])
+    loaders = [SOURCES[source](videos, shard=(rank, 2)) | sf.decode(on_error="skip") | sf.batch(2) for rank in range(2)]
+    steps = len(list(loaders[0]))
+    os.remove(videos[1][0])
+    assert len(loaders[1]) == len(list(loaders[1])) == steps
+
+
+def test_ranks_share_out_a_set_in_an_order_that_no_hash_seed_changes():
+    assert list(sf.source(set("abcdefgh"), shard=(1, 2))) == list("bdfh")

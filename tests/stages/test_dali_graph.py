@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import streamflow as sf
+from streamflow.stages.dali import slicing
 from tests.conftest import need_module
 from tests.footage import frame_numbers, make_video
 
@@ -185,3 +186,29 @@ def test_gpu_operators_give_the_same_frames(videos, copied_by):
     wanted = [list(range(100 * video + 14, 100 * video + 22)) for video in range(5)]
     assert [clip for batch in results for clip in shown(batch.frames, "BCTHW")] == wanted
     assert [clip for batch in results for clip in shown(batch.extras["slow"], "BCTHW")] == [c[::4] for c in wanted]
+
+
+@pytest.fixture
+def another_version(monkeypatch):
+    monkeypatch.setattr("nvidia.dali.__version__", "9.0.0")
+    slicing._needs_patch.cache_clear()
+    yield
+    slicing._needs_patch.cache_clear()
+
+
+def test_another_version_with_the_same_fault_is_patched_with_a_warning(another_version):
+    if slicing._steps_rightly():
+        pytest.skip("this DALI slices rightly")
+    frames = np.random.default_rng(0).integers(0, 255, (1, 16, 128, 128, 3), np.uint8)
+    with pytest.warns(RuntimeWarning, match=r"DALI 9\.0\.0 gives wrong frames"):
+        (thinned,) = sf.source([frames]) | sf.dali(lambda node: node[::4])
+    assert np.array_equal(thinned, frames[:, ::4])
+
+
+def test_another_version_that_slices_rightly_is_left_alone(another_version, monkeypatch):
+    from nvidia.dali.data_node import DataNode
+
+    monkeypatch.setattr(slicing, "_steps_rightly", lambda: True)
+    plain = DataNode.__getitem__
+    with slicing.exact_frame_steps(None):
+        assert DataNode.__getitem__ is plain

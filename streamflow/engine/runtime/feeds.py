@@ -22,7 +22,7 @@ _CLEAN_UP_S = 1.0
 _KEPT_SPECIMENS = 8
 
 
-class Feed(Head):
+class FiniteFeed(Head):
     """A source that ends. It then offers its `specimens`, which are items of the epoch, to model padding on."""
 
     def __init__(self, context: StageContext, stage: StageCounters) -> None:
@@ -51,7 +51,7 @@ class Feed(Head):
     def _exhausted(self) -> bool: ...
 
 
-class MemoryFeed(Feed):
+class MemoryFeed(FiniteFeed):
     """Reads an iterator that never waits, on the loop."""
 
     def __init__(
@@ -75,7 +75,7 @@ class MemoryFeed(Feed):
         return self._ended
 
 
-class _BufferedFeed(Feed):
+class _BufferedFeed(FiniteFeed):
     def __init__(self, context: StageContext, executor: str) -> None:
         super().__init__(context, context.counters)
         self.stages[0].executor = executor

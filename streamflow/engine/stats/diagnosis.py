@@ -72,6 +72,8 @@ def find_cause(stats: PipelineFigures) -> Cause | None:
         return Cause.STUCK
     if stage is stats.stages[0]:
         return Cause.SOURCE
+    if stage.role == "storage":
+        return Cause.STORAGE
     if head.role == "decoding" and stage.executor == head.executor:
         return Cause.STORAGE if waits_for_storage(head, stats) else Cause.DECODING
     if stage.role == "model":

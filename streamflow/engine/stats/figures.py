@@ -13,7 +13,7 @@ Advice = Callable[["StageStats", "PipelineFigures"], str | None]
 # What a stage adds to its row of the table.
 Remarks = Callable[["StageStats"], list[str]]
 # What a stage's time goes to. One that waits for "arrivals", from cameras or callers, is paced from outside.
-Role = Literal["work", "arrivals", "decoding", "model"]
+Role = Literal["work", "arrivals", "storage", "decoding", "model"]
 
 T = TypeVar("T")
 

@@ -46,7 +46,7 @@ class DaliGraph(Stage):
         ]
 
 
-class _Output(NamedTuple):
+class _GraphOutput(NamedTuple):
     data: Any  # a tensor, or a list of them if the samples differ in shape
     layout: str | None  # in our letters, if it holds frames
 
@@ -82,7 +82,7 @@ class _RunGraph(Work):
     def close(self) -> None:
         self._built = None
 
-    def _compute(self, array: Array, seed: str) -> dict[str, _Output]:
+    def _compute(self, array: Array, seed: str) -> dict[str, _GraphOutput]:
         frames = as_tensor(array)
         device = frames.device if frames.is_cuda else self._device
         # An error leaves a DALI pipeline unusable, so it is kept only after a good run.
@@ -121,7 +121,7 @@ class _RunGraph(Work):
         pipeline.build()
         return pipeline, list(nodes)
 
-    def _lay_out(self, output: _Output, layout: str) -> Any:
+    def _lay_out(self, output: _GraphOutput, layout: str) -> Any:
         with self._stream.on(output.data.device):
             return arrange(output.data, output.layout or ROW_MAJOR, layout).contiguous()
 
@@ -143,7 +143,7 @@ def _name_nodes(returned: Any, names: tuple[str | None, ...] | None) -> dict[str
     return nodes
 
 
-def _to_torch(samples: Any, source: Any) -> _Output:
+def _to_torch(samples: Any, source: Any) -> _GraphOutput:
     import torch
     from torch.utils.dlpack import from_dlpack
 
@@ -154,13 +154,13 @@ def _to_torch(samples: Any, source: Any) -> _Output:
         return shared.clone() if borrowed else shared
 
     if len(set(samples.shape())) > 1:
-        return _Output([own(sample) for sample in samples], None)
+        return _GraphOutput([own(sample) for sample in samples], None)
     data = own(samples.as_tensor()) if samples.is_dense_tensor() else torch.stack([own(sample) for sample in samples])
     layout = "B" + samples.layout().replace("F", "T")
-    return _Output(data, layout if sorted(layout) == sorted(ROW_MAJOR) else None)
+    return _GraphOutput(data, layout if sorted(layout) == sorted(ROW_MAJOR) else None)
 
 
-def _merge(batch: Batch, outputs: dict[str, _Output], lay_out: Callable[[_Output, str], Any]) -> Batch:
+def _merge(batch: Batch, outputs: dict[str, _GraphOutput], lay_out: Callable[[_GraphOutput, str], Any]) -> Batch:
     """Return `batch` with the outputs in it. A layout that `batch()` was given holds; otherwise the graph's does."""
     frames, layout = batch.frames, batch.layout
     if (main := outputs.pop(_FRAMES, None)) is not None:
@@ -173,7 +173,7 @@ def _merge(batch: Batch, outputs: dict[str, _Output], lay_out: Callable[[_Output
     return batch.replace(frames=frames, extras=extras, layout=layout, pathways=(*kept, *made))
 
 
-def _check_frames(output: _Output, count: int) -> None:
+def _check_frames(output: _GraphOutput, count: int) -> None:
     if isinstance(output.data, list):
         raise UsageError('the clips of the output "frames" differ in size: end the graph with a crop or a fixed resize')
     if output.data.ndim != len(ROW_MAJOR) or output.data.shape[(output.layout or ROW_MAJOR).index("T")] != count:

@@ -1,7 +1,9 @@
 """A way round a fault of DALI 2.4: on the CPU, `frames[::4]` of a large sample gives other frames than it names."""
 
 import contextlib
+import functools
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 
 from streamflow.errors import UsageError
 
+_MADE_FOR = "2.4."
 _RIGHT_UP_TO = 15_000  # elements. DALI cuts a larger slice into blocks, and places those without regard to the step
 _patching = threading.RLock()
 
@@ -18,6 +21,10 @@ def exact_frame_steps(frames: Any) -> Iterator[None]:
     """While a graph is defined, turn each step along what is made of `frames` into `fn.sequence_rearrange`."""
     from nvidia.dali import fn, types
     from nvidia.dali.data_node import DataNode
+
+    if not _needs_patch():
+        yield
+        return
 
     def subscript(node: Any, key: Any) -> Any:
         first, *others = key if isinstance(key, tuple) and key else (key,)
@@ -38,6 +45,32 @@ def exact_frame_steps(frames: Any) -> Iterator[None]:
             yield
         finally:
             DataNode.__getitem__ = plain
+
+
+@functools.cache
+def _needs_patch() -> bool:
+    """The patch reaches into DALI, so another version gets it only on showing the same fault."""
+    from nvidia.dali import __version__ as version
+
+    if version.startswith(_MADE_FOR):
+        return True
+    if faulty := not _steps_rightly():
+        warnings.warn(
+            f"DALI {version} gives wrong frames for a slice with a step, on the CPU. streamflow's way round that was "
+            f"made for {_MADE_FOR}x: check such slices, or use fn.sequence_rearrange.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return faulty
+
+
+def _steps_rightly() -> bool:
+    from nvidia.dali import Pipeline, types
+
+    frames = np.arange(16 * 128 * 128 * 3, dtype=np.int32).reshape(16, 128, 128, 3)
+    with Pipeline(batch_size=1, num_threads=2, device_id=None) as pipeline:
+        pipeline.set_outputs(types.Constant(frames)[::4])
+    return np.array_equal(pipeline.run()[0].at(0), frames[::4])
 
 
 def _has_step(index: Any) -> bool:

@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+import torch
+
+import streamflow as sf
+from tests.training.numbered import make_dataset
+
+pytestmark = pytest.mark.usefixtures("no_leaks")
+SKIP = sf.decode(on_error="skip")
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return make_dataset(tmp_path_factory.mktemp("videos"), [32, 3, None])
+
+
+def samples(count):
+    return [{"x": np.full(2, n + 1.0), "y": n + 0.5} for n in range(count)]
+
+
+def form(item):
+    return type(item.frames), str(item.frames.dtype), tuple(item.frames.shape), sorted(item.extras)
+
+
+@pytest.mark.parametrize(("size", "second_rank"), [(3, [[3.5, 4.5]]), (2, [[3.5, 4.5], []])])
+def test_a_batch_leaves_out_padding_that_nothing_could_mark(size, second_rank):
+    first, second = (list(sf.source(samples(5), shard=(rank, 2)) | sf.batch(size)) for rank in range(2))
+    assert len(first) == len(second)
+    assert [batch["y"].tolist() for batch in second] == second_rank
+    assert [batch["x"].shape for batch in second] == [(len(rows), 2) for rows in second_rank]
+
+
+@pytest.mark.parametrize("stages", [sf.map(dict), sf.batch(2) | sf.unbatch(), sf.map(lambda item: (item["x"], None))])
+def test_padding_that_would_pass_for_a_sample_is_refused(stages):
+    with pytest.raises(sf.UsageError, match="pass for a real sample"):
+        list(sf.source(samples(5), shard=(1, 2)) | stages)
+
+
+@pytest.mark.parametrize(("key", "real", "padded"), [("label", 3, -100), ("valid", True, False), ("name", "a", "")])
+def test_plain_items_are_padded_where_something_marks_it(key, real, padded):
+    items = [sample | {key: real} for sample in samples(3)]
+    assert [item[key] for item in sf.source(items, shard=(1, 2))] == [real, padded]
+
+
+def test_padding_that_nothing_could_mark_is_dropped_where_no_count_is_promised(dataset):
+    means = sf.flat_map(lambda clip: [clip.frames.mean()])
+    assert len(list(sf.clips(dataset, 2, sampling="spaced") | SKIP | means)) == 2
+
+
+def test_later_stages_see_a_rejected_batch_as_one_of_padding(dataset):
+    rejecting = sf.batch(3) | sf.filter(lambda batch: batch.indices[0, 0] != 0)
+    start = sf.clips(dataset[:1], 4, shard=(0, 2)) | sf.decode() | rejecting
+    rejected, kept = start | sf.normalize() | sf.pathway("slow", 2)
+    assert (rejected.frames.dtype, list(rejected.extras), len(rejected)) == (np.float32, ["slow"], 3)
+    assert not rejected.valid.any() and kept.valid.all()
+    clips = start | sf.unbatch()
+    assert len(clips) == 4 and [clip.valid.any() for clip in clips] == [False, False, False, True]
+
+
+def test_a_rejected_batch_of_plain_items_has_no_rows():
+    line = sf.source(range(8), shard=(0, 2)) | sf.batch(2) | sf.filter(lambda batch: batch[0] != 0)
+    assert [batch.tolist() for batch in line] == [[], [2, 3]]
+    assert list(line | sf.unbatch()) == [-100, -100, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "nothing_real",
+    [
+        lambda files: sf.clips(files, 4, sampling="spaced", shard=(1, 2)) | SKIP,
+        lambda files: sf.clips(files[:2], 4, sampling="spaced", when_short="error", shard=(1, 2)) | SKIP,
+        lambda files: sf.clips(files[:1], 4, shard=(1, 2)) | SKIP | sf.filter(lambda clip: False),
+        lambda files: sf.clips(files[:1], 4, shard=(1, 2)) | sf.filter(lambda request: False) | SKIP,
+        lambda files: (
+            sf.clips(files[:1], 4, shard=(1, 2)) | SKIP | sf.batch(2) | sf.unbatch() | sf.filter(lambda clip: False)
+        ),
+        lambda files: (
+            sf.source([path for path, _ in files], shard=(1, 2)) | sf.clips(frames=4, sampling="spaced") | SKIP
+        ),
+        lambda files: (
+            sf.source(lambda: (path for path, _ in files[::2]), shard=(1, 2))
+            | sf.clips(frames=4, sampling="spaced")
+            | SKIP
+        ),
+    ],
+)
+def test_a_rank_with_no_real_item_pads_in_the_form_that_later_stages_give(dataset, nothing_real):
+    halve = sf.map(lambda clip: clip.replace(frames=clip.frames[:, ::2], extras={"mine": 1.0}))
+    clips = list(nothing_real(dataset) | halve | sf.to_device("cpu") | sf.normalize())
+    assert clips and not any(clip.valid.any() for clip in clips)
+    assert all(form(clip) == (torch.Tensor, "torch.float32", (4, 32, 96, 3), ["mine"]) for clip in clips)
+
+
+def test_padding_has_the_form_of_the_spec_where_no_file_can_be_read(dataset):
+    stages = SKIP | sf.resize(8, 6) | sf.to_device("cpu") | sf.normalize(dtype=torch.float16)
+    (clip,) = sf.clips(dataset[2:], 4) | stages
+    assert form(clip) == (torch.Tensor, "torch.float16", (4, 8, 6, 3), [])
+
+
+def test_a_skipped_path_is_named_by_its_own_padding(dataset):
+    paths = [path for path, _ in dataset]
+    assert [clip.path for clip in sf.source(paths) | SKIP] == paths
+
+
+def test_no_other_item_goes_through_the_users_function_while_the_rank_has_a_real_one():
+    seen = []
+    assert list(sf.source(range(3), shard=(1, 2)) | sf.map(lambda n: seen.append(n) or n)) == [2, -100]
+    assert seen == [2]
+
+
+def test_unbatch_loses_no_clip_that_a_function_has_moved_into_the_row_of_padding(dataset):
+    def reverse(batch):
+        rows = ("frames", "times", "indices", "valid", "paths", "video_ids", "labels", "first")
+        return batch.replace(**{name: getattr(batch, name)[::-1] for name in rows})
+
+    line = sf.clips(dataset, 2, sampling="spaced") | SKIP | sf.batch(3) | sf.map(reverse) | sf.unbatch()
+    assert [(clip.label, bool(clip.frames.any())) for clip in line] == [(-100, False), (1, True), (0, True)]
