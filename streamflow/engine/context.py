@@ -41,6 +41,7 @@ class RunContext:
         self.max_bytes = settings.max_bytes or max(4, usable_cores()) * 64 * 2**20
         self.counters = counters
         self.resources = resources
+        self.shared = Resources()  # of this run alone, and closed as soon as it is told to stop
         self.stand_ins = StandIns()
         self.numbers_by_rank = False  # as in the epoch of a state that counted each rank's items from 0
         self.abort: Callable[[BaseException], None] = lambda error: None  # ends the run ahead of queued items

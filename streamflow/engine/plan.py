@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from streamflow.engine.context import RunContext, Settings, StageContext
-from streamflow.engine.runtime.steps import Step
+from streamflow.engine.runtime.steps import Operator, ScopedOperator, Step
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.stats.diagnosis import CONSUMER
@@ -94,7 +94,9 @@ class Plan:
             # A stage that fusing has added has no name, and no row in the stats.
             own = counters.get(node.stage.name) or StageCounters(node.stage.title, node.stage.kind)
             fused = tuple(counters[title] for title in node.fused)
-            steps += node.stage.build(StageContext(run, node.input, node.output, own, fused))
+            scope = node.input.scope
+            for step in node.stage.build(StageContext(run, node.input, node.output, own, fused)):
+                steps.append(ScopedOperator(step, scope) if scope and isinstance(step, Operator) else step)
         return steps
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from streamflow.engine.workers.scope import Scope
+
 Shape = tuple[int | None, ...]
 
 
@@ -45,6 +47,8 @@ class Spec:
     shape: Shape | None = None  # of its array
     batch: Batched | None = None
     facts: frozenset[str] = frozenset()  # the names of what its envelope remembers about it
+    remote: bool = False  # some are requests for videos that lie on a server
+    scope: Scope | None = None  # what all work on it must be done in, as on a GPU
 
     # The items together
     count: Callable[[], int] | None = None

@@ -1,8 +1,6 @@
-"""`to_device`, and how every stage that computes on a GPU hands its results over."""
+"""`to_device`, and what other stages need to put items on a device."""
 
-import contextlib
-import sys
-from collections.abc import Iterator
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +11,12 @@ from streamflow.engine.runtime.buffers import Buffers, Bytes
 from streamflow.engine.runtime.steps import Apply, Step
 from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.spec import Spec
+from streamflow.engine.workers.scope import Scope
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
-from streamflow.items import Array, as_tensor, convert_arrays
+from streamflow.items import as_tensor, convert_arrays, move
 from streamflow.stages.checks import need_decoded
+from streamflow.video.cuda.ordering import copy_to_gpu, hand_to_consumer, on_default_stream
 
 
 def to_device(device: Any = "auto", *, name: str | None = None) -> Pipeline:
@@ -40,44 +40,22 @@ def resolve_device(device: Any, *, current: bool = True) -> Any:
     return torch.device("cuda", torch.cuda.current_device()) if current and found.index is None else found
 
 
+def scope_of(device: Any) -> Scope | None:
+    """Return what makes later stages keep to the rule for work on a GPU."""
+    return functools.partial(on_default_stream, device) if device.type == "cuda" else None
+
+
+def deliver_from_gpu(context: StageContext, device: Any = None) -> None:
+    """Let a consumer on any stream read the items, if they turn out to hold CUDA tensors."""
+    context.run.on_delivery.append(functools.partial(hand_to_consumer, device))
+
+
 class SideStream:
-    """A CUDA stream of a stage's own, so that its work overlaps the consumer's."""
-
     def __init__(self, context: StageContext) -> None:
-        self._resources, self._stage = context.run.resources, context.name
-        if _mark_as_used not in context.run.on_delivery:
-            context.run.on_delivery.append(_mark_as_used)
+        deliver_from_gpu(context)
 
-    @contextlib.contextmanager
-    def on(self, device: Any) -> Iterator[None]:
-        """Queue the block's work on this stream, and wait for it, so that any stream may read the results."""
-        import torch
-
-        if device.type != "cuda":
-            yield
-            return
-        stream = self._resources.keep(f"stream of {self._stage} on {device}", lambda: torch.cuda.Stream(device))
-        with torch.cuda.device(device), torch.cuda.stream(stream):
-            try:
-                yield
-            finally:
-                # The inputs, pinned buffers among them, are free for reuse only once this event has fired.
-                done = torch.cuda.Event(blocking=True)
-                done.record(stream)
-                done.synchronize()
-
-
-def _mark_as_used(item: Any) -> None:
-    """Keep the allocator from handing a result's memory to a side stream while the consumer's still reads it."""
-    torch: Any = sys.modules.get("torch")
-
-    def mark(array: Array) -> Array:
-        if getattr(array, "is_cuda", False):
-            array.record_stream(torch.cuda.current_stream(array.device))
-        return array
-
-    if hasattr(torch, "cuda") and torch.cuda.is_initialized():
-        convert_arrays(item, mark)
+    def on(self, device: Any) -> Any:
+        return on_default_stream(device, wait=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,14 +67,16 @@ class ToDevice(Stage):
     def describe(self, spec: Spec) -> Spec:
         need_decoded(self, spec)
         device = resolve_device(self.device)
-        return spec.converted_by(lambda blank: blank.to(device))
+        return spec.converted_by(lambda blank: blank.to(device)).but(scope=scope_of(device))
 
     def build(self, context: StageContext) -> list[Step]:
         device = resolve_device(self.device)
         if device.type == "cpu":
             return [Apply(context.counters, lambda item: convert_arrays(item, lambda array: as_tensor(array).cpu()))]
+        if device.type == "cuda":
+            deliver_from_gpu(context, device)
         # One job at a time, since what waits here takes device memory.
-        return [WorkerStep(context, _Copy(device, SideStream(context)), jobs_per_worker=1)]
+        return [WorkerStep(context, _Copy(device), jobs_per_worker=1)]
 
     @property
     def pins_memory(self) -> bool:
@@ -116,17 +96,16 @@ def _pinned(size: int, device: Any) -> Bytes:
 
 class _Copy(Work):
     label = "the copy to the device"
+    always_returns = True
 
-    def __init__(self, device: Any, stream: SideStream) -> None:
+    def __init__(self, device: Any) -> None:
         self._device = device
-        self._stream = stream
 
     def run(self, task: Task) -> Any:
-        with self._stream.on(self._device):
-            return convert_arrays(task.value, self._move)
+        return move_arrays(task.value, self._device)
 
-    def _move(self, array: Array) -> Any:
-        tensor, to_cuda = as_tensor(array), self._device.type == "cuda"
-        if to_cuda and tensor.is_cpu and not tensor.is_pinned():
-            tensor = tensor.contiguous().pin_memory()
-        return tensor.to(self._device, non_blocking=to_cuda)
+
+def move_arrays(value: Any, device: Any) -> Any:
+    if device.type == "cuda":
+        return copy_to_gpu(value, device)
+    return convert_arrays(value, lambda array: move(array, device))

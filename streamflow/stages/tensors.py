@@ -17,7 +17,8 @@ from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
 from streamflow.items import Array, Batch, Clip, as_tensor, convert_arrays, is_array
 from streamflow.stages.checks import need_decoded
-from streamflow.stages.device import SideStream
+from streamflow.stages.device import deliver_from_gpu, move_arrays
+from streamflow.video.cuda.ordering import on_default_stream
 
 Channels = float | Sequence[float]
 
@@ -76,7 +77,8 @@ class Normalize(Stage):
         return spec.converted_by(self._blank)
 
     def build(self, context: StageContext) -> list[Step]:
-        return [WorkerStep(context, _Normalize(self, SideStream(context)), jobs_per_worker=2)]
+        deliver_from_gpu(context)
+        return [WorkerStep(context, _Normalize(self), jobs_per_worker=2)]
 
     def _blank(self, blank: Clip) -> Clip:
         frames = blank.frames * np.float32(0) if isinstance(blank.frames, np.ndarray) else blank.frames.float()
@@ -87,11 +89,11 @@ class _Normalize(Work):
     label = "normalizing"
     always_returns = True
 
-    def __init__(self, stage: Normalize, stream: SideStream) -> None:
+    def __init__(self, stage: Normalize) -> None:
         self._gain = (1 / (255 * np.array(stage.std))).astype(np.float32)
         self._bias = (-np.array(stage.mean) / stage.std).astype(np.float32)
         self._dtype = stage.dtype
-        self._stream = stream
+        self._terms: dict[Any, Any] = {}  # the two, by device
         self._looks_left = _LOOKS_AT_RANGE
 
     def doubt(self, value: Any) -> str | None:
@@ -119,14 +121,15 @@ class _Normalize(Work):
             raise UsageError(f"mean and std are for {len(self._gain)} channels, but frames have {frames.shape[axis]}")
         shape = [1] * frames.ndim
         shape[axis] = -1
-        gain, bias = self._gain.reshape(shape), self._bias.reshape(shape)
         if isinstance(frames, np.ndarray) and self._dtype is None:
-            result = np.multiply(frames, gain, dtype=np.float32)
-            return np.add(result, bias, out=result)
+            result = np.multiply(frames, self._gain.reshape(shape), dtype=np.float32)
+            return np.add(result, self._bias.reshape(shape), out=result)
         tensor = as_tensor(frames)
-        with self._stream.on(tensor.device):
-            scaled = tensor.contiguous() * as_tensor(gain).to(tensor.device)
-            return scaled.add_(as_tensor(bias).to(tensor.device)).to(self._dtype or scaled.dtype)
+        if tensor.device not in self._terms:
+            self._terms[tensor.device] = move_arrays((self._gain, self._bias), tensor.device)
+        gain, bias = self._terms[tensor.device]
+        scaled = tensor.contiguous() * gain.reshape(shape)
+        return scaled.add_(bias.reshape(shape)).to(self._dtype or scaled.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,17 +169,17 @@ class Model(Stage):
 
     def build(self, context: StageContext) -> list[Step]:
         context.counters.role = "model"
-        return [WorkerStep(context, _Infer(self.module, self.key, SideStream(context)), jobs_per_worker=2)]
+        deliver_from_gpu(context)
+        return [WorkerStep(context, _Infer(self.module, self.key), jobs_per_worker=2)]
 
 
 class _Infer(Work):
     always_returns = True
 
-    def __init__(self, module: Any, key: str, stream: SideStream) -> None:
+    def __init__(self, module: Any, key: str) -> None:
         self.label = f"the model {type(module).__qualname__}"
         self._module = module
         self._key = key
-        self._stream = stream
 
     def run(self, task: Task) -> Any:
         import torch
@@ -186,6 +189,7 @@ class _Infer(Work):
         weights = itertools.chain(module.parameters(), module.buffers()) if isinstance(module, torch.nn.Module) else ()
         placed = next(iter(weights), None)
         device = placed.device if placed is not None else getattr(inputs, "device", torch.device("cpu"))
-        with torch.inference_mode(), self._stream.on(device):
-            result = module(inputs if placed is None else convert_arrays(inputs, lambda tensor: tensor.to(device)))
+        # Waiting makes the kernels count as this stage's time, and keeps it from queueing stale work.
+        with torch.inference_mode(), on_default_stream(device, wait=True):
+            result = module(inputs if placed is None else move_arrays(inputs, device))
         return item.replace(extras=item.extras | {self._key: result}) if isinstance(item, Batch | Clip) else result

@@ -19,9 +19,9 @@ COUNT = 24
 CYCLES = 4_000_000  # about 2 ms
 
 
-def numbered():
+def numbered(dtype=np.float32):
     """Item n is a clip's worth of the number n."""
-    return sf.source([np.full((2, 128, 128, 3), number, np.float32) for number in range(COUNT)]) | sf.to_device("cuda")
+    return sf.source([np.full((2, 128, 128, 3), number, dtype) for number in range(COUNT)]) | sf.to_device("cuda")
 
 
 def slow_copy(tensor):
@@ -132,7 +132,7 @@ def test_a_tensor_that_an_earlier_stage_made_on_the_gpu_is_waited_for():
 
 
 def test_batches_arrive_while_the_consumers_kernel_still_runs():
-    pipeline = numbered() | unchanged_by_normalize()
+    pipeline = numbered(np.uint8) | unchanged_by_normalize()
     list(pipeline)  # so that the allocator has its memory, and the kernels are loaded
     torch.cuda._sleep(500 * CYCLES)
     step_over = torch.cuda.Event()

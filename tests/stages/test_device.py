@@ -1,3 +1,8 @@
+import asyncio
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -5,8 +10,6 @@ import torch
 import streamflow as sf
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 def batches(videos, layout="BTHWC", **options):
@@ -20,13 +23,12 @@ def test_on_the_cpu_tensors_share_the_batchs_memory():
 
 
 @pytest.mark.parametrize("executor", ["thread", "process"])
-@pytest.mark.parametrize("device", DEVICES)
-def test_every_array_arrives_unchanged_even_when_all_batches_are_held(videos, device, executor):
-    with batches(videos, executor=executor) | sf.to_device(device) as pipeline:
+def test_every_array_arrives_unchanged_even_when_all_batches_are_held(videos, executor):
+    with batches(videos, executor=executor) | sf.to_device("cpu") as pipeline:
         moved = list(pipeline)
     for one, plain in zip(moved, batches(videos), strict=True):
         for field in ("frames", "times", "indices", "valid", "video_ids", "first"):
-            assert getattr(one, field).device.type == device
+            assert getattr(one, field).is_cpu
             assert np.array_equal(getattr(one, field).cpu(), getattr(plain, field))
 
 
@@ -39,25 +41,45 @@ def test_a_device_that_is_not_there_is_refused_at_once():
         sf.to_device("cuda:99")
 
 
-@needs_gpu
-def test_batches_for_a_gpu_are_decoded_into_pinned_memory(videos):
-    def note(batch):
-        return batch.replace(extras={"pinned": torch.from_numpy(batch.frames).is_pinned()})
-
-    assert all(batch.extras["pinned"] for batch in batches(videos) | sf.map(note) | sf.to_device("cuda"))
+def test_times_become_float32_for_mps_which_has_no_float64(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: tensor)
+    (clip,) = sf.source([sf.Clip(np.zeros((2, 4, 4, 3), np.uint8))]) | sf.to_device("mps")
+    assert (clip.times.dtype, clip.frames.dtype) == (torch.float32, torch.uint8)
 
 
-@needs_gpu
-def test_a_consumer_that_lags_on_its_own_stream_reads_the_right_frames(videos):
-    with torch.cuda.stream(torch.cuda.Stream()):
-        sums = []
-        for batch in batches(videos * 5) | sf.to_device("cuda"):
-            torch.cuda._sleep(20_000_000)
-            sums.append(batch.frames.sum())
-        assert [int(each) for each in sums] == [batch.frames.sum() for batch in batches(videos * 5)]
+@pytest.mark.anyio
+async def test_all_later_work_and_nothing_else_runs_in_the_devices_scope(monkeypatch):
+    inside, seen = threading.local(), []
+
+    @contextlib.contextmanager
+    def scope():
+        inside.now = True
+        try:
+            yield
+        finally:
+            inside.now = False
+
+    def note(item):
+        seen.append(getattr(inside, "now", False))
+        return item
+
+    async def note_after_a_time_out(item):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.001):
+                await asyncio.sleep(5)
+        return note(item)
+
+    monkeypatch.setattr("streamflow.stages.device.scope_of", lambda device: scope)
+    with ThreadPoolExecutor(1) as pool:
+        pipeline = sf.source(np.ones((4, 1))) | sf.to_device("cpu") | sf.map(note) | sf.map(note, executor="inline")
+        pipeline |= sf.map(note, executor=pool) | sf.map(note_after_a_time_out) | sf.filter(note, executor="inline")
+        pipeline |= sf.flat_map(lambda item: [note(item)]) | sf.batch(1, timeout_s=0.01, collate=note)
+        async with pipeline.open() as items:
+            assert [getattr(inside, "now", False) async for _ in items] == [False] * 4
+    assert seen == [True] * 4 * 7
 
 
-@pytest.mark.parametrize("device", [None, *DEVICES])
+@pytest.mark.parametrize("device", [None, "cpu"])
 @pytest.mark.parametrize("layout", ["BTHWC", "BCTHW"])
 def test_normalize_and_pathway_follow_the_layout(videos, layout, device):
     mean, std = np.array([0.4, 0.5, 0.6]), np.array([0.2, 0.3, 0.4])
@@ -70,9 +92,8 @@ def test_normalize_and_pathway_follow_the_layout(videos, layout, device):
         assert np.allclose(clip.extras["slow"], frames[::4], atol=1e-5)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_model_runs_in_inference_mode_on_its_own_device(device):
-    net = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Dropout()).to(device)
+def test_a_model_runs_in_inference_mode():
+    net = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Dropout())
     (result,) = sf.source(np.ones((4, 3), np.float32)) | sf.batch(4) | sf.model(net)
     assert result.is_inference()
-    assert torch.allclose(result, net[0](torch.ones(4, 3, device=device)))
+    assert torch.allclose(result, net[0](torch.ones(4, 3)))

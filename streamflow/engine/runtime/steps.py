@@ -12,6 +12,7 @@ from streamflow.engine.envelope import SCALARS, VALUE, Envelope
 from streamflow.engine.runtime.queue import Queue
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.stats.counters import StageCounters
+from streamflow.engine.workers.scope import Scope
 
 # What a function on the loop may raise for one item. Nothing can cancel a plain call, so its CancelledError is its own.
 ITEM_ERRORS = (Exception, SystemExit, GeneratorExit, asyncio.CancelledError)
@@ -96,6 +97,31 @@ class Operator(ABC):
 
 
 Step = Head | Operator
+
+
+class ScopedOperator(Operator):
+    """Runs another operator within a scope."""
+
+    def __init__(self, inner: Operator, scope: Scope) -> None:
+        super().__init__(inner.stage)
+        self.gathers, self.timed = inner.gathers, inner.timed
+        self._inner = inner
+        self._scope = scope
+
+    def push(self, chunk: list[Envelope]) -> list[Envelope]:
+        with self._scope():
+            chunk = self._inner.push(chunk)
+        self.deadline = self._inner.deadline
+        return chunk
+
+    def flush(self) -> list[Envelope]:
+        with self._scope():
+            chunk = self._inner.flush()
+        self.deadline = self._inner.deadline
+        return chunk
+
+    def finish(self) -> None:
+        self._inner.finish()
 
 
 class Apply(Operator):

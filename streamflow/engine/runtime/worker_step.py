@@ -58,6 +58,8 @@ class WorkerStep(Head):
         super().__init__(context.counters, *context.fused)
         run, spec = context.run, context.input
         self.work = work
+        if executor in ("thread", "inline") or isinstance(executor, concurrent.futures.ThreadPoolExecutor):
+            work.scope = spec.scope
         self.tuned = workers == "auto" and executor != "inline"
         self.jobs_per_worker = jobs_per_worker
         self.lookahead = 0  # a wider window, where the source's affinities need one

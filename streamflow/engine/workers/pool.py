@@ -13,6 +13,7 @@ import anyio.abc
 from streamflow.engine.envelope import Affinity, Envelope, measure
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.workers.backends import Backend
+from streamflow.engine.workers.scope import await_within
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work, failure, perform
 
 
@@ -233,7 +234,8 @@ class LoopPool(Pool):
     async def _await(self, job: Job) -> None:
         started = time.monotonic()
         try:
-            outcome = Outcome(await self._work.run(job.task))
+            scope, result = self._work.scope, self._work.run(job.task)
+            outcome = Outcome(await (result if scope is None else await_within(scope, result)))
         except asyncio.CancelledError as error:
             if self._tasks.cancel_scope.cancel_called or self._stopped:
                 raise

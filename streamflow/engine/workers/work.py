@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from streamflow.engine.workers.scope import Scope
 from streamflow.errors import WorkerError
 
 
@@ -40,6 +41,7 @@ class Work:
     always_returns = False  # and must, before Python exits: torch aborts the process if its thread is cut off
     random = False  # wants `Task.seed` and `Task.facts`
     stateful = False  # wants `Task.lane`, and the items of a lane one at a time
+    scope: Scope | None = None  # set by its step, if it runs in this process
 
     def run(self, task: Task) -> Any:
         """Return the result of one task. Work that gains from several at once overrides `run_many` instead."""
@@ -74,7 +76,11 @@ def perform(work: Work, tasks: list[Task]) -> Outcomes:
     """Run `tasks` in this thread, and time them."""
     start, cpu_start = time.monotonic(), time.thread_time()
     try:
-        outcomes = work.run_many(tasks)
+        if work.scope is None:
+            outcomes = work.run_many(tasks)
+        else:
+            with work.scope():
+                outcomes = work.run_many(tasks)
     except BaseException as error:
         outcomes = failure(error, tasks)
     done = [outcome for outcome in outcomes if outcome is not None]
