@@ -2,18 +2,12 @@
 
 import math
 import mmap
-import os
-import tempfile
-import threading
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
-
-from streamflow.errors import StreamflowError
 
 Bytes = NDArray[np.uint8]
 
@@ -87,56 +81,3 @@ class Buffers:
 
     def _discard(self, block: Block) -> None:
         pass
-
-
-class SharedBuffers(Buffers):
-    """Buffers in one sparse, nameless file that worker processes map too.
-
-    With no name there is nothing to leak after a kill, and on Linux the size of /dev/shm is no limit.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.size = 4 * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE  # address space only
-        self.file = _nameless_file()
-        self.file.truncate(self.size)
-        mapping = mmap.mmap(self.file.fileno(), self.size)
-        self._map = weakref.ref(mapping)  # it holds a descriptor, so only arrays may keep it alive
-        self._memory: Bytes | None = np.frombuffer(mapping, np.uint8)
-        self._end = 0
-        self._emptied: defaultdict[int, deque[int]] = defaultdict(deque)
-        self._lock = threading.Lock()
-        self._pid = os.getpid()
-
-    def close(self) -> None:
-        super().close()
-        with self._lock:
-            self.file.close()
-            self._memory = None  # the mapping goes with the last array that the consumer still holds
-
-    def _make(self, size: int) -> Block:
-        with self._lock:
-            if self._emptied[size]:
-                offset = self._emptied[size].pop()
-            else:
-                offset, self._end = self._end, self._end + size
-            try:
-                if self._memory is None or offset + size > self.size:
-                    raise OSError("the pool is closed or full")
-                if hasattr(os, "posix_fallocate"):  # so that no memory is an error here, not SIGBUS in a worker
-                    os.posix_fallocate(self.file.fileno(), offset, size)
-            except OSError as error:
-                raise StreamflowError(f"can't get {size:,} bytes of shared memory for frames: {error}") from error
-            return Block(self._memory[offset : offset + size], offset)
-
-    def _discard(self, block: Block) -> None:
-        if os.getpid() == self._pid:  # a forked child would wipe its parent's frames
-            if hasattr(mmap, "MADV_REMOVE") and (mapping := self._map()) is not None:
-                mapping.madvise(mmap.MADV_REMOVE, block.offset, block.memory.size)
-            self._emptied[block.memory.size].append(block.offset)
-
-
-def _nameless_file() -> Any:
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("streamflow"), "r+b", buffering=0)
-    return tempfile.TemporaryFile(buffering=0)

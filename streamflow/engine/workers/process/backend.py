@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.runtime.buffers import Lease, SharedBuffers
+from streamflow.engine.runtime.buffers import Lease
 from streamflow.engine.workers.backends import Backend
 from streamflow.engine.workers.process import pickling
+from streamflow.engine.workers.process.shared_memory import Loan, SharedBuffers
 from streamflow.engine.workers.work import Outcomes, Task, Work
-from streamflow.errors import UsageError, WorkerError
+from streamflow.errors import UsageError, WorkerError, refusal
+from streamflow.forks import ProcessBound
 
 # Not `multiprocessing`: it would import the user's script in every worker, and leave its tracker process behind.
 _PROGRAM = "import sys; sys.path[0] = sys.argv.pop(1); from streamflow.engine.workers.process.main import main; main()"
@@ -31,17 +33,19 @@ class _NotStarted(WorkerError):
     """No task is to blame for this."""
 
 
-class WorkerProcess:
+class WorkerProcess(ProcessBound):
     def __init__(self, buffers: SharedBuffers) -> None:
         self.started = False
         self.has_work = False
         self.busy = False
         self._buffers = buffers
-        self._leases: dict[int, Lease] = {}  # those that the process may be looking at
+        self._loans: dict[int, Loan] = {}  # by offset
+        if (file := buffers.file) is None:
+            raise _NotStarted("the pipeline has been closed")
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            descriptors = theirs.fileno(), buffers.file.fileno()
-            arguments = _PACKAGE_ROOT, *descriptors, buffers.size, os.getpid()
+            descriptors = theirs.fileno(), file.descriptor
+            arguments = _PACKAGE_ROOT, *descriptors, os.getpid()
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
@@ -77,9 +81,9 @@ class WorkerProcess:
         finally:
             self.busy = False
         _, reply, still_used = message
-        leases = self._leases
-        self._leases = {offset: leases[offset] for offset in still_used if offset in leases}
-        outcomes = pickling.Unpickler(reply, lambda offset, size: leases[offset], lambda: None).load()
+        loans = self._loans
+        self._loans = {offset: loans[offset] for offset in still_used if offset in loans}
+        outcomes = pickling.Unpickler(reply, lambda offset, size: loans[offset].lease, lambda: None).load()
         if isinstance(outcomes, BaseException):
             raise outcomes
         self.has_work = True
@@ -98,6 +102,7 @@ class WorkerProcess:
         if self.busy:
             self.kill()
         else:
+            self.tell("exit")  # closing is not enough while a forked child has a copy of the connection
             self._connection.close()
 
     def reap(self, deadline: float) -> None:
@@ -106,11 +111,11 @@ class WorkerProcess:
         self.kill()
         self._process.wait()
         self._connection.close()
-        self._leases = {}
+        self._loans = {}
 
     def _adopt(self, lease: Lease) -> bool:
         if lease.owner is self._buffers:
-            self._leases[lease.block.offset] = lease
+            self._loans[lease.block.offset] = self._buffers.lend(lease)
         return lease.owner is self._buffers
 
     def _lease(self, nbytes: int) -> Lease:
@@ -174,6 +179,8 @@ class ProcessBackend(Backend):
 
     def __init__(self, work: Work, context: StageContext) -> None:
         super().__init__(work)
+        if not hasattr(os, "killpg"):
+            raise refusal(context.name, 'executor="process" needs Linux or macOS. Use "thread" here')
         self._resources = context.run.resources
         self._stage = context.name
         self._processes: StageProcesses | None = None

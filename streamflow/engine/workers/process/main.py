@@ -1,6 +1,6 @@
 """The program of a worker process."""
 
-import mmap
+import functools
 import multiprocessing.spawn
 import os
 import signal
@@ -11,10 +11,9 @@ import weakref
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
-
-from streamflow.engine.runtime.buffers import Block, Lease
+from streamflow.engine.runtime.buffers import Lease
 from streamflow.engine.workers.process import guard, pickling
+from streamflow.engine.workers.process.shared_memory import SharedFile, Window, window_around
 from streamflow.engine.workers.work import Work, perform
 from streamflow.errors import UsageError
 
@@ -22,14 +21,13 @@ _PARENT_CHECK_S = 0.2
 
 
 def main() -> None:
-    connection, memory, size, parent = (int(argument) for argument in sys.argv[1:])
+    connection, memory, parent = (int(argument) for argument in sys.argv[1:])
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.set_inheritable(connection, False)  # or a child of the user's function would hide this worker's death
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-    shared = mmap.mmap(memory, size)
-    os.close(memory)
+    os.set_inheritable(memory, False)
     try:
-        Worker(Connection(connection), shared).serve()
+        Worker(Connection(connection), SharedFile(memory)).serve()
     except (EOFError, ConnectionError):
         return
 
@@ -41,9 +39,9 @@ def _die_with(parent: int) -> None:
 
 
 class Worker:
-    def __init__(self, connection: Connection, shared: mmap.mmap) -> None:
+    def __init__(self, connection: Connection, shared: SharedFile) -> None:
         self._connection = connection
-        self._memory = np.frombuffer(shared, np.uint8)
+        self._window = functools.cache(functools.partial(Window, shared))
         self._leases: weakref.WeakValueDictionary[int, Lease] = weakref.WeakValueDictionary()
         self._work: Work | None = None
         self._script: dict[str, str] | None = None
@@ -63,6 +61,8 @@ class Worker:
                 case ("finish",) if self._work is not None:
                     self._work.close()
                     self._work = None
+                case ("exit",):
+                    return
 
     def _run(self, work: bytes | None, tasks: bytes) -> bytes:
         try:
@@ -87,7 +87,9 @@ class Worker:
         return self._find(*self._connection.recv())
 
     def _find(self, offset: int, size: int) -> Lease:
-        return self._leases.setdefault(offset, Lease(Block(self._memory[offset : offset + size], offset), None))
+        return self._leases.setdefault(
+            offset, Lease(self._window(*window_around(offset, size)).block(offset, size), None)
+        )
 
     def _load_script(self) -> None:
         """Import the user's script, but only when a function or class of it is needed: it may well import torch."""
