@@ -1,7 +1,8 @@
 """Where a pipeline stands, and the saved form of that."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from streamflow.engine.envelope import Cursor
@@ -12,6 +13,17 @@ STATE_VERSION = 1
 
 _NUMBERING = "numbering"
 _DAMAGED = "this is not a state from Pipeline.state_dict(), or it is damaged"
+
+
+@dataclass(frozen=True)
+class Renamed:
+    """A setting of a stage's identity that an earlier release saved in another form. Both are worked out on demand."""
+
+    now: Callable[[], Any]
+    formerly: Callable[[], Any]
+
+    def __call__(self) -> Any:
+        return self.now()
 
 
 class Progress:
@@ -70,7 +82,7 @@ class Progress:
             raise UsageError(f"the state has format version {version}, so a newer streamflow saved it: upgrade")
         if version != STATE_VERSION or not _is_whole(state):
             raise UsageError(_DAMAGED)
-        _compare(state["stages"], _identity(plan))
+        _compare(state["stages"], plan)
         if not set(_splits(state["position"])) <= set(plan.spec.splits):
             raise UsageError(_DAMAGED)
         # One rank may only mean that torch.distributed is not set up yet, so `begin` checks again.
@@ -107,13 +119,16 @@ def _is_whole(state: Mapping[str, Any]) -> bool:
     return all(type(number) is int and number >= 0 for number in [*numbers, cursor]) and state["ranks"] > 0
 
 
-def _compare(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+def _compare(saved: Mapping[str, Any], plan: Plan) -> None:
+    own = _identity(plan)
     if set(saved) != set(own):
         raise _mismatch("the line of stages", list(saved), list(own))
     for stage, settings in own.items():
         # Settings that an older release did not save are not compared, so that its states still load.
         for key, value in saved[stage].items():
-            if settings.get(key) != value:
+            if settings.get(key) == value:
+                continue
+            if not isinstance(setting := plan.identity()[stage].get(key), Renamed) or setting.formerly() != value:
                 raise _mismatch(f"{key} of {stage}", value, settings.get(key))
 
 

@@ -12,7 +12,7 @@ from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import Affinity, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
-from streamflow.engine.runtime.feeds import FiniteFeed, MemoryFeed, ThreadFeed
+from streamflow.engine.runtime.feeds import FiniteFeed, MemoryFeed
 from streamflow.engine.runtime.steps import Apply, Step
 from streamflow.engine.spec import Scheduling, Spec
 from streamflow.errors import UsageError, check_choice, check_count
@@ -124,7 +124,7 @@ class Clips(DatasetSource):
         envelopes = epoch.envelopes(context.run.start)
         feed: FiniteFeed
         if epoch.in_order:
-            feed = ThreadFeed(context, lambda: envelopes, "indexing a file")
+            feed = self.indexing_feed(context, envelopes)
         else:
             feed = MemoryFeed(context, lambda most: list(itertools.islice(filter(None, envelopes), most)))
         feed.specimens = self.dataset.specimens(view=0 if self.views > 1 else None)
@@ -204,10 +204,12 @@ class _Epoch:
         order = permutation(len(dataset), self._seed if shuffle else None)
         groups_skipped = 0 if self.in_order else start // (size * self._count(0))
         at = groups_skipped * size * self._count(0)
+        opens_each = self.in_order and self._shard.world == 1
+        coming = dataset.opened_ahead(order) if opens_each else iter(order[groups_skipped * size :])
         for first in range(groups_skipped * size, len(order), size):
             if at >= stop:
                 return
-            ids = order[first : first + size]
+            ids = list(itertools.islice(coming, size))
             fresh = self._shard.world == 1 and at >= start
             lengths = [dataset.length(video_id, fresh=fresh) if self.in_order else 0 for video_id in ids]
             count = sum(map(self._count, lengths))

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import Affinity, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Scheduling, Spec
 from streamflow.errors import check_count
@@ -89,7 +88,7 @@ class Streams(DatasetSource):
 
     def build(self, context: StageContext) -> list[Step]:
         context.counters.advice = advise_on_indexing
-        feed = ThreadFeed(context, lambda: self._envelopes(context.output, context.run.start), "indexing a file")
+        feed = self.indexing_feed(context, self._envelopes(context.output, context.run.start))
         feed.specimens = self.dataset.specimens()
         return [feed]
 
@@ -101,7 +100,8 @@ class Streams(DatasetSource):
         """Yield the visits of all ranks by their first step. Each rank works this out alike, so they need not talk."""
         sampler = self.dataset.sampler
         free = [(0, slot) for slot in range(self.slots * shard.world)]
-        for video_id in permutation(len(self.dataset), seed if self.shuffle else None):
+        order = permutation(len(self.dataset), seed if self.shuffle else None)
+        for video_id in self.dataset.opened_ahead(order) if fresh else order:
             length = self.dataset.length(video_id, fresh=fresh)
             most = None if self.max_frames is None else (self.max_frames - 1) * sampler.stride + 1
             spare = max(0, length - (most or sampler.reach)) if self.random_start else 0

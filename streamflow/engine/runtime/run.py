@@ -1,7 +1,6 @@
 """One epoch of a pipeline: its tasks, its way out to the consumer, and its end."""
 
 import atexit
-import os
 import threading
 import time
 import warnings
@@ -17,13 +16,14 @@ from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.tuner import tune
 from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.stats.counters import State
-from streamflow.errors import StreamflowError
+from streamflow.errors import StreamflowError, UsageError
+from streamflow.forks import ProcessBound
 
 _STOP_S = 1.0
 _EXIT_S = 60.0
 
 
-class Run:
+class Run(ProcessBound):
     def __init__(self, plan: Plan, context: RunContext) -> None:
         self.plan = plan
         self.context = context
@@ -37,7 +37,6 @@ class Run:
         self._closing = threading.RLock()
         self._stopping = self._closed = self._demanded = False
         self._began = time.monotonic()
-        self._pid = os.getpid()
         context.abort = self.abort
 
     def begin(self) -> None:
@@ -74,6 +73,8 @@ class Run:
 
     def poll(self) -> Envelope | None:
         """Return the consumer's next envelope, or None if there is none yet, or will be no more."""
+        if self.inherited:
+            raise UsageError("this iteration began before the process was forked. Start a new one in this process")
         while self._counters.warnings:
             warnings.warn(self._counters.warnings.popleft(), stacklevel=4)
         if self.failure is not None:
@@ -110,7 +111,7 @@ class Run:
 
     def close(self, reason: BaseException | None = None) -> None:
         """Stop everything and wait for it, from any thread. A consumer that is still reading gets `reason`."""
-        if os.getpid() != self._pid:
+        if self.inherited:
             return
         if reason is not None:
             self.abort(reason)
@@ -128,6 +129,7 @@ class Run:
         self._enter_stopped()
         for head in heads:
             head.stop()
+        self.context.shared.close()
         deadline = time.monotonic() + _STOP_S
         stuck = set()
         for head in heads:

@@ -14,6 +14,7 @@ from streamflow.engine.envelope import VALUE, Cursor, Envelope
 from streamflow.engine.runtime.queue import Queue
 from streamflow.engine.stats.figures import LATENCY_BOUNDS_S, Advice, Latency, Remarks, Role, StageStats
 from streamflow.engine.stats.snapshot import Stats
+from streamflow.forks import ForkSafeLock, ProcessBound
 
 MAX_REMEMBERED_FILES = 10_000
 
@@ -144,7 +145,7 @@ class Tracer(Protocol):
         """Note that `stage` spent `seconds` on an item from `start` (`time.monotonic`), on the worker `track`."""
 
 
-class PipelineCounters:
+class PipelineCounters(ProcessBound):
     """All the counters of one pipeline."""
 
     def __init__(self) -> None:
@@ -160,9 +161,11 @@ class PipelineCounters:
         self.read_sources: Callable[[], dict[str, dict[str, float]]] = dict  # a live source's figures, by camera
         self._warned: set[str] = set()
 
-    def stage(self, name: str, kind: str) -> StageCounters:
+    def stage(self, name: str, kind: str, *, before: str | None = None) -> StageCounters:
         if name not in self.stages:
-            self.stages[name] = StageCounters(name, kind)
+            stages = list(self.stages.items())
+            stages.insert(list(self.stages).index(before) if before else len(stages), (name, StageCounters(name, kind)))
+            self.stages = dict(stages)
         return self.stages[name]
 
     def publish(self) -> None:
@@ -194,7 +197,7 @@ class PipelineCounters:
         )
 
 
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 _numbers = itertools.count(1)
 _published: weakref.WeakKeyDictionary[PipelineCounters, None] = weakref.WeakKeyDictionary()  # a set in order
 
@@ -202,4 +205,4 @@ _published: weakref.WeakKeyDictionary[PipelineCounters, None] = weakref.WeakKeyD
 def published_counters() -> list[PipelineCounters]:
     """Return the counters of the pipelines in this process that have run and still exist, oldest first."""
     with _lock:
-        return list(_published)
+        return [counters for counters in _published if not counters.inherited]

@@ -1,6 +1,5 @@
 """From whatever `videos` is (a file, folder, glob, manifest or list) to one ordered list of labelled files."""
 
-import gc
 import hashlib
 import json
 import os
@@ -13,6 +12,7 @@ from streamflow.sources.dataset import files
 from streamflow.sources.dataset.fields import WHOLE_VIDEO, Listing
 from streamflow.sources.dataset.labels import Classes, class_names, class_numbers, classes_of
 from streamflow.sources.dataset.manifest import add_record, own_manifest_in, read_manifest
+from streamflow.video.io.remote.urls import unsigned
 
 _SPREADSHEETS = frozenset({"numbers", "ods", "parquet", "xls", "xlsx"})
 
@@ -35,10 +35,13 @@ class Catalog:
     entries: Sequence[Entry] = field(repr=False)
     classes: tuple[str, ...] | None = None
 
-    def fingerprint(self) -> str:
-        """Return a digest of the files, labels and segments that stays the same when the whole dataset moves."""
+    def fingerprint(self, *, signed: bool = False) -> str:
+        """Return a digest of the files, labels and segments that stays the same when the whole dataset moves.
+
+        `signed` gives that of the first release, in which a URL with no extension kept a part of its signature.
+        """
         here = files.as_prefix(os.getcwd())
-        paths = [_full_name(entry[0], here) for entry in self.entries]
+        paths = [_full_name(entry[0], here, signed) for entry in self.entries]
         shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  (commonpath refuses URLs beside files)
         digest = hashlib.sha256("\0".join([path[shared:] for path in paths]).encode(errors="surrogatepass"))
         columns = [[entry[column] for entry in self.entries] for column in range(1, len(Entry._fields))]
@@ -55,17 +58,7 @@ def find_videos(videos: Any, *, classes: Classes | None = None) -> Catalog:
         if classes is not None and class_names(classes) != videos.classes:
             raise UsageError("this catalog's labels are already numbered: pass classes= to find_videos()")
         return videos
-    # The collector would walk the growing lists again and again, which is a third of the time for a large dataset.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return _find_videos(videos, None if classes is None else class_names(classes))
-    finally:
-        if collecting:
-            gc.enable()
-
-
-def _find_videos(videos: Any, names: tuple[str, ...] | None) -> Catalog:
+    names = None if classes is None else class_names(classes)
     if isinstance(videos, str | os.PathLike):
         listings = list(_expand(os.fspath(videos), names))
     elif isinstance(videos, Mapping):
@@ -166,9 +159,9 @@ def _labelled_by_folder(root: str, names: list[str]) -> Listing:
     return Listing(root, [root + name for name in names], labels, [WHOLE_VIDEO] * len(names))
 
 
-def _full_name(path: str, here: str) -> str:
+def _full_name(path: str, here: str, signed: bool) -> str:
     if files.is_url(path):
-        return path.partition("?")[0] if files.is_video_name(path) else redact(path)  # signatures expire
+        return path.partition("?")[0] if files.is_video_name(path) else redact(path if signed else unsigned(path))
     path = path if path[0] == "/" else here + path
     return os.path.normpath(path).replace(os.sep, "/") if "/." in path or "//" in path or "\\" in path else path
 

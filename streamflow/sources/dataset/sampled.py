@@ -1,15 +1,20 @@
 """What `clips` and `streams` share: a dataset, how it is sampled, and the length of each video."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import Envelope, hole
 from streamflow.engine.plan import Stage
+from streamflow.engine.progress import Renamed
+from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.errors import UsageError, VideoError, check_count, check_positive
@@ -18,10 +23,13 @@ from streamflow.sources.sharding import agree
 from streamflow.system import usable_cores
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import load_index
+from streamflow.video.io.inputs import is_url
+from streamflow.video.io.remote.session import RemoteSession, current_session
 from streamflow.video.request import ClipRequest, VideoSegment
 from streamflow.video.sampling import Sampler, Span
 
 _UNKNOWN = -1
+_REMOTE_THREADS = 8
 _SLOW_INDEXING = (
     "Files are being indexed for the first time, one after another. `streamflow probe` does that ahead, in parallel."
 )
@@ -48,15 +56,17 @@ class SampledVideos:
         self._fingerprint: str | None = None
         self._lengths = np.full(len(self.entries), _UNKNOWN)
         self._agreed_epoch: int | None = None
+        self._remote = any(is_url(entry.path) for entry in self.entries)
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def describe(self, spec: Spec) -> Spec:
-        return spec.but(item=ClipRequest, shape=(self.sampler.frames, None, None, None))
+        return spec.but(item=ClipRequest, shape=(self.sampler.frames, None, None, None), remote=self._remote)
 
     def identity(self) -> dict[str, Any]:
-        return {"files": len(self), "dataset": self.fingerprint, **asdict(self.sampler)}
+        dataset = Renamed(self.fingerprint, partial(self._catalog.fingerprint, signed=True))
+        return {"files": len(self), "dataset": dataset, **asdict(self.sampler)}
 
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or self._catalog.fingerprint()
@@ -101,17 +111,33 @@ class SampledVideos:
     def measure_all(self) -> Iterator[None]:
         """Learn every length, in parallel, and yield after each so that the caller can stop."""
         unknown = np.flatnonzero(self._lengths == _UNKNOWN).tolist()
-        threads = 2 * usable_cores()
+        with closing(self._in_parallel(self.length, unknown)) as measured:
+            for _ in measured:
+                yield
+
+    def opened_ahead(self, order: Sequence[int]) -> Iterator[int]:
+        """Yield `order`. If the videos are remote, the next few are opened and indexed meanwhile."""
+        return self._in_parallel(self.look_up, order) if self._remote else iter(order)
+
+    def _in_parallel(self, learn: Callable[[int], object], ids: Sequence[int]) -> Generator[int, None, None]:
+        """Yield each of `ids` once `learn` has been called on it."""
+        session = current_session()
+
+        def call(video_id: int) -> int:
+            with session.using():
+                learn(video_id)
+            return video_id
+
+        threads = max(2 * usable_cores(), _REMOTE_THREADS * self._remote)
         pool = ThreadPoolExecutor(threads, "streamflow-index")
         running: deque[Future[int]] = deque()
         try:
-            for video_id in unknown:
-                running.append(pool.submit(self.length, video_id))
+            for video_id in ids:
+                running.append(pool.submit(call, video_id))
                 if len(running) > 2 * threads:
-                    running.popleft().result()
-                    yield
+                    yield running.popleft().result()
             for future in running:
-                future.result()
+                yield future.result()
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -139,3 +165,13 @@ class DatasetSource(Stage):
     @property
     def videos(self) -> Sequence[Entry]:
         return self.dataset.entries
+
+    def indexing_feed(self, context: StageContext, envelopes: Iterator[Envelope | None]) -> ThreadFeed:
+        """Return the feed of requests that take opening the videos to plan."""
+        session = context.run.shared.keep("remote session", RemoteSession)
+
+        def within_session() -> Iterator[Envelope | None]:
+            with session.using():
+                yield from envelopes
+
+        return ThreadFeed(context, within_session, "indexing a file")

@@ -18,12 +18,14 @@ from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.errors import UsageError, VideoError, check_choice, check_count
 from streamflow.items import Clip
 from streamflow.stages.batch.rows import BatchShape, RowSupply
+from streamflow.stages.decode.fetch import fetching_step
 from streamflow.stages.decode.work import DECODED_BY, DecodeWork, Parallelism
 from streamflow.system import usable_cores
 from streamflow.video import native
 from streamflow.video.decode.reader import BACKENDS
 from streamflow.video.decode.reader_pool import ReaderPool
 from streamflow.video.decode.settings import FrameSettings
+from streamflow.video.io.remote.session import RemoteSession
 from streamflow.video.pixels.convert import COLORS
 from streamflow.video.request import DecodedClip
 
@@ -86,7 +88,9 @@ class Decode(Stage):
     def build(self, context: StageContext) -> list[Step]:
         run, spec, scheduling = context.run, context.input, context.input.scheduling
         context.counters.role, context.counters.advice, context.counters.remarks = "decoding", advise, _remarks
-        work = DecodeWork(self.frames, skips=self.max_skips is not None)
+        # A request to `serve` may name a file that has just been replaced.
+        session = run.shared.keep("remote session", lambda: RemoteSession(remembers=not spec.serving))
+        work = DecodeWork(self.frames, session, skips=self.max_skips is not None)
         each = max(_JOBS_PER_WORKER, scheduling.items_per_worker)
         step = WorkerStep(context, work, workers=self.workers, executor=self.executor, jobs_per_worker=each)
         step.follows_affinity, step.lookahead = True, scheduling.lookahead
@@ -103,7 +107,9 @@ class Decode(Stage):
             step.reserve_row = RowSupply(self.rows, lambda shape: (backend.row_buffers() or own).empty(shape)).reserve
             step.remarks.append("writes into the batch")
         step.remarks.append(native.describe())
-        return [step]
+        if not spec.remote or self.executor == "ray":  # a cluster's bytes must not all pass through this process
+            return [step]
+        return [fetching_step(context, session, packets=self.frames.cache is None), step]
 
 
 class _SkipBudget:

@@ -9,6 +9,7 @@ import numpy as np
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.items import Clip, is_array
+from streamflow.stages.decode.fetch import FetchedRequest
 from streamflow.stages.pixels.work import transform_item
 from streamflow.video.decode.clip_reader import ClipReader, convert_clip
 from streamflow.video.decode.reader import Reader
@@ -17,6 +18,7 @@ from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import load_index
 from streamflow.video.io.inputs import is_video
+from streamflow.video.io.remote.session import RemoteSession
 from streamflow.video.pixels.plan import Seconds
 from streamflow.video.request import ClipRequest, DecodedClip
 
@@ -51,11 +53,12 @@ class DecodeWork(Work):
     label = "decoding"
     random = True
 
-    def __init__(self, settings: FrameSettings, *, skips: bool) -> None:
+    def __init__(self, settings: FrameSettings, session: RemoteSession, *, skips: bool) -> None:
         self.settings = settings
         self.parallelism = Parallelism()
         self.frame_bytes: int | None = None  # of a result, if all are alike
         self.readers = ReaderPool(0)
+        self._session = session
         self._skips = skips
         self._interrupted = False
 
@@ -73,8 +76,9 @@ class DecodeWork(Work):
                 for at, task in enumerate(tasks)
                 if at and isinstance(task.value, ClipRequest) and task.value.video == request.video
             }
-            for at, outcome in self._read_with_fallback(together, tasks, seconds, tallies).items():
-                outcomes[at] = outcome
+            with self._session.using([each.fetched for each in together.values() if isinstance(each, FetchedRequest)]):
+                for at, outcome in self._read_with_fallback(together, tasks, seconds, tallies).items():
+                    outcomes[at] = outcome
         done = [outcome for outcome in outcomes if outcome is not None]
         shares = {name: spent / len(done) for name, spent in seconds.items()}
         for outcome in done:
@@ -92,6 +96,7 @@ class DecodeWork(Work):
         self._interrupted = True
 
     def close(self) -> None:
+        self._session.close()
         self.readers.close()
         if self.settings.cache is not None:
             self.settings.cache.close()

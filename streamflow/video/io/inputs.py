@@ -4,7 +4,7 @@ import io
 import os
 import re
 from contextlib import closing
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, TypeAlias, TypeGuard
 
 from streamflow.errors import UsageError, redact
 from streamflow.video.io.remote.file import RemoteFile
@@ -27,6 +27,10 @@ def describe(source: VideoInput) -> str:
         return f"<{len(source)} bytes>"
     name = getattr(source, "name", None)
     return redact(name) if isinstance(name, str) else f"<{type(source).__name__}>"
+
+
+def is_url(source: object) -> TypeGuard[str]:
+    return isinstance(source, str) and "://" in source and _URL.match(source) is not None
 
 
 def local_path(source: VideoInput) -> str | None:

@@ -13,7 +13,7 @@ from streamflow.forks import ProcessBound
 
 T = TypeVar("T")
 
-REMEMBER_S = 30.0
+_REMEMBER_S = 30.0
 
 
 class Version(NamedTuple):
@@ -51,11 +51,11 @@ class Fetched(NamedTuple):
 class RemoteSession(ProcessBound):
     """Remote files that are opened or read within `using` belong to this session. Others belong to `OUTSIDE_PIPELINES`.
 
-    For `remember_s` it takes a URL's version, or its failure, as known. A copy in another process starts empty.
+    If it `remembers`, a URL's version or failure holds for a while. A copy in another process starts empty.
     """
 
-    def __init__(self, remember_s: float = REMEMBER_S) -> None:
-        self._remember_s = remember_s
+    def __init__(self, remembers: bool = True) -> None:
+        self._remembers = remembers
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -66,7 +66,7 @@ class RemoteSession(ProcessBound):
         self._turns: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._remember_s,)
+        return type(self), (self._remembers,)
 
     @contextmanager
     def using(self, fetched: Sequence[Fetched] = ()) -> Iterator[None]:
@@ -85,7 +85,7 @@ class RemoteSession(ProcessBound):
                 self._kept[make] = make()
             return self._kept[make]  # type: ignore[no-any-return]
 
-    def stop(self) -> None:
+    def close(self) -> None:
         """End every request and retry, now and later, and close the connections. From any thread."""
         self._stopped.set()
         with self._lock:
@@ -100,7 +100,7 @@ class RemoteSession(ProcessBound):
     def turn(self, url: str) -> "threading.Lock":
         """Return the lock that lets one thread ask for a URL's version while the others wait for the answer."""
         with self._lock:
-            return self._turns.setdefault(url, threading.Lock()) if self._remember_s else threading.Lock()
+            return self._turns.setdefault(url, threading.Lock()) if self._remembers else threading.Lock()
 
     def recall(self, url: str) -> Version | None:
         """Return the URL's version if it is known, or raise its failure."""
@@ -118,11 +118,11 @@ class RemoteSession(ProcessBound):
             self._known.pop(url, None)
             if isinstance(known, VideoError):  # without the traceback, and the notes that it is going to get
                 known = VideoError(known.path, known.cause)
-            if known is not None and self._remember_s:
-                self._known[url] = time.monotonic() + self._remember_s, known
+            if known is not None and self._remembers:
+                self._known[url] = time.monotonic() + _REMEMBER_S, known
 
 
-OUTSIDE_PIPELINES = RemoteSession(remember_s=0)
+OUTSIDE_PIPELINES = RemoteSession(remembers=False)
 
 
 class _Current(threading.local):
