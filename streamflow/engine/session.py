@@ -12,10 +12,12 @@ from streamflow.engine.resources import Resources
 from streamflow.engine.runtime.run import Run
 from streamflow.engine.stats.counters import PipelineCounters
 from streamflow.engine.workers.process import guard
+from streamflow.engine.workers.ray import inheritance  # noqa: F401  (it must be there before any fork)
 from streamflow.errors import StreamflowError, UsageError
+from streamflow.forks import ProcessBound
 
 
-class Session:
+class Session(ProcessBound):
     def __init__(self, stages: Sequence[Stage], settings: Settings) -> None:
         self.stages = tuple(stages)
         self.settings = settings
@@ -25,6 +27,10 @@ class Session:
         self.run: Run | None = None
         self._resources = Resources()
         weakref.finalize(self, self._resources.close)
+
+    def after_fork(self) -> None:
+        self.run, self.counters = None, PipelineCounters()
+        self.counters.name = getattr(self, "given_name", None)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the stages, settings, name and position. Its workers and counters are its own."""

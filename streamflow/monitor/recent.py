@@ -1,7 +1,6 @@
 """Which pipelines an exporter shows, under which names, and how each has done of late."""
 
 import itertools
-import threading
 import weakref
 from collections import deque
 from collections.abc import Container, Sequence
@@ -12,6 +11,7 @@ from streamflow.engine.pipeline import Pipeline, counters_of
 from streamflow.engine.stats.counters import PipelineCounters, published_counters
 from streamflow.engine.stats.snapshot import Stats
 from streamflow.errors import UsageError, redact
+from streamflow.forks import ForkSafeLock
 
 _WINDOW_S = 5.0
 _FEWEST_ITEMS = 3  # with fewer, a window shows one phase of a slow step, and not the balance
@@ -69,10 +69,12 @@ class Watcher:
                 raise UsageError(f"only pipelines have metrics, not a {type(pipeline).__name__}.{hint}")
         self._chosen = list(dict.fromkeys(map(counters_of, pipelines)))
         self._watched: weakref.WeakKeyDictionary[PipelineCounters, _Watched] = weakref.WeakKeyDictionary()
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
     def read(self) -> list[RecentStats]:
         with self._lock:
+            if any(counters.inherited for counters in self._chosen):
+                raise UsageError("these pipelines were chosen before this process was forked. Choose them in this one")
             for counters in self._chosen:
                 if counters.name is None:
                     counters.publish()

@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any, Self
 
 from streamflow.errors import StreamflowError
+from streamflow.forks import ProcessBound
 
 Pages = Mapping[str, Callable[[], bytes]]
 
@@ -22,7 +23,7 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _log = logging.getLogger("streamflow")
 
 
-class MetricsServer:
+class MetricsServer(ProcessBound):
     """Serves from its making until `close`, or the end of its `with` block. `port` and `url` say where."""
 
     def __init__(self, pages: Pages, host: str, port: int) -> None:
@@ -43,9 +44,14 @@ class MetricsServer:
         )
         self._thread.start()
 
+    def after_fork(self) -> None:
+        super().after_fork()
+        if server := getattr(self, "_server", None):
+            server.socket.close()  # only this process's copy, which would keep the port from being freed
+
     def close(self) -> None:
         """Stop serving and free the port."""
-        if self._thread.is_alive():  # it is not in a forked child, or the second time
+        if not self.inherited and self._thread.is_alive():
             self._server.shutdown()
             self._thread.join()
             self._server.hang_up()

@@ -12,6 +12,7 @@ from typing import TextIO
 from streamflow.engine.envelope import Cursor
 from streamflow.engine.pipeline import Pipeline, counters_of
 from streamflow.errors import StreamflowError, UsageError, check_count, redact
+from streamflow.forks import ProcessBound
 
 FORMAT_VERSION = 1
 _BUFFER_BYTES = 64 * 1024
@@ -47,7 +48,7 @@ def trace(pipeline: Pipeline, path: str | os.PathLike[str], *, max_events: int =
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-class _Writer:
+class _Writer(ProcessBound):
     """Called by the loop and by sources' threads. It never raises there: a full disk must not end the epoch."""
 
     def __init__(self, file: TextIO, max_events: int) -> None:
@@ -63,6 +64,13 @@ class _Writer:
         self._lock = threading.Lock()
         # The format is an array whose end may be missing, so the trace of a killed program opens too.
         self._write("[" + self._metadata("process_labels", labels=f"streamflow trace, version {FORMAT_VERSION}"))
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self.events, self.failure = 0, None
+        if (file := getattr(self, "_file", None)) and not file.closed:
+            with open(os.devnull, "wb") as nowhere:  # or the events in its buffer could be written a second time
+                os.dup2(nowhere.fileno(), file.fileno(), inheritable=False)
 
     def __call__(self, stage: str, track: str, start: float, seconds: float, item: Cursor) -> None:
         while isinstance(item, list):  # the outputs of a flat_map count as its input
@@ -84,6 +92,8 @@ class _Writer:
             )
 
     def close(self, pipeline: str) -> None:
+        if self.inherited:
+            return
         with self._lock:
             self._write(f",\n{self._metadata('process_name', name=redact(pipeline))}\n]\n")
             try:

@@ -2,9 +2,12 @@
 
 import concurrent.futures
 import threading
+import weakref
 
 from streamflow.engine.runtime.buffers import Buffers
 from streamflow.engine.workers.work import Outcomes, Task, Work, perform
+from streamflow.errors import UsageError
+from streamflow.forks import ProcessBound
 from streamflow.system import usable_cores
 
 
@@ -37,6 +40,20 @@ class Backend:
         self.work.close()
 
 
+class _UsedExecutors(ProcessBound):
+    """An executor that has started its workers would take a forked child's tasks and never run them."""
+
+    def __init__(self) -> None:
+        self.here = weakref.WeakSet[concurrent.futures.Executor]()
+        self.before_the_fork: list[concurrent.futures.Executor] = []
+
+    def after_fork(self) -> None:
+        self.before_the_fork = [*self.before_the_fork, *self.here]
+
+
+_used = _UsedExecutors()
+
+
 class FuturesBackend(Backend):
     """Runs the work on the user's own `concurrent.futures.Executor`, which it leaves running."""
 
@@ -44,11 +61,14 @@ class FuturesBackend(Backend):
 
     def __init__(self, work: Work, executor: concurrent.futures.Executor) -> None:
         super().__init__(work)
+        if executor in _used.before_the_fork:
+            raise UsageError("this executor was in use before the process was forked. Make one in this process")
         self._executor = executor
         self._changed = threading.Condition()
         self._interrupted = False
 
     def run(self, worker: int, tasks: list[Task]) -> Outcomes:
+        _used.here.add(self._executor)
         future = self._executor.submit(perform, self.work, tasks)
         future.add_done_callback(lambda _: self._notify())
         with self._changed:

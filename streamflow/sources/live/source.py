@@ -12,6 +12,7 @@ from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.errors import UsageError, check_choice, check_count, check_positive
+from streamflow.forks import ProcessBound
 from streamflow.sources.live.camera import Camera, CameraStatus, ReadingSettings
 from streamflow.sources.live.feed import ARRIVAL, LiveFeed, note_delivery
 from streamflow.video.live.address import Location, parse_address, public_name
@@ -65,7 +66,7 @@ def live(
     return Pipeline(Live(known, settings, capacity, when_full != "block", name=name))
 
 
-class CameraSet:
+class CameraSet(ProcessBound):
     """The cameras of one `live()`, which may change while it runs."""
 
     def __init__(self) -> None:
@@ -80,6 +81,10 @@ class CameraSet:
     def __setstate__(self, state: tuple[int, list[tuple[Any, ...]]]) -> None:
         CameraSet.__init__(self)
         self._added, self._cameras = state[0], {camera[0]: Camera(*camera) for camera in state[1]}
+
+    def after_fork(self) -> None:
+        if hasattr(self, "_lock"):
+            self.__setstate__(self.__getstate__())
 
     def add(self, name: str, camera: Location) -> None:
         """Add a camera, from any thread, before or during a run. It does not wait for the connection."""

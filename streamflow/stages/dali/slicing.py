@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -10,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from streamflow.errors import UsageError
+from streamflow.forks import ForkSafeLock
 
 _MADE_FOR = "2.4."
 _RIGHT_UP_TO = 15_000  # elements. DALI cuts a larger slice into blocks, and places those without regard to the step
-_patching = threading.RLock()
+_patching = ForkSafeLock()
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError
+from streamflow.forks import ProcessBound
 from streamflow.stages.device import SideStream
 
 Tensors = dict[str, Any]
@@ -43,7 +44,7 @@ class ReaderEpochs(NamedTuple):
         return real, self.batches(drop_last=False) * self.batch_size if self.pads else real
 
 
-class Supply:
+class Supply(ProcessBound):
     """Gives DALI pipelines that stand at their start, since one that was left in mid-epoch can't be rewound."""
 
     def __init__(self, given: Any, reader_name: str | None) -> None:
@@ -53,6 +54,11 @@ class Supply:
         self._epochs: ReaderEpochs | None = None
         self._looked = False
         self._lock = threading.RLock()
+
+    def after_fork(self) -> None:
+        # A pipeline has threads from the time it is built, and only a function can make another.
+        self.inherited = getattr(self, "_looked", False) and not callable(self._given)
+        self._unread, self._lock = None, threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not callable(self._given):
@@ -69,6 +75,10 @@ class Supply:
 
     def take(self, epoch: int) -> Any:
         with self._lock:
+            if self.inherited:
+                raise UsageError(
+                    "this DALI pipeline was built before the process was forked. Give dali() a function that builds it"
+                )
             self.epochs()
             unread, self._unread = self._unread, None
             if unread is not None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import ray
 
+from streamflow.engine.workers.ray.inheritance import ray_connection
 from streamflow.engine.workers.ray.worker import Parcel, StreamflowWorker
 from streamflow.errors import WorkerError
 
@@ -203,5 +204,5 @@ def calling() -> Iterator[Callable[[], None]]:
 def _leave_ray() -> None:
     _exiting.set()
     deadline = time.monotonic() + 2
-    while _callers and time.monotonic() < deadline:
+    while _callers and not ray_connection.inherited and time.monotonic() < deadline:
         time.sleep(_POLL_S)

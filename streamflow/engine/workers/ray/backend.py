@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from streamflow.engine.context import StageContext
 from streamflow.engine.workers.backends import Backend
+from streamflow.engine.workers.ray.inheritance import ray_connection
 from streamflow.engine.workers.work import Outcomes, Task, Work
 from streamflow.errors import UsageError, WorkerError, redact, refusal
+from streamflow.forks import ForkSafeLock
 from streamflow.system import usable_cores
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 _TRIES = 3
 _COUNTING_S = 0.5
 
-_connecting = threading.Lock()
+_connecting = ForkSafeLock()
 
 
 class RayBackend(Backend):
@@ -33,6 +35,9 @@ class RayBackend(Backend):
         super().__init__(work)
         if importlib.util.find_spec("ray") is None:
             raise refusal(context.name, 'executor="ray" needs Ray. Install streamflow with its `ray` extra')
+        if ray_connection.inherited:
+            advice = 'Use another executor here, or start this process with "spawn" in place of "fork"'
+            raise refusal(context.name, f"this process was forked from one that had joined a Ray cluster. {advice}")
         self._resources = context.run.resources
         self._stage = context.name
         self._ranks = context.input.ranks
