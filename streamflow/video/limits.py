@@ -9,6 +9,7 @@ from streamflow.errors import VideoError
 
 MAX_FRAME_PIXELS = 16384 * 8192  # four 8K frames
 MAX_CLIP_BYTES = 16 * 2**30
+MAX_CLIP_FRAMES = 2**24  # each has a number and a time, however small it is
 
 _LARGEST_FFMPEG_BLOCK = 2**31
 _SPARE_BYTES = 64 * 2**20
@@ -20,6 +21,8 @@ def check_clip_size(name: str, shape: Sequence[int]) -> None:
     frames, height, width, _ = shape
     if height * width > MAX_FRAME_PIXELS:
         raise VideoError(name, f"a frame of {width}×{height} is past the limit of {MAX_FRAME_PIXELS:,} pixels.")
+    if frames > MAX_CLIP_FRAMES:
+        raise VideoError(name, f"{frames:,} frames are past the limit of {MAX_CLIP_FRAMES:,} for one clip.")
     if (size := math.prod(shape)) > MAX_CLIP_BYTES:
         raise VideoError(
             name,

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from streamflow.forks import ProcessBound
+
 ENTRY_SUFFIX = ".frames"
 IDLE_S = 24 * 3600.0
 LOCK_TIMEOUT_S = 1.0
@@ -15,7 +17,7 @@ _LEDGER = struct.Struct("<qq")  # the bytes in use, and the same inverted, which
 _IN_USE = "in-use"
 
 
-class Budget:
+class Budget(ProcessBound):
     """Counts the bytes under `root` in a locked ledger file.
 
     Frames in use are never evicted: under shuffling, the frames already there are as likely to be asked for as
@@ -32,6 +34,9 @@ class Budget:
         self._marked: dict[str, float] = {}
         self._stale: list[str] = []
         self._next_recount = 0.0
+
+    def after_fork(self) -> None:
+        self._threads = threading.Lock()  # the ledger is opened anew for each use
 
     def mark_in_use(self, group: str) -> None:
         """Tell other jobs that the settings whose frames are in the folder `group` are still wanted."""

@@ -27,6 +27,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_digest
 
 from streamflow.errors import UsageError
+from streamflow.forks import ProcessBound
 from streamflow.video.cache.budget import ENTRY_SUFFIX, Budget, open_for_writing
 
 VERSION = 1
@@ -43,7 +44,7 @@ _READS_BEFORE_MAPPING = 48
 _log = logging.getLogger("streamflow")
 
 
-class FrameCache:
+class FrameCache(ProcessBound):
     """A folder of at most `max_bytes` of frames, which threads, processes and jobs may all use at once."""
 
     def __init__(self, folder: str | os.PathLike[str], max_bytes: int) -> None:
@@ -68,6 +69,9 @@ class FrameCache:
         self._entries: OrderedDict[tuple[Any, ...], CacheEntry] = OrderedDict()
         self._refused = (0, 0.0)  # a size that didn't fit, and until when not to ask again
         self._has_warned = False
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
 
     def entry(
         self, key: str, frame_count: int, frame_shape: tuple[int, int, int], *, settings: str = "", path: str = ""
@@ -205,10 +209,13 @@ class CacheEntry:
                 return self._absent(file, wanted)
         return wanted
 
+    def exists(self) -> bool:
+        return self._file is not None or os.path.exists(self._path)
+
     def has_room(self) -> bool:
         """Return whether one more frame is likely to be stored."""
         cache = self._cache
-        size = self._slot_bytes + (0 if self._file or os.path.exists(self._path) else self._table_end)
+        size = self._slot_bytes + (0 if self.exists() else self._table_end)
         if cache._was_refused(size):
             return False
         try:

@@ -4,19 +4,18 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
-from typing import Any
 
 import av
 import numpy as np
 
 from streamflow.items import ORIGINAL, Clip
+from streamflow.video.cache.filling import frames_to_fill
 from streamflow.video.cache.frames import CacheEntry
 from streamflow.video.decode.output import Output
 from streamflow.video.decode.reader import Reader
 from streamflow.video.decode.settings import FrameSettings
-from streamflow.video.index.model import VideoIndex
 from streamflow.video.io.inputs import local_path
 from streamflow.video.limits import check_clip_size
 from streamflow.video.pixels.draw import draw
@@ -26,7 +25,6 @@ from streamflow.video.pixels.planes import Pixels
 from streamflow.video.pixels.viewport import Viewport
 from streamflow.video.request import ClipRequest, DecodedClip
 
-_CACHED_WHOLE_UP_TO = 600  # frames
 _FILLED_AT_ONCE = 2**22  # bytes
 
 
@@ -85,6 +83,8 @@ def _count_conversion(plan: PixelPlan, spent: float, seconds: Seconds) -> None:
 class ClipReader:
     """Collects the clips that are wanted of one file, and then reads each frame of them once."""
 
+    pending_clip = PendingClip  # a subclass may keep its frames elsewhere
+
     def __init__(self, reader: Reader, settings: FrameSettings, seconds: Seconds) -> None:
         self.nbytes = 0
         self.cache_hits = 0
@@ -93,21 +93,22 @@ class ClipReader:
         self._seconds = seconds
         self._clips: list[PendingClip] = []
         self._entry: CacheEntry | None = None
-        self._worth_caching: list[tuple[range, list[int]]] = []  # spans that later epochs draw other clips from
+        self._requests: list[ClipRequest] = []
 
     def add(self, request: ClipRequest, seed: str, out: Pixels | None) -> Clip:
         """Return the request's clip, whose frames are there once `read` has returned."""
         index = self._reader.index
-        numbers, real = request.resolve(index, seed)
         canvas = Canvas(index.height, index.width, index.pixel_aspect, request.view or 0)
-        pending = PendingClip(request.clip(index, numbers, real), canvas, self._settings, seed, out)
+        if request.sampler and request.sampler.frames > len(index):  # even its frame numbers may be too many
+            size = self._settings.plans(canvas, seed)[1].result[:2]
+            check_clip_size(request.path, (request.sampler.frames, *size, self._settings.channels))
+        numbers, real = request.resolve(index, seed)
+        pending = self.pending_clip(request.clip(index, numbers, real), canvas, self._settings, seed, out)
         self._clips.append(pending)
         self.nbytes += pending.nbytes
         if pending.to_cache is not None:
             self._entry = self._entry or self._open_entry(request, pending.to_cache)
-            if request.sampler and request.sampler.mode in ("random", "keyframe"):
-                span = request.segment.span(index, request.path)
-                self._worth_caching.append((range(span.first, span.end), numbers[:real].tolist()))
+            self._requests.append(request)
         return pending.clip
 
     def read(self, *, final: bool, fill_cache: bool, check_stop: Callable[[], None]) -> None:
@@ -145,20 +146,29 @@ class ClipReader:
                 place(pixels, number)
         later_stages = sum(seconds.values()) - before
         seconds[settings.cache_name] += perf_counter() - start - later_stages
-        if numbers and fill_cache and self._worth_caching and entry.has_room():
-            around = (_around(self._reader.index, *each) for each in self._worth_caching)
-            numbers = sorted({*numbers, *entry.missing(set().union(*around) - wanted.keys())})
+        if numbers and fill_cache:
+            numbers = sorted(self._with_extra_frames(entry, set(numbers)))
         count = max(1, _FILLED_AT_ONCE // (math.prod(plan.first_pass.result) * settings.channels))
         while numbers:
             part, numbers = numbers[:count], numbers[count:]
             frames = self._decode(plan, part, final and not numbers, check_stop)
             start = perf_counter()
-            stored = [entry.put(number, pixels) for number, pixels in zip(part, frames, strict=True)]
+            # Frames near damage are never stored, so that reading them always brings the warning.
+            stored = not self._reader.met_damage and all(map(entry.put, part, frames))
             seconds[settings.cache_name] += perf_counter() - start
             for number, pixels in zip(part, frames, strict=True):
                 place(pixels, number)
-            if not stored[-1]:
+            if not stored:
                 numbers = [number for number in numbers if number in wanted]
+
+    def _with_extra_frames(self, entry: CacheEntry, missed: set[int]) -> set[int]:
+        index, numbers = self._reader.index, set(missed)
+        for request, pending in zip(self._requests, self._clips, strict=True):
+            clip = sorted({*pending.clip.indices.tolist()} - {-1})
+            if request.sampler and not missed.isdisjoint(clip):
+                span = request.segment.span(index, request.path)
+                numbers.update(frames_to_fill(index, span, request.sampler.mode, clip, entry.missing))
+        return numbers if len(numbers) == len(missed) or entry.has_room() else missed
 
     def _decode(self, plan: PixelPlan, numbers: list[int], final: bool, check_stop: Callable[[], None]) -> Pixels:
         check_stop()
@@ -179,33 +189,8 @@ class ClipReader:
         key += "" if settings.quality == "exact" else f" {settings.quality}"
         path = local_path(request.video)
         shape = (*plan.result[:2], settings.channels)
-        return settings.cache.entry(
-            reader.identity, len(reader.index), shape, settings=key, path=os.path.abspath(path) if path else ""
-        )
-
-
-def _around(index: VideoIndex, span: range, numbers: list[int]) -> range:
-    """Return the frames to cache on a miss: a clip saves no decoding until all of its frames hit."""
-    if len(span) <= _CACHED_WHOLE_UP_TO:
-        return span
-    key = index.keyframe_for(numbers[0])
-    return range(max(span.start, key, numbers[0] - _CACHED_WHOLE_UP_TO), numbers[-1] + 1)
-
-
-@dataclass(eq=False)
-class Look:
-    color: str = "rgb"
-    backend: str = "pyav"
-    quality: str = "exact"
-    stages: Any = field(default_factory=list)
-    cache: Any = None
-    cache_name: str = ""
-    cached_stages: int = 0
-    records_placement: bool = False
-    keeps_original: bool = False
-    _fixed_plans: Any = field(default_factory=dict)
-    channels = FrameSettings.channels
-    plans = FrameSettings.plans
-
-
-Pass = ClipReader
+        crop = f" {tuple(reader.index.crop)}" if reader.index.crop else ""
+        entry_of = partial(settings.cache.entry, frame_count=len(reader.index), frame_shape=shape, settings=key)
+        if reader.former_identity and (former := entry_of(reader.former_identity + crop)).exists():
+            return former
+        return entry_of(reader.identity + crop, path=os.path.abspath(path) if path else "")

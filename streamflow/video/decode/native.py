@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from streamflow.video.decode.output import Output
-from streamflow.video.decode.pyav import quality_options
+from streamflow.video.decode.pyav import quality_options, strict_options
 from streamflow.video.index.model import DecoderSetup, VideoIndex
 from streamflow.video.io.storage import LocalFile, Storage
 from streamflow.video.limits import MAX_FRAME_PIXELS
@@ -25,6 +25,7 @@ class NativeFrames:
 
     def __init__(self, storage: Storage, index: VideoIndex, threads: int, quality: str) -> None:
         self.refusal = _refusal(index)
+        self.met_damage = False
         self.position = self.decoded = 0
         self.read_seconds = 0.0
         self._storage = storage
@@ -59,6 +60,7 @@ class NativeFrames:
         self.read_seconds += read_s
         storage.check_unchanged()
         if status != core.DONE:
+            self.met_damage = status == core.DAMAGED
             return self._refuse(_DAMAGED if status == core.DAMAGED else _OTHER_FORMAT)
         return convert_s
 
@@ -79,6 +81,8 @@ def _refusal(index: VideoIndex) -> str | None:
         return reason
     if not index.packets.direct:
         return "this container's packets need FFmpeg's demuxer"
+    if index.crop:
+        return "the container crops its frames"
     return _DAMAGED if index.losses else None
 
 
@@ -92,8 +96,7 @@ def _new_decoder(setup: DecoderSetup, threads: int, quality: str) -> "core.Decod
         "has_b_frames": setup.reorder_depth,
         "threads": threads,
         "max_pixels": MAX_FRAME_PIXELS,
-        # H.264's decoder flags the frames that it has patched up. Others would pass damage off as a frame.
-        "err_detect": None if setup.name == "h264" else "explode",
+        **strict_options(setup),
         **quality_options(setup, quality),
     }
     text = ":".join(f"{name}={value}" for name, value in options.items() if value is not None)

@@ -6,73 +6,52 @@ from collections.abc import Iterator, Sequence
 
 import av
 import numpy as np
-from numpy.typing import NDArray
 
 from streamflow.errors import VideoError
-from streamflow.video.decode.packets import PacketSource
+from streamflow.video.decode.salvage import Salvager
+from streamflow.video.index.bitstream import NalParser
+from streamflow.video.index.decoding import decode_packet as decode_packet
+from streamflow.video.index.decoding import frame_number, is_corrupt
+from streamflow.video.index.decoding import primed_decoder as primed_decoder
 from streamflow.video.index.model import NO_FRAME, DecoderSetup, VideoIndex
+from streamflow.video.index.packets import PacketSource
+from streamflow.video.index.timing import MAX_REORDER
 from streamflow.video.io.container import Packet
 from streamflow.video.io.storage import Storage
+from streamflow.video.limits import rule_out_low_memory
 
 # A new decoder faults in all its frame buffers, which takes as long as decoding two frames. So each thread keeps
 # the last one that it closed, for the next file from the same encoder.
 _spare = threading.local()
 
 
-def decode_packet(decoder: av.VideoCodecContext, packet: "Packet | None") -> list[av.VideoFrame] | None:
-    """Return the frames that come out, or None for damage, which a player would go on past."""
-    try:
-        return decoder.decode(packet)
-    except av.FFmpegError as error:
-        if isinstance(error, MemoryError):
-            raise
-        return None
-
-
 def quality_options(setup: DecoderSetup, quality: str) -> dict[str, str]:
     return {"skip_loop_filter": "all"} if quality == "fast" and setup.name in ("h264", "hevc") else {}
 
 
-def primed_decoder(
-    setup: DecoderSetup, source: PacketSource, start: int, threads: int = 1, quality: str = "exact"
-) -> av.VideoCodecContext:
-    """Return a new decoder that is ready for packet number `start`."""
-    decoder = setup.create(threads)
-    decoder.options |= quality_options(setup, quality)
-    if start and setup.needs_first_packet:
-        decode_packet(decoder, next(source.starting_at(0)))
-        decode_packet(decoder, None)
-        decoder.flush_buffers()
-    return decoder
-
-
-def frame_number(
-    frame: av.VideoFrame, packet_frames: NDArray[np.int64], frame_packets: NDArray[np.int64], previous: int
-) -> int:
-    """Return the number of a decoded frame, given that of the one before it, or NO_FRAME if it is never shown."""
-    packet = frame.pts
-    if packet is None or not 0 <= packet < len(packet_frames):
-        return previous + 1
-    number: int = packet_frames.item(packet)
-    if NO_FRAME < number <= previous < len(frame_packets) - 1 and frame_packets[previous + 1] == packet:
-        return previous + 1  # one packet gave several frames
-    return number
+def strict_options(setup: DecoderSetup) -> dict[str, str]:
+    """H.264's decoder flags the frames that it has patched up. Others would pass damage off as a frame."""
+    return {} if setup.name == "h264" else {"err_detect": "explode"}
 
 
 class PyAVFrames:
-    """One run of a decoder over consecutive packets, started again at a keyframe when that is needed or cheaper."""
+    """One run of a decoder over consecutive packets, started again at a keyframe when that is needed or cheaper.
+
+    From the first sign that something is wrong, a `Salvager` gives the frames.
+    """
 
     def __init__(self, storage: Storage, index: VideoIndex, threads: int, quality: str) -> None:
-        self.decoded = 0
-        self.damaged: bool = False
         self._name = storage.name
         self._index = index
         self._threads = threads
         self._quality = quality
         self._source = PacketSource(storage, index.packets)
         self._decoder: av.VideoCodecContext | None = None
-        self._false_keys: set[int] = set()
         self._seek_cost = 1 if index.decoder.stateless and index.packets.direct else 4  # in packets decoded
+        self._salvager = Salvager(self._source, index, quality_options(index.decoder, quality))
+        self._salvaging = bool(index.losses)
+        self._decoded = 0
+        self._h264 = NalParser("h264", index.decoder.extradata) if index.decoder.name == "h264" else None
 
         self._packets: Iterator[Packet] | None = None  # None when the run has ended
         self._next_packet = 0
@@ -85,17 +64,60 @@ class PyAVFrames:
 
     @property
     def position(self) -> int:
-        return max(self._passed, self._skipped_to)
+        return self._salvager.position if self._salvaging else max(self._passed, self._skipped_to)
+
+    @property
+    def decoded(self) -> int:
+        return self._decoded + self._salvager.decoded
+
+    @property
+    def damaged(self) -> bool:
+        return self._salvager.damaged
 
     @property
     def read_seconds(self) -> float:
         return self._source.seconds
 
     def frames(self, wanted: Sequence[int], final: bool) -> Iterator[av.VideoFrame]:
+        try:
+            given = 0
+            for frame in () if self._salvaging else self._sound_frames(wanted, final):
+                given += 1
+                yield frame
+            if given < len(wanted):
+                self._salvaging = True
+                self._drop_decoder()
+            for number in wanted[given:]:
+                if (salvaged := self._salvager.frame(number)) is None:
+                    self._salvager.damaged = True
+                    raise VideoError(self._name, f"frame {number} is damaged and can't be decoded.")
+                yield salvaged
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._drop_decoder()
+            self._source.close()
+            if isinstance(error, av.FFmpegError):
+                rule_out_low_memory(error)
+                raise VideoError(self._name, f"its frames can't be decoded ({error.strerror}).") from error
+            raise
+
+    def close(self) -> None:
+        setup = self._index.decoder
+        if self._decoder is not None and setup.stateless and self._threads == 1:
+            self._decoder.flush_buffers()
+            _spare.decoders = {(setup, self._quality): self._decoder}
+        self._drop_decoder()
+        self._salvager.close()
+        self._source.close()
+
+    def _sound_frames(self, wanted: Sequence[int], final: bool) -> Iterator[av.VideoFrame]:
+        """Yield the wanted frames, but none that damage may have touched, nor any after that."""
         index = self._index
-        keys = self._keys_before(wanted)
+        keys = (index.keyframes.searchsorted(wanted, "right") - 1).tolist()
         starts = index.key_packets[keys].tolist()
-        ends = np.maximum.accumulate(index.frame_packets[wanted]).tolist()
+        packets = index.frame_packets[wanted]
+        ends = np.maximum.accumulate(packets).tolist()
         # The last packet that is needed before the next seek. Draining there saves the packets that would
         # push the frame out, but ends the run.
         stop = ends[-1] if final else None
@@ -104,39 +126,38 @@ class PyAVFrames:
             stops.append(stop if index.from_timestamps else None)
             if at and starts[at] > ends[at - 1] + self._seek_cost:
                 stop = ends[at - 1]
+        # A frame comes out before the later ones that it refers to, and their damage shows only when they do.
+        earlier = (packets[:, None] - np.arange(MAX_REORDER + 1 if index.decoder.reorder_depth else 1)).clip(0)
+        newest = np.maximum(index.packets.frames[earlier].max(axis=1), wanted).tolist()
         keep = set(wanted)
         if wanted[0] < self.position:
             self._end_run()
-        for number, key, start in zip(wanted, keys, starts, strict=True):
+        for number, key, start, awaited in zip(wanted, keys, starts, newest, strict=True):
             decoded = any(each == number for each, _ in self._ready)
             if not decoded and (self._packets is None or start >= self._next_packet + self._seek_cost):
                 self._seek(key)
-            yield self._reach(number, keep, wanted[-1], stops.pop())
-
-    def close(self) -> None:
-        self._end_run()
-        if self._decoder is not None and self._index.decoder.stateless and self._threads == 1 and not self.damaged:
-            self._decoder.flush_buffers()
-            _spare.decoders = {(self._index.decoder, self._quality): self._decoder}
-        self._decoder = None
-        self._source.close()
-
-    def _keys_before(self, numbers: Sequence[int]) -> list[int]:
-        """Return which of the keyframes to start at for each of these frames."""
-        keys: list[int] = (self._index.keyframes.searchsorted(numbers, "right") - 1).tolist()
-        return [self._true_key(key) for key in keys] if self._false_keys else keys
-
-    def _true_key(self, key: int) -> int:
-        while key in self._false_keys:
-            key -= 1
-        return key
+            stop = stops.pop()
+            while True:
+                while self._ready and self._ready[0][0] < number:
+                    self._ready.popleft()
+                if self._packets is None or self._last_out >= awaited:
+                    break
+                if not self._feed(keep, wanted[-1], stop):
+                    return
+            if not self._ready or self._ready[0][0] != number:
+                return
+            self._passed = number + 1
+            yield self._ready.popleft()[1]
 
     def _end_run(self) -> None:
         self._packets = None
         self._ready.clear()
 
+    def _drop_decoder(self) -> None:
+        self._end_run()
+        self._decoder = None
+
     def _seek(self, key: int) -> None:
-        key = self._true_key(key)
         self._end_run()
         setup, start = self._index.decoder, int(self._index.key_packets[key])
         if self._decoder is None and self._threads == 1:
@@ -144,7 +165,8 @@ class PyAVFrames:
         if self._decoder is not None and setup.stateless:
             self._decoder.flush_buffers()
         else:
-            self._decoder = primed_decoder(setup, self._source, start, self._threads, self._quality)
+            options = quality_options(setup, self._quality) | strict_options(setup)
+            self._decoder = primed_decoder(setup, self._source, start, self._threads, options)
         self._packets = self._source.starting_at(start)
         self._next_packet = start
         self._key = key
@@ -152,35 +174,11 @@ class PyAVFrames:
         self._passed = self._skipped_to = int(self._index.keyframes[key])
         self._last_out = self._passed - 1
 
-    def _reach(self, target: int, keep: set[int], last: int, stop: int | None) -> av.VideoFrame:
-        ready, retried = self._ready, False
-        while True:
-            while ready and ready[0][0] < target:
-                ready.popleft()
-            if ready and ready[0][0] == target:
-                self._passed = target + 1
-                return ready.popleft()[1]
-            if not ready and self._packets is not None:
-                try:
-                    self._feed(keep, last, stop)
-                except BaseException:
-                    self._end_run()
-                    self._source.close()
-                    raise
-            elif self._unproven:
-                self._false_keys.add(self._key)
-                self._seek(self._key)
-            elif self._key and not retried and self._key == self._keys_before([target])[0]:
-                retried = True  # the fault may be the seek's, not the file's
-                self._seek(self._key - 1)
-            else:
-                self._passed = target + 1
-                raise VideoError(self._name, f"frame {target} is damaged and can't be decoded.")
-
-    def _feed(self, keep: set[int], last: int, stop: int | None) -> None:
-        """Decode one more packet, or drain the decoder if no more are needed."""
-        index, decoder = self._index, self._decoder
-        assert decoder is not None and self._packets is not None
+    def _feed(self, keep: set[int], last: int, stop: int | None) -> bool:
+        """Decode one more packet, or drain the decoder if no more are needed. Return whether all is well."""
+        # The decoder is never put in a variable: a traceback would keep it, and its threads, alive.
+        assert self._decoder is not None and self._packets is not None
+        index, keyframe = self._index, self._index.keyframes.item(self._key)
         packet = next(self._packets, None) if stop is None or self._next_packet <= stop else None
         if packet is None:
             self._packets = None
@@ -189,26 +187,32 @@ class PyAVFrames:
                 # A frame past the last wanted one is never skipped: the next call may ask for it.
                 number = index.packets.frames.item(self._next_packet)
                 skip = number < last and number not in keep
-                decoder.skip_frame = "NONREF" if skip else "DEFAULT"
+                if skip and self._h264:  # while it skips, that decoder says nothing of a packet that gave no frame
+                    skip = self._h264.is_disposable(memoryview(packet))
+                self._decoder.skip_frame = "NONREF" if skip else "DEFAULT"
                 if skip and number >= self._skipped_to:
                     self._skipped_to = number + 1
             self._next_packet += 1
-        frames = decode_packet(decoder, packet)
+        frames = decode_packet(self._decoder, packet)
         if frames is None:
             # The frames just before an open GOP's keyframe are expected to fail after a seek.
-            self.damaged |= not self._key or self._last_out >= index.keyframes[self._key]
-            return
-        self.decoded += len(frames)
+            just_sought = self._key > 0 and self._last_out < keyframe
+            if just_sought and packet is not None and index.packets.frames[self._next_packet - 1] < keyframe:
+                return True
+            # The salvager's decoder may be too forgiving to tell. With threads, the error is an earlier packet's.
+            self._salvager.damaged = not just_sought or self._threads == 1
+            return False
+        self._decoded += len(frames)
         for frame in frames:
             number = frame_number(frame, index.packets.frames, index.frame_packets, self._last_out)
-            if number <= self._last_out:
-                self.damaged |= number >= index.keyframes[self._key]  # it came out of order
+            if number < keyframe:
                 continue
-            if self._unproven:
-                if number != index.keyframes[self._key] or not frame.key_frame or frame.is_corrupt:
-                    self._end_run()
-                    return
-                self._unproven = False
-            self.damaged |= frame.is_corrupt
+            if number <= self._last_out or is_corrupt(frame):
+                self._salvager.damaged |= not self._unproven
+                return False
+            if self._unproven and (number != keyframe or not frame.key_frame):
+                return False
+            self._unproven = False
             self._last_out = number
             self._ready.append((number, frame))
+        return True

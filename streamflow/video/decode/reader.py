@@ -79,6 +79,11 @@ class Reader(ProcessBound):
         """The time spent opening the file and reading packets."""
         return self._open_seconds + self._native.read_seconds + (self._backend.read_seconds if self._backend else 0)
 
+    @property
+    def met_damage(self) -> bool:
+        """Whether decoding has found damage that the index doesn't tell of."""
+        return not self.index.losses and self._backend is not None and self._backend.damaged
+
     def read_into(
         self, outputs: Sequence[Output], *, final: bool = False, check_stop: Callable[[], None] = lambda: None
     ) -> float:
@@ -137,7 +142,8 @@ class Reader(ProcessBound):
 
     def _plain_backend(self) -> PyAVFrames | OpenCVFrames:
         if self._backend is None:
-            self._backend = BACKENDS[self._backend_name](self._storage, self.index, self._threads, self._quality)
+            threads = 1 if self._native.met_damage else self._threads  # so that PyAV is sure to meet it too
+            self._backend = BACKENDS[self._backend_name](self._storage, self.index, threads, self._quality)
         return self._backend
 
     def _begin_call(self) -> None:
@@ -147,7 +153,7 @@ class Reader(ProcessBound):
 
     def take_warnings(self) -> list[str]:
         """Return what has turned out to be wrong with the file since the last call."""
-        known = self.index.losses or ((_CONCEALED,) if self._backend and self._backend.damaged else ())
+        known = self.index.losses or ((_CONCEALED,) if self.met_damage else ())
         new = [loss for loss in known if loss not in self._warned]
         self._warned.update(new)
         return [f"{self.name}: {' '.join(new)}"] if new else []

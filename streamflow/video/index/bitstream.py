@@ -45,6 +45,10 @@ class NalParser:
                 recovery = recovery or _H264_RECOVERY_POINT in _sei_types(bytes(unit))
         return PacketHead(False, False, False, parameter_sets)
 
+    def is_disposable(self, data: memoryview) -> bool:
+        """Return whether an H.264 packet is plainly a picture that no other refers to."""
+        return next((unit[0] for unit in self._units(data) if 1 <= unit[0] & 31 <= _H264_IDR), 0) == 1
+
     def has_temporal_layers(self) -> bool:
         """Return whether an HEVC "non-reference" frame may yet be a reference for a higher layer."""
         if not self._hevc:

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 import av
-import av.filter
 import numpy as np
+from av.codec.hwaccel import HWAccel
 from numpy.typing import NDArray
 
 from streamflow.video.limits import MAX_FRAME_PIXELS
+from streamflow.video.pixels.filters import filtered
 from streamflow.video.pixels.picture import Orientation, Picture
 
 NO_FRAME = -1
@@ -28,22 +29,7 @@ class Margins(NamedTuple):
         height, width = frame.height - self.top - self.bottom, frame.width - self.left - self.right
         if min(height, width) < SMALLEST_CROP:  # the size has changed
             return frame
-        graph = av.filter.Graph()
-        graph.threads = 1
-        source = graph.add(
-            "buffer",
-            video_size=f"{frame.width}x{frame.height}",
-            pix_fmt=frame.format.name,
-            time_base="1",
-            colorspace=str(frame.colorspace),
-            range=str(frame.color_range),
-        )
-        crop = graph.add("crop", f"{width}:{height}:{self.left}:{self.top}")
-        graph.link_nodes(source, crop, graph.add("buffersink")).configure()
-        graph.push(frame)
-        cropped = graph.pull()
-        assert isinstance(cropped, av.VideoFrame)
-        return cropped
+        return filtered(frame, "crop", f"{width}:{height}:{self.left}:{self.top}")
 
 
 @dataclass(frozen=True)
@@ -64,8 +50,8 @@ class DecoderSetup:
     stateless: bool = False  # after a flush it is as good as new
     needs_first_packet: bool = False  # that packet holds settings which later keyframes don't repeat
 
-    def create(self, threads: int = 1) -> av.VideoCodecContext:
-        decoder = av.CodecContext.create(self.name, "r")
+    def create(self, threads: int = 1, hwaccel: HWAccel | None = None) -> av.VideoCodecContext:
+        decoder = av.CodecContext.create(self.name, "r", hwaccel)
         assert isinstance(decoder, av.VideoCodecContext)
         decoder.extradata = self.extradata or None
         decoder.codec_tag = self.tag

@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import StreamflowError, VideoError
-from streamflow.video.decode.packets import PacketSource
-from streamflow.video.decode.pyav import decode_packet, frame_number, primed_decoder
+from streamflow.video.index.decoding import decode_packet, frame_number, is_corrupt, primed_decoder
 from streamflow.video.index.listing import PacketListing, list_packets, list_plain_file, read_heads
 from streamflow.video.index.model import (
     SMALLEST_CROP,
@@ -24,6 +23,7 @@ from streamflow.video.index.model import (
     VideoIndex,
     frames_of_packets,
 )
+from streamflow.video.index.packets import PacketSource
 from streamflow.video.index.timing import MAX_REORDER, display_order, frame_times, mean_rate, reorder_depth
 from streamflow.video.index.validation import check_index
 from streamflow.video.io.container import Packet
@@ -229,9 +229,7 @@ def _by_decoding(found: PacketListing, storage: Storage, table: PacketTable) -> 
         refused: list[int] = []
         concealed = False
         for frame in _decode_all(decoder, source.starting_at(0), refused):
-            if frame.is_corrupt:
-                rule_out_low_memory(pixels=frame.width * frame.height)
-                concealed = True
+            concealed |= is_corrupt(frame)
             packet = frame.pts if frame.pts is not None else packets[-1] if packets else 0
             if packet not in hidden and 0 <= packet < len(table.sizes):
                 packets.append(packet)
@@ -277,7 +275,6 @@ def _decode_all(
 ) -> Iterator[av.VideoFrame]:
     for number, packet in enumerate(chain(packets, [None])):
         if (frames := decode_packet(decoder, packet)) is None:
-            rule_out_low_memory(pixels=decoder.width * decoder.height)
             refused.append(number)
         yield from frames or ()
 

@@ -9,6 +9,7 @@ enum {
     BLOCK_BYTES = 1 << 18,
     PACKETS_AHEAD = 8, // past a wanted frame's own, to push it out of the decoder
 };
+static const int END_OF_FRAMES = -0x20464f45; // AVERROR_EOF
 static const int64_t NO_STOP = INT64_MAX;
 static const double CHECK_STOP_SECONDS = 0.1; // each check takes the GIL
 
@@ -41,7 +42,13 @@ static int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 
 static int64_t seek_cost(const Video *video) { return video->stateless ? 1 : 4; } // in packets decoded
 
+static void drop_held(Decoder *d) {
+    while (d->held_count)
+        ffmpeg.av_frame_unref(d->held[--d->held_count].frame);
+}
+
 static void close_codec(Decoder *d) {
+    drop_held(d);
     if (d->context && d->process == getpid()) // in a forked child its threads are gone, and freeing would wait for them
         ffmpeg.avcodec_free_context(&d->context);
     d->context = NULL;
@@ -166,6 +173,7 @@ static Status seek(Reading *r, int64_t key) {
     Decoder *d = r->decoder;
     const Video *video = r->video;
     int64_t start = at(video->key_packets, key);
+    drop_held(d);
     if (d->context && video->stateless) {
         flush(d);
     } else {
@@ -182,13 +190,36 @@ static Status seek(Reading *r, int64_t key) {
     d->unproven = key > 0 && video->from_timestamps;
     d->next_packet = start;
     d->position = at(video->keyframes, key);
-    d->last_out = d->position - 1;
+    d->last_out = d->current = d->position - 1;
     return DONE;
 }
 
 static int by_number(const void *one, const void *other) {
     int64_t a = ((const Wanted *)one)->number, b = ((const Wanted *)other)->number;
     return (a > b) - (a < b);
+}
+
+// Returns whether an H.264 packet is plainly a picture that no other refers to.
+static int is_disposable(const Decoder *d) {
+    const uint8_t *data = d->packet->data, *settings = d->setup.extradata;
+    int length_bytes = d->setup.extradata_size > 4 && settings[0] == 1 ? (settings[4] & 3) + 1 : 0;
+    for (int64_t place = 0, size = d->packet->size; place + (length_bytes ? length_bytes : 3) < size;) {
+        int64_t length = 0;
+        if (length_bytes) {
+            for (int i = 0; i < length_bytes; i++)
+                length = length << 8 | data[place++];
+        } else if (memcmp(data + place, "\0\0\1", 3)) {
+            place++;
+            continue;
+        } else {
+            place += 3;
+        }
+        int kind = data[place] & 31;
+        if (kind >= 1 && kind <= 5)
+            return data[place] == 1;
+        place += length;
+    }
+    return 0;
 }
 
 // Tells the decoder whether it may leave the next packet out, should no other frame depend on it.
@@ -198,6 +229,8 @@ static void choose_skipping(Reading *r) {
     // A frame past the last wanted one is never skipped: the next call may ask for it.
     int skip = frame.number < r->wanted[r->count - 1].number &&
                !bsearch(&frame, r->wanted, (size_t)r->count, sizeof frame, by_number);
+    if (skip && !strcmp(d->setup.codec, "h264")) // while it skips, that decoder says nothing of a lost frame
+        skip = is_disposable(d);
     if (skip != d->skipping)
         ffmpeg.av_opt_set_int(d->context, "skip_frame", skip ? AV_DISCARD_NONREF : AV_DISCARD_DEFAULT, 0);
     d->skipping = skip;
@@ -208,7 +241,9 @@ static void choose_skipping(Reading *r) {
 // The frames just before an open GOP's keyframe are expected to fail after a seek.
 static Status after_error(const Reading *r, int error) {
     const Decoder *d = r->decoder;
-    int expected = d->key && d->last_out < at(r->video->keyframes, d->key) && !d->draining && error != -ENOMEM;
+    int64_t keyframe = at(r->video->keyframes, d->key);
+    int leading = d->key && d->next_packet && at(r->video->packet_frames, d->next_packet - 1) < keyframe;
+    int expected = leading && d->last_out < keyframe && !d->draining && error != -ENOMEM;
     return expected ? DONE : DAMAGED;
 }
 
@@ -247,12 +282,16 @@ static int64_t frame_number(const Decoder *d, const Video *video) {
     return gave_several ? next : number;
 }
 
-// Decodes until the wanted frame is in `decoder->frame`.
-static Status reach(Reading *r, const Wanted *wanted) {
+// Decodes until the next frame is in `decoder->frame` and `last_out` is its number, or the run is over.
+static Status receive(Reading *r, const Wanted *wanted) {
     Decoder *d = r->decoder;
     int64_t keyframe = at(r->video->keyframes, d->key);
-    while (d->last_out < wanted->number) {
+    for (;;) {
         int error = ffmpeg.avcodec_receive_frame(d->context, d->frame);
+        if (error == END_OF_FRAMES && d->draining) {
+            d->last_out = INT64_MAX;
+            return DONE;
+        }
         if (error < 0) {
             Status status = error == AV_AGAIN ? feed(r, wanted) : after_error(r, error);
             if (status != DONE)
@@ -269,8 +308,48 @@ static Status reach(Reading *r, const Wanted *wanted) {
             return DAMAGED;
         d->unproven = 0;
         d->last_out = number;
+        return DONE;
     }
-    return d->last_out == wanted->number ? DONE : DAMAGED;
+}
+
+// Gets the wanted frame into `decoder->frame`.
+static Status reach(Reading *r, const Wanted *wanted) {
+    Decoder *d = r->decoder;
+    while (d->current < wanted->number) {
+        if (d->held_count) {
+            Held first = d->held[0];
+            memmove(d->held, d->held + 1, (size_t)--d->held_count * sizeof first);
+            ffmpeg.av_frame_unref(d->frame);
+            d->held[d->held_count].frame = d->frame;
+            d->frame = first.frame, d->current = first.number;
+            continue;
+        }
+        Status status = receive(r, wanted);
+        if (status != DONE)
+            return status;
+        d->current = d->last_out;
+    }
+    return d->current == wanted->number ? DONE : DAMAGED;
+}
+
+// A frame comes out before the later ones that it refers to, and their damage shows only when they do. So after the
+// last wanted frame of a run, this decodes until those are out too, and holds them for the next call.
+static Status check_references(Reading *r, const Wanted *last) {
+    Decoder *d = r->decoder;
+    int64_t newest = 0;
+    for (int64_t packet = max(last->end - MOST_HELD, 0); packet <= last->end; packet++)
+        newest = max(newest, at(r->video->packet_frames, packet));
+    while (d->last_out < newest && d->held_count < MOST_HELD) {
+        AVFrame *empty = d->held[d->held_count].frame;
+        if (!empty && !(empty = d->held[d->held_count].frame = ffmpeg.av_frame_alloc()))
+            return NO_MEMORY;
+        Status status = receive(r, last);
+        if (status != DONE)
+            return status;
+        d->held[d->held_count++] = (Held){d->frame, d->last_out};
+        d->frame = empty;
+    }
+    return DONE;
 }
 
 static Status write_frame(Reading *r, const Wanted *wanted) {
@@ -344,15 +423,17 @@ static Status read_wanted(Reading *r, int final) {
     Decoder *d = r->decoder;
     Status status = plan_runs(r, final);
     for (const Wanted *each = r->wanted; status == DONE && each < r->wanted + r->count; each++) {
-        if (needs_seek(r, each))
-            status = seek(r, each->key);
+        if (needs_seek(r, each)) {
+            status = each > r->wanted ? check_references(r, each - 1) : DONE;
+            status = status == DONE ? seek(r, each->key) : status;
+        }
         if (status == DONE)
             status = reach(r, each);
         if (status == DONE)
             status = write_frame(r, each);
         d->position = max(d->position, each->number + 1);
     }
-    return status;
+    return status == DONE && r->count ? check_references(r, r->wanted + r->count - 1) : status;
 }
 
 Status read_frames(Decoder *decoder, const Video *video, Output *outputs, int count, int final, Report *report) {
@@ -384,6 +465,7 @@ Status read_frames(Decoder *decoder, const Video *video, Output *outputs, int co
 }
 
 void leave_file(Decoder *decoder) {
+    drop_held(decoder);
     decoder->running = 0;
     decoder->position = decoder->block_size = 0;
 }
@@ -392,6 +474,8 @@ void close_decoder(Decoder *decoder) {
     close_codec(decoder);
     ffmpeg.av_packet_free(&decoder->packet);
     ffmpeg.av_frame_free(&decoder->frame);
+    for (int i = 0; i < MOST_HELD; i++)
+        ffmpeg.av_frame_free(&decoder->held[i].frame);
     free(decoder->block);
     *decoder = (Decoder){.setup = decoder->setup};
 }

@@ -50,6 +50,14 @@ typedef struct {
     uint32_t tag;
 } DecoderSetup;
 
+enum { MOST_HELD = 32 };
+
+// A frame that came out of the decoder before it was asked for.
+typedef struct {
+    AVFrame *frame;
+    int64_t number;
+} Held;
+
 typedef struct {
     DecoderSetup setup;
     pid_t process; // that made `context`
@@ -63,7 +71,10 @@ typedef struct {
     int unproven; // the keyframe has yet to come out whole
     int64_t key;  // which of the keyframes it is
     int64_t next_packet, last_out;
-    int64_t position; // frames before this were given, dropped or may have been skipped
+    int64_t position;     // frames before this were given, dropped or may have been skipped
+    int64_t current;      // the number of the last frame that was reached
+    Held held[MOST_HELD]; // in order; those past `held_count` are empty
+    int held_count;
 
     uint8_t *block; // bytes of the file
     int64_t block_start, block_size, block_room;

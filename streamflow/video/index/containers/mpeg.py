@@ -12,12 +12,13 @@ _NOT_ZERO = re.compile(rb"[^\0]")
 
 
 def transport_stream(file: FileBytes, stream: StreamNumbers) -> Walk:
-    """Check each packet's sync byte. FFmpeg checks their counters, but those start again after 16 packets."""
+    """Check sync bytes, and count timestamps. FFmpeg checks their counters, but those start again after 16 packets."""
     head = file.at(0, 2048)
     layouts = ((first, step) for first in range(204) for step in (188, 192, 204))
     first, step = next(((first, step) for first, step in layouts if set(head[first::step]) == {0x47}), (0, 0))
     if not step:
         raise broken_at(0)
+    frames, last_stamp = 0, b""
     for offset in range(first, file.size, step * 1024):
         yield offset
         block = file.at(offset, step * 1024)
@@ -27,11 +28,14 @@ def transport_stream(file: FileBytes, stream: StreamNumbers) -> Walk:
         for at in range(0, len(block) - 187, step):
             if block[at + 1] & 0x40 and (block[at + 1] & 31) << 8 | block[at + 2] == stream.id:  # a frame starts here
                 start = at + (5 + block[at + 4] if block[at + 3] & 0x20 else 4)
-                if not _PES_START.startswith(block[start : at + 188][:3]):
+                header = block[start : at + 188][:14]
+                if not _PES_START.startswith(header[:3]) or (len(header) > 6 and header[6] >> 6 != 2):
                     raise broken_at(offset + at)
+                if len(header) == 14 and header[7] & 0x80 and header[9:] != last_stamp:
+                    frames, last_stamp = frames + 1, header[9:]
     if (file.size - first) % step not in (0, 188):
         raise StructureError(CUT_SHORT)
-    return 0
+    return frames
 
 
 def program_stream(file: FileBytes, stream: StreamNumbers) -> Walk:
