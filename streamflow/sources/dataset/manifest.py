@@ -36,6 +36,15 @@ UNFINISHED_MANIFEST = json.dumps({_VERSION_KEY: _VERSION, "unfinished": True}) +
 
 def read_manifest(name: str, classes: Sequence[str] | None = None) -> Listing:
     """Return the rows of the manifest at `name`, with each path made relative to where the manifest lies."""
+    try:
+        return _read_manifest(name, classes)
+    except UsageError:
+        raise
+    except (ValueError, OverflowError, RecursionError) as error:  # such as a number of 5,000 digits
+        raise UsageError(redact(f"{name}: the manifest can't be read ({error!s:.200})")) from None
+
+
+def _read_manifest(name: str, classes: Sequence[str] | None) -> Listing:
     listing = Listing(name)
     lines = read_lines(name)
     first = next((line for line in lines if line.strip()), "")
