@@ -1,0 +1,104 @@
+"""Whether an item is the one that the oracle expects."""
+
+import numpy as np
+
+import streamflow as sf
+from tests.chains.samples import can_be_marked, is_array, split, take_rows
+
+IGNORED_LABEL = -100
+FIELDS = {
+    sf.Clip: ("frames", "times", "indices", "valid", "path", "video_id", "label", "first", "extras"),
+    sf.Batch: ("frames", "times", "indices", "valid", "paths", "video_ids", "labels", "first", "extras", "layout"),
+}
+FACTS = ("extras/view", "extras/scale", "extras/offset")  # each stage that writes them has its own type of number
+MODEL_RESULTS = ("result", "score")
+LEVELS = 2.5  # of 255: how far a scaler may be from the oracle's, in the median of each frame
+
+
+def leaves(value, where=""):
+    """Return every array and plain value in an item, by its path."""
+    if type(value) in FIELDS:
+        parts = {field: getattr(value, field) for field in FIELDS[type(value)]}
+    elif isinstance(value, dict | tuple | list):
+        parts = value if isinstance(value, dict) else dict(enumerate(value))
+    else:
+        return {where: value}
+    found = {where: type(value).__name__}
+    for key, part in parts.items():
+        found |= leaves(part, f"{where}/{key}")
+    return found
+
+
+def form(value):
+    return {where: _form_of_leaf(where, leaf) for where, leaf in leaves(value).items()}
+
+
+def _form_of_leaf(where, leaf):
+    if where.endswith(FACTS):
+        return f"numbers {tuple(np.shape(leaf))}"
+    return f"{type(leaf).__name__} {leaf.dtype} {tuple(leaf.shape)}" if is_array(leaf) else type(leaf).__name__
+
+
+def check_form(item, expected, what):
+    got, wanted = form(item).items(), form(expected).items()
+    assert got == wanted, f"{what} has another form: {sorted(got - wanted)} in place of {sorted(wanted - got)}"
+
+
+def check_values(item, expected, *, exact, ignore=()):
+    wanted = leaves(expected)
+    for where, leaf in leaves(item).items():
+        if where.endswith(ignore):
+            continue
+        if not is_array(leaf) and not isinstance(leaf, float | np.floating):
+            assert leaf == wanted[where], f"wrong value: {where} is {leaf!r}, not {wanted[where]!r}"
+            continue
+        got = np.asarray(leaf)
+        error = np.abs(got.astype(float) - np.asarray(wanted[where]))
+        if got.ndim >= 3 and not exact:
+            median = np.median(error, axis=(-3, -2, -1)).max()
+            assert median <= LEVELS / (1 if got.dtype == np.uint8 else 127), f"wrong pixels: {where} is off by {median}"
+        else:
+            most = 0.03 if where.endswith(MODEL_RESULTS) and not exact else 1e-4
+            shown = f"is off by {error.max()}" if got.ndim >= 3 else f"is {got.tolist()}, not {wanted[where]}"
+            assert error.max() <= most, f"wrong {'pixels' if got.ndim >= 3 else 'value'}: {where} {shown}"
+
+
+def check_marks(item):
+    if isinstance(item, sf.Clip | sf.Batch):
+        assert not item.valid.any(), "padding has valid frames"
+        label = item.label if isinstance(item, sf.Clip) else item.labels
+        assert label is None or np.all(np.asarray(label) == IGNORED_LABEL), f"padding has the label {label}"
+    else:
+        marks = [leaf for leaf in leaves(item).values() if np.all(np.asarray(leaf) == IGNORED_LABEL)]
+        assert marks, f"nothing marks this padding: {form(item)}"
+
+
+def as_delivered(sample):
+    """Return the sample without the rows that its batch leaves out."""
+    rows = [at for at, member in enumerate(sample.members or ()) if not member.left_out]
+    if len(rows) == len(sample.members or ()):
+        return sample
+    return sample.but(value=take_rows(sample.value, rows), members=tuple(sample.members[row] for row in rows))
+
+
+def has_unmarked_padding(sample):
+    if sample.members is None:
+        return not sample.real and not can_be_marked(sample.value)
+    return any(map(has_unmarked_padding, as_delivered(sample).members))
+
+
+def check_item(item, sample, *, exact, ignore=()):
+    sample = as_delivered(sample)
+    check_form(item, sample.value, "an item" if sample.real else "padding")
+    _check_content(item, sample, sample.value, exact=exact, ignore=ignore)
+
+
+def _check_content(item, sample, expected, **options):
+    if sample.members is not None:
+        count = len(sample.members)
+        for row, member, wanted in zip(split(item, count), sample.members, split(expected, count), strict=True):
+            _check_content(row, member, wanted, **options)
+    elif sample.real:
+        check_values(item, expected, **options)
+    else:
+        check_marks(item)

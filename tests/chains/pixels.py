@@ -1,0 +1,266 @@
+"""What `decode` and the pixel stages mean."""
+
+import math
+import random
+from functools import cache
+from itertools import takewhile
+from pathlib import Path
+
+import numpy as np
+
+import streamflow as sf
+from tests.chains.chain import means
+from tests.chains.inputs import HEIGHT, LENGTHS, RATE, WIDTH, CacheFolder, frames_of, path_of
+from tests.chains.samples import Refusal, Request, Senseless, is_array, stack
+from tests.chains.sources import is_path, request
+
+PIXEL_STAGES = ("resize", "crop", "flip", "cache")
+SMOOTH = ["area", "bilinear"]  # tests/video holds the other scalers to their own references
+
+
+def is_picture(sample):
+    return not sample.members and is_array(sample.frames) and sample.frames.ndim in (3, 4)
+
+
+def is_encoded(sample):
+    return is_path(sample) or isinstance(sample.value, Request)
+
+
+def in_color(frames, color):
+    if color == "gray":
+        return np.rint(frames @ [0.299, 0.587, 0.114]).astype(np.uint8)[..., None]
+    return frames[..., ::-1] if color == "bgr" else frames
+
+
+@means(
+    "decode",
+    takes=is_encoded,
+    weight=8,
+    color=["rgb", "gray", "bgr"],
+    on_error=["skip"] * 4 + ["raise"],
+    quality=["exact"] * 3 + ["fast"],
+)
+def decode(samples, line, on_error, color="rgb", quality="exact"):
+    line.exact_pixels &= color != "gray" and quality == "exact"
+    for sample in samples:
+        asked = sample.value
+        if is_path(sample):
+            name = Path(asked).stem
+            asked = request(name, list(range(LENGTHS.get(name, 0))), LENGTHS["five"])
+        if asked.video is None and sample.real and on_error == "raise":
+            raise Senseless("the run ends with an error")
+        numbers, blank = np.array(asked.numbers), np.array(asked.numbers) < 0
+        frames = frames_of(asked.video)[numbers] if asked.video else np.zeros((len(numbers), HEIGHT, WIDTH, 3), "u1")
+        frames[blank] = 0
+        clip = sf.Clip(
+            in_color(frames, color),
+            times=np.where(blank, -1, numbers / RATE),
+            indices=numbers,
+            valid=np.arange(len(numbers)) < asked.real_frames,
+            path=path_of(asked.video or "empty"),
+            video_id=asked.video_id,
+            label=asked.label,
+            first=asked.first,
+            extras={} if sample.view is None else {"view": sample.view},
+        )
+        yield sample.but(value=clip, real=sample.real and asked.video is not None)
+
+
+def is_bare_picture(sample):
+    return is_picture(sample) and isinstance(sample.value, np.ndarray) and sample.value.dtype == np.uint8
+
+
+@means("decode", takes=is_bare_picture, color=["rgb", "gray"])
+def decode_frames(samples, line, color="rgb"):
+    if line.before("decode", *PIXEL_STAGES):
+        raise Senseless("it is decoded already")
+    line.exact_pixels &= color != "gray"
+    for sample in samples:
+        yield sample.but(value=sf.Clip(in_color(sample.value.reshape(-1, HEIGHT, WIDTH, 3), color)))
+
+
+class Picture:
+    """A clip's frames, and where the frames that they came from lie in them."""
+
+    def __init__(self, frames, scale, offset):
+        self.frames, self.scale, self.offset = frames, np.array(scale), np.array(offset)
+
+    @property
+    def size(self):
+        return self.frames.shape[1:3]
+
+    def cut(self, top, left, height, width):
+        self.frames = self.frames[:, top : top + height, left : left + width]
+        self.offset -= left, top
+
+    def mirror(self):
+        self.frames = self.frames[:, :, ::-1]
+        self.scale[0], self.offset[0] = -self.scale[0], self.size[1] - self.offset[0]
+
+    def pad(self, height, width):
+        rows, columns = height - self.size[0], width - self.size[1]
+        around = (0, 0), (rows // 2, rows - rows // 2), (columns // 2, columns - columns // 2), (0, 0)
+        self.frames = np.pad(self.frames, around)
+        self.offset += columns // 2, rows // 2
+
+    def stretch(self, height, width):
+        if self.frames.dtype != np.uint8:
+            raise Senseless("only bytes can be resized")
+        factor = width / self.size[1], height / self.size[0]
+        planes = averaging(self.size[0], height) @ self.frames.transpose(0, 3, 1, 2) @ averaging(self.size[1], width).T
+        self.frames = np.rint(planes).transpose(0, 2, 3, 1).astype(np.uint8)
+        self.scale, self.offset = self.scale * factor, self.offset * factor
+
+
+@cache
+def averaging(before, after):
+    """Return the matrix that scales a row of pixels."""
+    distance = np.abs((np.arange(after)[:, None] + 0.5) * before / after - 0.5 - np.arange(before))
+    weights = np.clip((max(1, before / after) + 1) / 2 - distance, 0, 1)
+    return weights / weights.sum(1, keepdims=True)
+
+
+def is_random(step):
+    options = step.options
+    return 0 < options.get("probability", 0.5) < 1 if step.name == "flip" else "random" in options.get("mode", "")
+
+
+def run_before(line):
+    return list(takewhile(lambda step: step.name in PIXEL_STAGES, reversed(line.steps[: line.at])))
+
+
+def change_pictures(samples, line, change, *, placed=False, keep_original=False):
+    """Call `change(picture, chance, view)` for each sample. A run of pixel stages keeps one scale and offset."""
+    step, starts_run = line.steps[line.at], not run_before(line)
+    draws = sum(map(is_random, [*line.before(step.name), step]))
+    keep_original = keep_original and not line.before("resize", keep_original=True)
+    if keep_original and any(earlier.name == "cache" for earlier in run_before(line)):
+        raise Refusal("a cache stores no originals")
+    for sample in samples:
+        value, frames = sample.value, np.asarray(sample.frames)
+        frames = frames.reshape(-1, *frames.shape[-3:])
+        if starts_run:
+            sample = sample.but(entered=frames, **{} if sample.placed else {"scale": (1.0, 1.0), "offset": (0.0, 0.0)})
+        picture = Picture(frames, sample.scale, sample.offset)
+        change(picture, random.Random(f"{sample.seed}/{step.name}/{draws}"), sample.view)
+        sample = sample.but(scale=picture.scale, offset=picture.offset, placed=sample.placed or placed or keep_original)
+        if isinstance(value, sf.Clip) or sample.placed:
+            clip = with_facts(value if isinstance(value, sf.Clip) else sf.Clip(frames), sample)
+            original = {"original": sample.entered} if keep_original else {}
+            value = clip.replace(frames=picture.frames, extras=clip.extras | original)
+        else:
+            value = picture.frames if value.ndim == 4 else picture.frames[0]
+        yield sample.but(value=value)
+
+
+def with_facts(item, sample):
+    """Return `item` with what the pipeline knows about it, if it can hold that."""
+    if isinstance(item, sf.Batch) and sample.members:
+        rows = [with_facts(sf.Clip([]), member).extras for member in sample.members]
+        return item.replace(extras=item.extras | stack(rows))
+    if not isinstance(item, sf.Clip):
+        return item
+    facts = {} if sample.view is None else {"view": sample.view}
+    if sample.placed:
+        facts |= {"scale": np.float32(sample.scale), "offset": np.float32(sample.offset)}
+    return item.replace(extras=item.extras | facts)
+
+
+@means(
+    "resize",
+    takes=is_picture,
+    height=[16, 21, 30],
+    width=[16, 13, 40],
+    fit=["stretch", "pad"],
+    interpolation=SMOOTH,
+    keep_original=[False, True],
+)
+def resize(samples, line, height, width, fit="stretch", interpolation="area", keep_original=False):
+    def change(picture, chance, view):
+        factor = min(height / picture.size[0], width / picture.size[1])
+        picture.stretch(*((max(1, round(side * factor)) for side in picture.size) if fit == "pad" else (height, width)))
+        picture.pad(height, width)
+
+    line.exact_pixels = False
+    return change_pictures(samples, line, change, placed=fit == "pad", keep_original=keep_original)
+
+
+@means("resize", takes=is_picture, short_side=[18, 27])
+def resize_short_side(samples, line, short_side):
+    def change(picture, chance, view):
+        picture.stretch(*(round(side * (short_side / min(picture.size))) for side in picture.size))
+
+    line.exact_pixels = False
+    return change_pictures(samples, line, change)
+
+
+@means(
+    "crop",
+    takes=is_picture,
+    weight=3,
+    height=[12, 9],
+    width=[12, 11],
+    mode=["center", "random", "random", "three", "three"],
+)
+def crop(samples, line, height, width, mode):
+    if mode == "three" and (line.steps[0].name != "clips" or line.before("crop", mode="three")):
+        raise Refusal("only clips() gives each clip three times, and only once")
+
+    def change(picture, chance, view):
+        rows, columns = picture.size[0] - height, picture.size[1] - width
+        if min(rows, columns) < 0:
+            raise Senseless("the crop doesn't fit")
+        top, left = rows // 2, columns // 2
+        if mode == "random":
+            top, left = int(chance.random() * (rows + 1)), int(chance.random() * (columns + 1))
+        elif mode == "three":
+            top, left = (rows * view // 2, left) if rows > columns else (top, columns * view // 2)
+        picture.cut(top, left, height, width)
+
+    return change_pictures(samples, line, change)
+
+
+@means(
+    "crop",
+    takes=is_picture,
+    height=[16],
+    width=[16, 19],
+    mode=["random_resized"],
+    area=[(0.4, 1.0)],
+    aspect=[(1.0, 1.5)],
+    interpolation=SMOOTH,
+)
+def crop_and_resize(samples, line, height, width, mode, area, aspect=(3 / 4, 4 / 3), interpolation="area"):
+    def change(picture, chance, view):
+        rows, columns = picture.size
+        for _ in range(10):
+            pixels, shape = rows * columns * chance.uniform(*area), math.exp(chance.uniform(*map(math.log, aspect)))
+            part = math.sqrt(pixels / shape), math.sqrt(pixels * shape)
+            if part[0] <= rows and part[1] <= columns:
+                break
+        else:
+            shape = min(max(columns / rows, aspect[0]), aspect[1])
+            part = min(rows, columns / shape), min(columns, rows * shape)
+        part = round(part[0]), round(part[1])
+        picture.cut(int(chance.random() * (rows - part[0] + 1)), int(chance.random() * (columns - part[1] + 1)), *part)
+        picture.stretch(height, width)
+
+    line.exact_pixels = False
+    return change_pictures(samples, line, change)
+
+
+@means("flip", takes=is_picture, probability=[0.5, 1.0])
+def flip(samples, line, probability=0.5):
+    return change_pictures(samples, line, lambda picture, chance, _: chance.random() < probability and picture.mirror())
+
+
+@means("cache", takes=is_picture, weight=2, folder=[CacheFolder()])
+def cached(samples, line, folder):
+    run = run_before(line)
+    if line.steps[line.at - len(run) - 1].name != "decode":
+        raise Refusal("only decode and pixel stages may come before it")
+    for step in run:
+        varies = step.name == "cache" or is_random(step) or step.options.get("mode") == "three"
+        if varies or step.options.get("keep_original"):
+            raise Refusal(f"it can't store what {step} makes")
+    return change_pictures(samples, line, lambda picture, chance, view: None)

@@ -1,0 +1,84 @@
+import inspect
+
+import pytest
+
+import streamflow as sf
+from tests.conftest import need_module
+
+need_module("hypothesis")
+
+from tests.chains import functions as user  # noqa: E402
+from tests.chains import pixels, sources, stages  # noqa: E402
+from tests.chains.chain import MEANINGS, Chain, Step, Way  # noqa: E402
+from tests.chains.checks import Case, check  # noqa: E402
+from tests.chains.drawing import search  # noqa: E402
+from tests.chains.inputs import Items, Videos  # noqa: E402
+
+NOT_STAGES = {"metrics_collector", "preview", "serve_metrics", "trace"}
+SET_BY_THE_WAY = {"name", "workers", "executor", "shard"}
+NOT_DRAWN = {
+    "live": "its items depend on the clock",
+    "dali": "its items are DALI's",
+    "clips.classes": "it only numbers the labels",
+    "streams.classes": "it only numbers the labels",
+    "decode.max_skips": "it only ends a run",
+    "decode.backend": "tests/video compares the back ends",
+    "cache.max_bytes": "it only decides what is decoded again",
+}
+
+
+def test_drawn_chains_are_right_or_refused():
+    """`python -m tests.chains --seed 0` starts with the same chains, and makes a wrong one as short as it can."""
+    outcomes = search(150, number=0)
+    assert outcomes["right"] > 100
+
+
+def test_drawn_chains_are_right_in_worker_processes(no_leaks):
+    assert search(6, number=1, processes=True)["right"]
+
+
+def test_every_public_stage_and_option_has_a_meaning():
+    drawn = {f"{meaning.name}.{option}" for meaning in MEANINGS.values() for option in ["", *meaning.options]}
+    wanted = set()
+    for name in set(sf.__all__) - NOT_STAGES - set(NOT_DRAWN):
+        if inspect.isfunction(stage := getattr(sf, name)):
+            wanted |= {f"{name}.{option}" for option in {"", *inspect.signature(stage).parameters} - SET_BY_THE_WAY}
+    assert not wanted - drawn - set(NOT_DRAWN), "say what these mean, in tests/chains"
+
+
+def step(meaning, **options):
+    return Step(meaning, options)
+
+
+NUMBERS = step(sources.source, items=Items("numbers", 10))
+CLIPS = step(sources.every_clip, videos=Videos(("twelve", "nine")), frames=2), step(pixels.decode, on_error="raise")
+PAIRS, UNBATCH = step(stages.batch, size=2), step(stages.unbatch)
+FILTER = step(stages.filter_items, fn=user.keep_few)
+OWN_EXTRAS = step(stages.map_clips, fn=user.only_own_extras)
+THREE = step(pixels.crop, height=12, width=12, mode="three")
+PADDED = step(pixels.resize, height=30, width=16, fit="pad")
+
+# Each of these once went wrong, and takes more luck to draw than a short search has.
+RARE_CHAINS = {
+    "a map keeps the view": Chain((*CLIPS, OWN_EXTRAS, THREE)),
+    "a map to frames keeps the view": Chain((*CLIPS, step(stages.map_clips, fn=user.frames_only), THREE)),
+    "a map keeps scale and offset": Chain((*CLIPS, PADDED, OWN_EXTRAS, step(pixels.flip))),
+    "len after two batches": Chain((NUMBERS, PAIRS, UNBATCH, step(stages.batch, size=4), UNBATCH)),
+    "resuming before a dropped batch": Chain((NUMBERS, step(stages.batch, size=4, drop_last=True), UNBATCH)),
+    "resuming in a changed batch": Chain((NUMBERS, PAIRS, step(stages.reorder_rows, fn=user.reverse_rows), UNBATCH)),
+    "ranks draw apart": Chain((step(sources.source, items=Items("frames", 10)), step(pixels.flip)), 2),
+    "a rejected batch has the later form": Chain((*CLIPS, PAIRS, FILTER, step(stages.normalize)), 2),
+    "a rejected batch keeps its rows": Chain((*CLIPS, PAIRS, FILTER, UNBATCH), 2),
+    "a window spans no gap": Chain((*CLIPS, FILTER, step(stages.window, frames=3))),
+    "no invented sample": Chain((step(sources.source, items=Items("pictures", 7)), PAIRS), 2),
+    "frames become gray": Chain(
+        (step(sources.source, items=Items("frames", 2)), step(pixels.decode_frames, color="gray"))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RARE_CHAINS)
+def test_rare_chains_are_right(name):
+    assert (
+        check(Case(RARE_CHAINS[name], other_way=Way(workers=2, settings={"fuse": False}), stops=(0.1, 0.25))) == "right"
+    )
