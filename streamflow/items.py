@@ -1,6 +1,7 @@
 """What the consumer receives: a clip, or a batch of clips."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -10,15 +11,22 @@ import numpy as np
 IGNORED_LABEL = -100  # the `ignore_index` of torch's losses
 ORIGINAL = "original"  # extras under this key differ in size and are for drawing on, so they stay a list on the host
 
+_PLAIN = frozenset({str, int, float, bool, type(None)})
+
 Array = Any  # a NumPy array or a torch tensor
 
 
 def _measure(item: "Clip | Batch", measure: Callable[[Any], tuple[int, int]]) -> tuple[int, int]:
     """Return the real frames and the bytes of a clip or a batch, which the engine counts."""
-    # Reading a mask back from a GPU would wait for the device.
-    on_host = isinstance(item.valid, np.ndarray) or getattr(item.valid, "is_cpu", False)
-    frames = int(np.count_nonzero(np.asarray(item.valid)) if on_host else np.prod(np.shape(item.valid)))
-    return frames, measure(item.frames)[1] + (measure(item.extras)[1] if item.extras else 0)
+    frames, valid = item.frames, item.valid
+    if type(valid) is np.ndarray:
+        count = valid.tobytes().count(1) if valid.dtype == bool else int(np.count_nonzero(valid))
+    elif getattr(valid, "is_cpu", False):
+        count = int(np.count_nonzero(valid.numpy()))
+    else:  # reading a mask back from a GPU would wait for the device
+        count = math.prod(np.shape(valid))
+    nbytes = frames.nbytes if type(frames) is np.ndarray else measure(frames)[1]
+    return count, nbytes + measure(item.extras)[1] if item.extras else nbytes
 
 
 @dataclass(eq=False, repr=False)
@@ -148,20 +156,22 @@ def _outline(value: Any) -> str:
 
 def convert_arrays(value: Any, convert: Callable[[Array], Any]) -> Any:
     """Return `value` with `convert` applied to each numeric array in it."""
-    if is_array(value):
-        return value if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc" else convert(value)
+    if isinstance(value, np.ndarray):
+        return convert(value) if value.dtype.kind in "biufc" else value
     if isinstance(value, Clip | Batch):
         return type(value)(**convert_arrays(vars(value), convert))
     if isinstance(value, dict):
         return {
-            key: part if key == ORIGINAL and isinstance(part, list) else convert_arrays(part, convert)
+            key: part
+            if type(part) in _PLAIN or (key == ORIGINAL and isinstance(part, list))
+            else convert_arrays(part, convert)
             for key, part in value.items()
         }
     if isinstance(value, tuple):
         return rebuild_tuple(value, [convert_arrays(part, convert) for part in value])
     if isinstance(value, list):
-        return [convert_arrays(part, convert) for part in value]
-    return value
+        return [part if type(part) in _PLAIN else convert_arrays(part, convert) for part in value]
+    return convert(value) if is_array(value) else value
 
 
 def as_tensor(array: Array) -> Any:
@@ -170,7 +180,7 @@ def as_tensor(array: Array) -> Any:
 
     if not isinstance(array, np.ndarray):
         return array
-    shareable = array.flags.writeable and all(stride >= 0 for stride in array.strides)
+    shareable = array.flags.writeable and (not array.ndim or min(array.strides) >= 0)
     return torch.from_numpy(array if shareable else array.copy())
 
 

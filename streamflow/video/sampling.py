@@ -68,8 +68,14 @@ class Sampler:
         """Return the frames of the clip at position `start`, or those of them that lie before `stop`."""
         count = min(self.frames, -(-(stop - start) // self.stride))
         if self.fps is None:
-            return span.first + start + self.stride * np.arange(count)
+            return np.arange(span.first + start, span.first + start + self.stride * count, self.stride)
         return frames_at_rate(span.times, start_s=span.times[span.first] + start / self.fps, count=count, fps=self.fps)
+
+    def first_frames(self, span: Span, starts: Numbers) -> Numbers:
+        """Return the first frame of the clips at each of these positions."""
+        if self.fps is None:
+            return span.first + starts
+        return span.times.searchsorted(span.times[span.first] + starts / self.fps + time_slack(span.times), "right") - 1
 
     def by_rule(self, span: Span, keyframes: NDArray[np.int64], number: int, seed: str) -> Numbers:
         """Return the frames of clip `number`: fewer than `frames` if the span is too short."""

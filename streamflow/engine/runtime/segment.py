@@ -27,8 +27,10 @@ class Segment:
         self.clock = self.stages[0].clock
         self._counters = run.counters
         self._pending: deque[Envelope] = deque()  # made, but the queue is full
-        self._gathers = max((step.gathers for step in operators), default=1)
-        self._chunk_size = 1
+        self._gathers = head.gathered = max((step.gathers for step in operators), default=1)
+        # Where no stage works on single items, a smaller chunk than a batch would only be held by the next step.
+        first = next((step for step in operators if step.stage or step.gathers > 1), None)
+        self._least_chunk = self._chunk_size = first.gathers if first and not run.counters.tracer else 1
         self._flushed = False
         self.later: list[Head] = []
         self._waits_for_later = False
@@ -94,11 +96,11 @@ class Segment:
         self._pending.extend(chunk)
         # Small, quick items travel in chunks, which spreads the cost of each step over many.
         if heavy or (chunk and chunk[-1].nbytes > _HEAVY_BYTES) or self._counters.tracer:
-            self._chunk_size = 1
+            self._chunk_size = 1 if self._counters.tracer else self._least_chunk
         elif time.monotonic() - start < _TURN_S / 2:
-            self._chunk_size = min(_MAX_CHUNK, 2 * self._chunk_size)
+            self._chunk_size = max(self._least_chunk, min(_MAX_CHUNK, 2 * self._chunk_size))
         else:
-            self._chunk_size = max(1, self._chunk_size // 2)
+            self._chunk_size = max(self._least_chunk, self._chunk_size // 2)
 
     def _push(self, chunk: list[Envelope], operators: list[Operator]) -> list[Envelope]:
         for operator in operators:

@@ -25,6 +25,7 @@ class Head(ABC):
     """
 
     input: Queue  # for all but the source
+    gathered = 1  # how many of its items its segment makes into one
 
     def __init__(self, *stages: StageCounters) -> None:
         self.stages = list(stages)

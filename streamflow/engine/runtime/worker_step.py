@@ -1,10 +1,11 @@
 """The head that sends items to workers and hands their results on."""
 
 import concurrent.futures
+import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import anyio.abc
@@ -83,7 +84,8 @@ class WorkerStep(Head):
         self._ordered = (ordered and not spec.serving) or spec.on_demand or work.stateful
         self._window: deque[Job] = deque()
         self._staged: list[Job] = []
-        self._unfinished = 0
+        self._unfinished = self._rows = 0
+        self._countdown: Iterator[int] | None = None
         self._cost = 0
         self._probe = GilProbe(self.stages[0].name, self.stages[0].tallies, self._keeps_consumer_waiting)
 
@@ -167,19 +169,23 @@ class WorkerStep(Head):
         return not self.idle and self._run.counters.consumer.state is State.STARVED
 
     def _admit(self) -> None:
-        window, size = self._window, self.window_size
+        window, size, max_bytes = self._window, self.window_size, self._run.max_bytes
         starting: list[Job] = []
-        while len(window) < size and (self._cost < self._run.max_bytes or len(window) < self.pool.limit):
-            if not (taken := self.input.take(1)):
+        while (room := size - len(window)) > 0 and (self._cost < max_bytes or len(window) < self.pool.limit):
+            # Items that weigh nothing cost what the last one did, so it is known how many fit.
+            alike = window and not self.input.nbytes
+            fitting = max(1, min(room, (max_bytes - self._cost) // (window[-1].cost or 1))) if alike else 1
+            if not (taken := self.input.take(fitting)):
                 break
-            job = self._make_job(taken[0])
-            window.append(job)
-            self._cost += job.cost
-            if not job.ready:
-                self._staged.append(job)
-            if self._staged and (job.affinity is None or not job.affinity.more):
-                starting += self._staged
-                self._staged = []
+            for envelope in taken:
+                job = self._make_job(envelope)
+                window.append(job)
+                self._cost += job.cost
+                if not job.ready:
+                    self._staged.append(job)
+                if self._staged and (job.affinity is None or not job.affinity.more):
+                    starting += self._staged
+                    self._staged = []
         # A group that will not fit, or whose end will not come, must not leave the workers idle.
         stuck = self.input.ended or (len(self.input) and not window[0].ready) if self._staged else False
         if stuck and self._unfinished + len(starting) < self.pool.limit:
@@ -190,10 +196,12 @@ class WorkerStep(Head):
             self.pool.submit(starting)
 
     def _make_job(self, envelope: Envelope) -> Job:
-        out = None
+        out = countdown = None
         if self.reserve_row is not None and envelope.kind in (VALUE, HOLE) and not envelope.stand_in:
             envelope.row = self.reserve_row()
-            out = envelope.row.frames
+            if self._rows % self.gathered == 0:
+                self._countdown = itertools.count(self.gathered - 1, -1)
+            out, countdown, self._rows = envelope.row.frames, self._countdown, self._rows + 1
         work, seed, facts = self.work, "", None
         if work.random:
             seed, facts = envelope.seed or f"{self._spec.seed}/{envelope.key}", envelope.facts
@@ -201,10 +209,12 @@ class WorkerStep(Head):
         job.cost = envelope.nbytes + (0 if out is None else out.nbytes)
         if envelope.kind is not VALUE:
             job.ready = True
+            if countdown is not None:
+                next(countdown)
         elif self.work.stateful:
             job.affinity = Affinity(envelope.lane.name if envelope.lane else None)
         elif self.follows_affinity:
-            job.affinity = envelope.affinity
+            job.affinity, job.follows, job.countdown = envelope.affinity, True, countdown
         elif self.is_cheap is not None and self.is_cheap(envelope):
             started = time.monotonic()
             job.settle(perform(self.work, [job.task])[0] or Outcome(), started, "loop")
@@ -237,8 +247,9 @@ class WorkerStep(Head):
             first.tallies.update(outcome.tallies)
         shares, start = outcome.shares or {}, job.started
         items = self._count_items(job) if envelope.kind is VALUE else 0
+        rest = max(0.0, outcome.seconds - sum(shares.values())) if shares else outcome.seconds
         for stage in self.stages:
-            seconds = max(0.0, outcome.seconds - sum(shares.values())) if stage is first else shares.get(stage.name, 0)
+            seconds = rest if stage is first else shares.get(stage.name, 0)
             stage.busy_s += seconds
             if items:
                 stage.items += items

@@ -5,7 +5,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import anyio
 import anyio.abc
@@ -16,9 +16,14 @@ from streamflow.engine.workers.backends import Backend
 from streamflow.engine.workers.scope import await_within
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work, failure, perform
 
+_LONGEST_CALL_S = 0.12  # of jobs that go together only because a call and a wake-up cost less than several
+_LONGEST_SILENCE_S = 0.25  # for which the loop is not told of results that it can't use yet
+
 
 class Job:
     affinity: Affinity | None = None
+    follows = False  # it goes on where the last job with its affinity ends, so one call does both for less
+    countdown: Iterator[int] | None = None  # shared by jobs whose results are of use only together. 0 is the last
     outcome: Outcome | None = None
     ready = False  # may be handed on
     urgent = False  # the oldest job: it starts even when finished ones fill the byte budget
@@ -108,6 +113,8 @@ class ThreadPool(Pool):
         self._first_limit = limit  # pinned affinities keep their worker when the limit changes
         self._busy_keys: set[Hashable] = set()
         self._last_keys: dict[int, Hashable] = {}
+        self._finished = 0
+        self._woke_at = 0.0
 
     def dispatch(self) -> None:
         with self._lock:
@@ -146,6 +153,8 @@ class ThreadPool(Pool):
                     if self._pending and self._running < self.limit:
                         self._lock.notify(len(self.threads) if self._backend.sticky else 1)
                     return jobs
+                if self.done:
+                    self._wake.set()
                 self._lock.wait()
         return []
 
@@ -159,8 +168,9 @@ class ThreadPool(Pool):
         if job.affinity is not None:
             key = self._last_keys[worker] = job.affinity.key
             self._busy_keys.add(key)
-            if job.affinity.merge:
-                jobs += [other for other in pending if other.affinity is not None and other.affinity.key == key]
+            if job.affinity.merge or job.follows:
+                alike = [other for other in pending if other.affinity is not None and other.affinity.key == key]
+                jobs += alike if job.affinity.merge else alike[: self._most_followers(job.affinity, len(alike))]
                 for other in jobs[1:]:
                     pending.remove(other)
         elif self._backend.call_cost_s and self.job_s and not self.full:
@@ -168,6 +178,15 @@ class ThreadPool(Pool):
             while len(jobs) <= company and pending[0].affinity is None:
                 jobs.append(pending.popleft())
         return jobs
+
+    def _most_followers(self, affinity: Affinity, waiting: int) -> int:
+        if not self.job_s or self.full:
+            return 0
+        # Calls start short, for the first batch's sake. Lanes that take turns leave half, or all would end together.
+        most = max(0, min(int(_LONGEST_CALL_S / self.job_s) - 1, self._finished))
+        if affinity.pinned:
+            return min(most, waiting // 2)
+        return waiting if waiting <= 1.5 * most else most  # a short rest would cost a whole call
 
     def _suits(self, affinity: Affinity | None, worker: int) -> bool:
         if affinity is None:
@@ -200,10 +219,16 @@ class ThreadPool(Pool):
             if self._stopped:
                 return
             self._pending.extendleft(job for job in reversed(jobs) if job.outcome is None)
+            now = time.monotonic()
+            of_use = len(self._pending) <= self.limit or now - self._woke_at > _LONGEST_SILENCE_S
             for job in jobs:
                 if job.outcome is not None:
                     self._note(job)
-        self._wake.set()
+                    self._finished += 1
+                    of_use |= job.countdown is None or next(job.countdown) == 0 or job.outcome.error is not None
+        if of_use:
+            self._woke_at = now
+            self._wake.set()
 
 
 class LoopPool(Pool):
