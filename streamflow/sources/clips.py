@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
+import numpy as np
+
 from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import Affinity, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
@@ -71,7 +73,9 @@ def clips(
         return Pipeline(ClipOfEach(sampler, seed, name=name))
     step = sampler.frames * sampler.stride if step is None else check_count("step", step)
     options = step, tail == "pad", bool(shuffle), check_count("group_size", group_size), seed, check_shard(shard)
-    return Pipeline(Clips(SampledVideos(find_videos(videos, classes=classes), sampler), *options, name=name))
+    return Pipeline(
+        Clips(SampledVideos(find_videos(videos, classes=classes), sampler, origin=videos), *options, name=name)
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +124,7 @@ class Clips(DatasetSource):
         return self.dataset.identity() | own | {"group_size": self.group_size if self.shuffle else None}
 
     def build(self, context: StageContext) -> list[Step]:
+        self.dataset.check_that_ranks_list_alike(context.output)
         epoch = _Epoch(self, context.output)
         envelopes = epoch.envelopes(context.run.start)
         feed: FiniteFeed
@@ -247,10 +252,10 @@ class _Epoch:
             return [*range(count), -1]
         (index, span), runs = found, []
         run = span.first
-        for number in range(count):
-            frame = int(self._sampler.in_order(span, number * self._source.step, length)[0])
-            repeated = frame - index.keyframe_for(frame)
-            if frame - run >= max(_RUN_FRAMES[0], repeated * _FRAMES_PER_REPEATED_FRAME):
+        frames = self._sampler.first_frames(span, np.arange(count) * self._source.step)
+        keyframes = index.keyframes[np.maximum(0, index.keyframes.searchsorted(frames, "right") - 1)]
+        for frame, repeated in zip(frames.tolist(), (frames - keyframes).tolist(), strict=True):
+            if frame - run >= _RUN_FRAMES[0] and frame - run >= repeated * _FRAMES_PER_REPEATED_FRAME:
                 run = frame
             runs.append(run)
         return [*runs, -1]
@@ -259,7 +264,7 @@ class _Epoch:
         """Keep clips of one file together. Where one pass serves several, hold them back until all are known."""
         keys = [request.reader_key or str(request.video) for request in bunch]
         if self._in_runs and not self._overlapping:
-            return [Affinity(key) for key in keys]
+            return list(map({key: Affinity(key) for key in set(keys)}.get, keys))
         uses = Counter(keys)
         if len(uses) == len(keys) and not self._in_runs:
             return [None] * len(keys)

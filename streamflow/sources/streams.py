@@ -20,6 +20,8 @@ from streamflow.sources.dataset.sampled import DatasetSource, SampledVideos, adv
 from streamflow.sources.sharding import Shard, ShardOption, check_shard, describe_epoch, permutation
 from streamflow.video.request import ClipPlace
 
+_STEPS_AHEAD = 8  # bytes permitting. A worker reads up to half of them, of one slot, in one call
+
 
 def streams(
     videos: Any,
@@ -46,7 +48,7 @@ def streams(
     skipped = check_count("start_frame", start_frame, least=0)
     most = None if max_frames is None else check_count("max_frames", max_frames)
     options = bool(random_start), most, bool(shuffle), check_count("seed", seed, least=0), check_shard(shard)
-    dataset = SampledVideos(find_videos(videos, classes=classes), sampler, skipped)
+    dataset = SampledVideos(find_videos(videos, classes=classes), sampler, skipped, origin=videos)
     return Pipeline(Streams(dataset, check_count("slots", slots), skipped, *options, name=name))
 
 
@@ -79,7 +81,7 @@ class Streams(DatasetSource):
             count=lambda: self.slots * self._count_steps(spec),
             slots=self.slots,
             holes=True,
-            scheduling=Scheduling(lookahead=3 * self.slots, parallel_inputs=at_once),
+            scheduling=Scheduling(lookahead=_STEPS_AHEAD * self.slots, parallel_inputs=at_once),
         )
 
     def identity(self, output: Spec) -> dict[str, Any]:
@@ -87,6 +89,7 @@ class Streams(DatasetSource):
         return self.dataset.identity() | {key: getattr(self, key) for key in settings}
 
     def build(self, context: StageContext) -> list[Step]:
+        self.dataset.check_that_ranks_list_alike(context.output)
         context.counters.advice = advise_on_indexing
         feed = self.indexing_feed(context, self._envelopes(context.output, context.run.start))
         feed.specimens = self.dataset.specimens()

@@ -74,7 +74,7 @@ class Sampler:
     def first_frames(self, span: Span, starts: Numbers) -> Numbers:
         """Return the first frame of the clips at each of these positions."""
         if self.fps is None:
-            return span.first + starts
+            return np.asarray(span.first + starts)
         return span.times.searchsorted(span.times[span.first] + starts / self.fps + time_slack(span.times), "right") - 1
 
     def by_rule(self, span: Span, keyframes: NDArray[np.int64], number: int, seed: str) -> Numbers:

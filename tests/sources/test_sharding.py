@@ -182,3 +182,17 @@ def test_ranks_that_can_talk_plan_by_the_same_lengths_even_if_one_lacks_a_file(t
 
 def test_ranks_share_out_a_set_in_an_order_that_no_hash_seed_changes():
     assert list(sf.source(set("abcdefgh"), shard=(1, 2))) == list("bdfh")
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_rank_that_finds_other_videos_in_the_folder_says_so(tmp_path, source, process_group, monkeypatch):
+    def rank(number):
+        monkeypatch.setattr("streamflow.sources.dataset.sampled._times_listed", Counter())  # as in its own process
+        return SOURCES[source](tmp_path, shard=(number, 2))
+
+    videos = make_dataset(tmp_path, [8, 8, 8])
+    list(rank(0))
+    os.remove(videos[1][0])
+    with pytest.raises(sf.UsageError, match="finds 2 videos, and another 3"):
+        list(rank(1))
+    assert list(SOURCES[source](tmp_path, shard=(1, 2)))  # listed anew, later in the job

@@ -1,6 +1,7 @@
 """What `clips` and `streams` share: a dataset, how it is sampled, and the length of each video."""
 
-from collections import deque
+import os
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import Envelope, hole
@@ -17,7 +19,7 @@ from streamflow.engine.progress import Renamed
 from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
-from streamflow.errors import UsageError, VideoError, check_count, check_positive
+from streamflow.errors import UsageError, VideoError, check_count, check_positive, redact
 from streamflow.sources.dataset.catalog import Catalog, Entry
 from streamflow.sources.sharding import agree
 from streamflow.system import usable_cores
@@ -34,6 +36,8 @@ _SLOW_INDEXING = (
     "Files are being indexed for the first time, one after another. `streamflow probe` does that ahead, in parallel."
 )
 
+_times_listed: Counter[str] = Counter()  # by folder, glob or manifest: it may have changed when it is listed again
+
 
 def make_sampler(frames: int, stride: int, fps: float | None, **options: Any) -> Sampler:
     fps = None if fps is None else check_positive("fps", fps)
@@ -47,7 +51,7 @@ def advise_on_indexing(stage: StageStats, stats: PipelineFigures) -> str | None:
 
 
 class SampledVideos:
-    def __init__(self, catalog: Catalog, sampler: Sampler, skip_frames: int = 0) -> None:
+    def __init__(self, catalog: Catalog, sampler: Sampler, skip_frames: int = 0, *, origin: Any = None) -> None:
         self._catalog = catalog
         self.entries = catalog.entries
         self.classes = catalog.classes
@@ -57,6 +61,10 @@ class SampledVideos:
         self._lengths = np.full(len(self.entries), _UNKNOWN)
         self._agreed_epoch: int | None = None
         self._remote = any(is_url(entry.path) for entry in self.entries)
+        self._listing: tuple[str, int] | None = None
+        if isinstance(origin, str | os.PathLike):
+            _times_listed[name := redact(os.fsdecode(origin))] += 1
+            self._listing = name, _times_listed[name]
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -96,24 +104,36 @@ class SampledVideos:
     def length(self, video_id: int, *, fresh: bool = False) -> int:
         """Return the positions in a video, or 0 if it can't be read. Ranks stay in step only while these hold."""
         if fresh or self._lengths[video_id] == _UNKNOWN:
-            found = self.look_up(video_id)
-            self._lengths[video_id] = self.sampler.length(found[1]) if found else 0
+            self._measure(self._lengths, video_id)
         return int(self._lengths[video_id])
+
+    def check_that_ranks_list_alike(self, spec: Spec) -> None:
+        if spec.ranks > 1 and (listing := self._listing) is not None:
+            first = int(agree(lambda: f"videos/{listing}", str(len(self)).encode()))
+            if first != len(self):
+                raise UsageError(
+                    f"{listing[0]}: this rank finds {len(self)} videos, and another {first}, so they would fall out of "
+                    "step. Give all ranks the same files, or give each its own with shard=False"
+                )
 
     def agree_on_lengths(self, epoch: int) -> Iterator[None]:
         """Learn the lengths that all ranks plan this epoch by, and yield now and then so that the caller can stop."""
-        self._lengths[self._lengths == 0] = _UNKNOWN  # a file that failed on this rank alone may be back
-        yield from self.measure_all()
+        # A file that failed on this rank alone may be back. This is a copy, since `len` may ask during a run.
+        lengths = np.where(self._lengths == 0, _UNKNOWN, self._lengths)
+        yield from self._measure_unknown(lengths)
         measure = f"{self.sampler.fps}/{self._skip_frames}"
-        agreed = agree(lambda: f"lengths/{self.fingerprint()}/{measure}/{epoch}", self._lengths.tobytes())
-        self._lengths, self._agreed_epoch = np.frombuffer(agreed, self._lengths.dtype).copy(), epoch
+        agreed = agree(lambda: f"lengths/{self.fingerprint()}/{measure}/{epoch}", lengths.tobytes())
+        self._lengths, self._agreed_epoch = np.frombuffer(agreed, lengths.dtype).copy(), epoch
 
-    def measure_all(self) -> Iterator[None]:
-        """Learn every length, in parallel, and yield after each so that the caller can stop."""
-        unknown = np.flatnonzero(self._lengths == _UNKNOWN).tolist()
-        with closing(self._in_parallel(self.length, unknown)) as measured:
+    def _measure_unknown(self, lengths: NDArray[np.int64]) -> Iterator[None]:
+        unknown = np.flatnonzero(lengths == _UNKNOWN).tolist()
+        with closing(self._in_parallel(partial(self._measure, lengths), unknown)) as measured:
             for _ in measured:
                 yield
+
+    def _measure(self, lengths: NDArray[np.int64], video_id: int) -> None:
+        found = self.look_up(video_id)
+        lengths[video_id] = self.sampler.length(found[1]) if found else 0
 
     def opened_ahead(self, order: Sequence[int]) -> Iterator[int]:
         """Yield `order`. If the videos are remote, the next few are opened and indexed meanwhile."""
@@ -143,7 +163,7 @@ class SampledVideos:
 
     def lengths(self, spec: Spec) -> list[int]:
         settled = spec.ranks == 1 or self._agreed_epoch == spec.epoch
-        deque(self.measure_all() if settled else self.agree_on_lengths(spec.epoch), maxlen=0)
+        deque(self._measure_unknown(self._lengths) if settled else self.agree_on_lengths(spec.epoch), maxlen=0)
         return self._lengths.tolist()  # type: ignore[no-any-return]
 
     def _segment(self, video_id: int) -> VideoSegment:

@@ -15,8 +15,9 @@ from streamflow.errors import UsageError
 from streamflow.items import Array, Batch, arrange, as_tensor, is_array
 from streamflow.stages.batch.collate import ROW_MAJOR
 from streamflow.stages.dali.slicing import exact_frame_steps
-from streamflow.stages.device import SideStream, resolve_device
+from streamflow.stages.device import deliver_from_gpu, resolve_device
 from streamflow.system import usable_cores
+from streamflow.video.cuda.ordering import on_default_stream
 
 _FRAMES = "frames"
 _INPUT = "streamflow_input"
@@ -40,10 +41,9 @@ class DaliGraph(Stage):
         context.counters.advice = lambda stage, stats: (
             "DALI is the ceiling: shrink the frames with resize() before batch(), or run its operators on a GPU."
         )
+        deliver_from_gpu(context)
         size = context.input.batch.size if context.input.batch else 1
-        return [
-            WorkerStep(context, _RunGraph(self, size, resolve_device("auto"), SideStream(context)), jobs_per_worker=2)
-        ]
+        return [WorkerStep(context, _RunGraph(self, size, resolve_device("auto")), jobs_per_worker=2)]
 
 
 class _GraphOutput(NamedTuple):
@@ -61,11 +61,10 @@ class _RunGraph(Work):
     label = "the DALI graph"
     random = True
 
-    def __init__(self, stage: DaliGraph, batch_size: int, device: Any, stream: SideStream) -> None:
+    def __init__(self, stage: DaliGraph, batch_size: int, device: Any) -> None:
         self._stage = stage
         self._batch_size = batch_size
         self._device = device
-        self._stream = stream
         self._built: _Built | None = None
 
     def run(self, task: Task) -> Any:
@@ -73,7 +72,7 @@ class _RunGraph(Work):
         if isinstance(item, Batch):
             frames = arrange(item.frames, item.layout, ROW_MAJOR)
             # The videos make the seed differ from rank to rank.
-            return _merge(item, self._compute(frames, f"{task.seed}/{item.video_ids.tolist()}"), self._lay_out)
+            return _merge(item, self._compute(frames, f"{task.seed}/{item.video_ids.tolist()}"))
         if not is_array(item) or not item.ndim:
             raise UsageError(f"dali() takes a Batch or an array, not a {type(item).__name__}")
         results = {name: output.data for name, output in self._compute(item, task.seed).items()}
@@ -91,10 +90,10 @@ class _RunGraph(Work):
         accepts = self._batch_size, frames.device, frames.dtype, frames.ndim
         if built is None or built.accepts != accepts:
             built = _Built(*self._build(frames, device, seed), accepts)
-        with self._stream.on(device):
+        with on_default_stream(device, wait=True):
             frames = frames.contiguous()
         # DALI reads on streams of its own, so the input must be complete by now.
-        with self._stream.on(device):
+        with on_default_stream(device, wait=True):
             *results, _ = built.pipeline.run(**{_INPUT: frames if frames.is_cuda else frames.numpy()})
             outputs = {name: _to_torch(result, frames) for name, result in zip(built.names, results, strict=True)}
         self._built = built
@@ -121,9 +120,9 @@ class _RunGraph(Work):
         pipeline.build()
         return pipeline, list(nodes)
 
-    def _lay_out(self, output: _GraphOutput, layout: str) -> Any:
-        with self._stream.on(output.data.device):
-            return arrange(output.data, output.layout or ROW_MAJOR, layout).contiguous()
+
+def _lay_out(output: _GraphOutput, layout: str) -> Any:
+    return arrange(output.data, output.layout or ROW_MAJOR, layout).contiguous()
 
 
 def _name_nodes(returned: Any, names: tuple[str | None, ...] | None) -> dict[str, Any]:
@@ -160,15 +159,15 @@ def _to_torch(samples: Any, source: Any) -> _GraphOutput:
     return _GraphOutput(data, layout if sorted(layout) == sorted(ROW_MAJOR) else None)
 
 
-def _merge(batch: Batch, outputs: dict[str, _GraphOutput], lay_out: Callable[[_GraphOutput, str], Any]) -> Batch:
+def _merge(batch: Batch, outputs: dict[str, _GraphOutput]) -> Batch:
     """Return `batch` with the outputs in it. A layout that `batch()` was given holds; otherwise the graph's does."""
     frames, layout = batch.frames, batch.layout
     if (main := outputs.pop(_FRAMES, None)) is not None:
         _check_frames(main, batch.valid.shape[1])
         layout = (main.layout or layout) if layout == ROW_MAJOR else layout
-        frames = lay_out(main, layout)
+        frames = _lay_out(main, layout)
     kept = {key: arrange(batch.extras[key], batch.layout, layout) for key in batch.pathways if key not in outputs}
-    made = {key: lay_out(output, layout) for key, output in outputs.items() if output.layout}
+    made = {key: _lay_out(output, layout) for key, output in outputs.items() if output.layout}
     extras = batch.extras | {key: output.data for key, output in outputs.items()} | kept | made
     return batch.replace(frames=frames, extras=extras, layout=layout, pathways=(*kept, *made))
 

@@ -16,7 +16,8 @@ from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError
 from streamflow.forks import ProcessBound
-from streamflow.stages.device import SideStream
+from streamflow.stages.device import deliver_from_gpu
+from streamflow.video.cuda.ordering import hand_over, on_side_stream
 
 Tensors = dict[str, Any]
 
@@ -136,23 +137,19 @@ class DaliSource(Stage):
         return spec.but(count=self._count, unresumable=reason)
 
     def build(self, context: StageContext) -> list[Step]:
-        stream = SideStream(context)
+        deliver_from_gpu(context)
         context.counters.advice = lambda *_: "DALI is the ceiling: raise its num_threads, or give it less to do."
-        return [ThreadFeed(context, lambda: self._envelopes(context, stream), "the DALI pipeline")]
+        return [ThreadFeed(context, lambda: self._envelopes(context), "the DALI pipeline")]
 
     def _count(self) -> int:
         if (epochs := self.supply.epochs()) is None:
             raise TypeError("this pipeline has no length: its DALI pipeline has no reader")
         return epochs.batches(drop_last=self.drop_last)
 
-    def _envelopes(self, context: StageContext, stream: SideStream) -> Iterator[Envelope | None]:
+    def _envelopes(self, context: StageContext) -> Iterator[Envelope | None]:
         # It is put back only at the end of an epoch, so the next run never finds one that is half read.
         between_epochs: list[_Flow] = context.run.resources.keep("DALI iterator", list)
-        flow = (
-            between_epochs.pop()
-            if between_epochs
-            else _Flow(self.supply.take(context.output.epoch), self.outputs, stream)
-        )
+        flow = between_epochs.pop() if between_epochs else _Flow(self.supply.take(context.output.epoch), self.outputs)
         epochs, positions = self.supply.epochs(), itertools.count()
         for batch in flow.read_pass(epochs, self.drop_last) if epochs else flow.read_to_end(self.drop_last):
             yield None if batch is None else Envelope(None, next(positions), time.monotonic()).carry(batch)
@@ -165,14 +162,13 @@ class _Flow:
     The iterator's own epochs fill the last batch with repeats, or start shifted unless the reader pads.
     """
 
-    def __init__(self, pipeline: Any, outputs: tuple[str | None, ...], stream: SideStream) -> None:
+    def __init__(self, pipeline: Any, outputs: tuple[str | None, ...]) -> None:
         import torch
         from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
         pipeline.build()
         self._batch_size = pipeline.max_batch_size
         self._outputs = outputs
-        self._stream = stream
         self._device = torch.device("cpu") if pipeline.device_id is None else torch.device("cuda", pipeline.device_id)
         if pipeline.num_outputs not in (None, len(outputs)):
             raise UsageError(f"the DALI pipeline has {pipeline.num_outputs} outputs, but outputs is {list(outputs)}")
@@ -204,17 +200,17 @@ class _Flow:
         while not held or _length(held) < count:
             if not (more := self._next()):
                 raise UsageError("an external source of the DALI pipeline ended before its reader's epoch did")
-            with self._stream.on(self._device):
-                held = {name: torch.cat([held[name], more[name]]) for name in more} if held else more
+            held = {name: torch.cat([held[name], more[name]]) for name in more} if held else more
         self._rest = {name: tensor[count:] for name, tensor in held.items()} if _length(held) > count else {}
         return {name: tensor[:count] for name, tensor in held.items()}
 
     def _next(self) -> Tensors:
-        with self._stream.on(self._device):
+        with on_side_stream(self._device, "DALI"):
             (tensors,) = next(self._iterator, [None])
             named = {name: tensors[at] for at, name in enumerate(self._outputs) if tensors and name is not None}
             # DALI would reuse its GPU memory without waiting for the consumer's stream. Torch's allocator waits.
-            return {name: tensor.clone() if tensor.is_cuda else tensor for name, tensor in named.items()}
+            owned: Tensors = {name: tensor.clone() if tensor.is_cuda else tensor for name, tensor in named.items()}
+            return hand_over(owned)  # type: ignore[no-any-return]
 
 
 def _length(batch: Tensors) -> int:
