@@ -3,8 +3,9 @@
 import itertools
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 import anyio.abc
 
@@ -12,19 +13,35 @@ from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import ROUND, Envelope
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.steps import Head
+from streamflow.engine.stats.counters import State
 from streamflow.errors import VideoError
+from streamflow.items import Clip
 from streamflow.sources.live.camera import Camera, CameraLane, CameraReader, ReadingSettings
+from streamflow.video.decode.clip_reader import convert_clip
+from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.live.stream import LiveFrame
 from streamflow.video.request import DecodedClip
 
 ARRIVAL = "arrival"  # the key in `extras`
 
 
+class _Mail(NamedTuple):
+    """A clip in a mailbox."""
+
+    lane: CameraLane
+    item: DecodedClip | Clip | Exception
+    frames: int
+    nbytes: int
+    arrival: float
+    decoding_s: float
+    seconds: dict[str, float]  # that converting it took, by stage
+
+
 class _Mailbox:
     reader: CameraReader
 
     def __init__(self) -> None:
-        self.clips: deque[tuple[CameraLane, list[LiveFrame]]] = deque()
+        self.clips: deque[_Mail] = deque()
         self.last_lane: CameraLane | None = None  # of the last clip that was taken
         self.turns = itertools.count()
         self.counted_s = 0.0  # the reader's decoding time that the stage has been told of
@@ -37,6 +54,7 @@ class LiveFeed(Head):
         self,
         context: StageContext,
         settings: ReadingSettings,
+        frames: FrameSettings | None,
         capacity: int,
         round_size: int,
         round_timeout_s: float | None,
@@ -49,6 +67,7 @@ class LiveFeed(Head):
         self._round_size = round_size
         self._round_timeout_s = round_timeout_s
         self._settings = settings
+        self._frames = frames
         self._capacity = capacity
         self._on_start = on_start
         self._wake = Signal()
@@ -87,7 +106,11 @@ class LiveFeed(Head):
     def demand(self) -> None:
         with self._changed:
             self._owed = self._round_size
-        self._wake.set()
+            has_work = self._next_in_turn() or self._all_have_ended()
+        if has_work:  # or else the next camera to post or to end does the waking
+            self._wake.set()
+        else:
+            self.stages[0].clock.enter(State.WORKING)
 
     def take(self, most: int) -> list[Envelope]:
         chunk: list[Envelope] = []
@@ -133,13 +156,13 @@ class LiveFeed(Head):
         return dict(self._threads)
 
     def _post(self, mailbox: _Mailbox, lane: CameraLane, frames: list[LiveFrame]) -> None:
-        reader, on_demand = mailbox.reader, self._on_demand
+        reader, on_demand, mail = mailbox.reader, self._on_demand, self._prepare(lane, frames)
         with self._changed:
             while not on_demand and len(mailbox.clips) >= self._capacity and not reader.stopping.is_set():
                 self._changed.wait()
             if reader.stopping.is_set():
                 return
-            mailbox.clips.append((lane, frames))
+            mailbox.clips.append(mail)
             if len(mailbox.clips) > self._capacity:
                 mailbox.clips.popleft()
                 lane.camera.drops += 1
@@ -148,26 +171,47 @@ class LiveFeed(Head):
         if awaited:
             self._wake.set()
 
+    def _prepare(self, lane: CameraLane, frames: list[LiveFrame]) -> _Mail:
+        camera, last = lane.camera, frames[-1]
+        pictures, numbers, times, _, _ = map(list, zip(*frames, strict=True))
+        decoded = DecodedClip(pictures, times, numbers, camera.name, camera.number, False, {ARRIVAL: last.arrival})
+        if self._frames is None:
+            return _Mail(lane, decoded, len(frames), decoded.nbytes, last.arrival, last.decoding_s, {})
+        began, seconds = time.perf_counter(), defaultdict[str, float](float)
+        try:
+            clip = convert_clip(decoded, self._frames, "", seconds, None)
+        except Exception as error:
+            return _Mail(lane, error, 0, 0, last.arrival, last.decoding_s, {})
+        seconds[self.stages[1].name] = time.perf_counter() - began - sum(seconds.values())
+        return _Mail(lane, clip, len(frames), clip.frames.nbytes, last.arrival, last.decoding_s, seconds)
+
     def _next_in_turn(self) -> Camera | None:
-        return next((camera for camera, mailbox in self._mailboxes.items() if mailbox.clips), None)
+        for camera, mailbox in self._mailboxes.items():
+            if mailbox.clips:
+                return camera
+        return None
 
     def _take_from(self, camera: Camera) -> Envelope:
         mailbox = self._mailboxes[camera] = self._mailboxes.pop(camera)  # to the back of the line
-        lane, frames = mailbox.clips.popleft()
-        first, mailbox.last_lane = lane is not mailbox.last_lane, lane
-        pictures, numbers, times, arrivals, _ = map(list, zip(*frames, strict=True))
-        clip = DecodedClip(pictures, times, numbers, camera.name, camera.number, first, {ARRIVAL: arrivals[-1]})
-        envelope = Envelope(clip, self._position, arrivals[-1])
-        envelope.lane, envelope.frames, envelope.nbytes = lane, len(frames), clip.nbytes
-        envelope.turn = next(mailbox.turns)
+        lane, item, frames, nbytes, arrival, decoding_s, seconds = mailbox.clips.popleft()
+        envelope = Envelope(item, self._position, arrival)
+        envelope.lane, envelope.frames, envelope.nbytes, envelope.turn = lane, frames, nbytes, next(mailbox.turns)
         self._position += 1
-        seconds = mailbox.reader.decoding_s - mailbox.counted_s  # dropped frames were decoded too
-        mailbox.counted_s += seconds
+        if isinstance(item, Exception):
+            self.stages[1].errors += 1
+            return envelope.fail(item, self.stages[1].name, f"a frame of {camera.name}")
+        item.first, mailbox.last_lane = lane is not mailbox.last_lane, lane
+        own = self.stages[0].name
+        seconds[own] = mailbox.reader.decoding_s - mailbox.counted_s  # dropped frames were decoded too
+        mailbox.counted_s += seconds[own]
         for stage in self.stages:
-            stage.count([envelope], seconds if stage is self.stages[0] else 0.0)
+            stage.count([envelope], seconds.get(stage.name, 0.0))
         if tracer := self._counters.tracer:
-            own_s = frames[-1].decoding_s
-            tracer(self.stages[0].name, f"camera {camera.number}", arrivals[-1] - own_s, own_s, envelope.start)
+            start = arrival - decoding_s
+            for stage in self.stages:
+                spent = decoding_s if stage.name == own else seconds.get(stage.name, 0.0)
+                tracer(stage.name, f"camera {camera.number}", start, spent, envelope.start)
+                start += spent
         return envelope
 
     def _end_round(self) -> Envelope:

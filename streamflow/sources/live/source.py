@@ -15,6 +15,7 @@ from streamflow.errors import UsageError, check_choice, check_count, check_posit
 from streamflow.forks import ProcessBound
 from streamflow.sources.live.camera import Camera, CameraStatus, ReadingSettings
 from streamflow.sources.live.feed import ARRIVAL, LiveFeed, note_delivery
+from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.live.address import Location, parse_address, public_name
 from streamflow.video.live.stream import StreamSettings
 from streamflow.video.request import DecodedClip
@@ -143,6 +144,7 @@ class Live(Stage):
     drops: bool
     round_size: int = 1  # the clips that one demand of the consumer is for
     round_timeout_s: float | None = None
+    frames: FrameSettings | None = None  # if each camera's thread converts its frames too
 
     @property
     def add(self) -> Callable[[str, Location], None]:
@@ -165,7 +167,7 @@ class Live(Stage):
         context.run.counters.read_sources = self.cameras.figures
         context.counters.executor, context.counters.role, context.counters.advice = "thread", "arrivals", _advise
         rounds = self.round_size, self.round_timeout_s
-        return [LiveFeed(context, self.reading, self.capacity, *rounds, self.cameras.connect)]
+        return [LiveFeed(context, self.reading, self.frames, self.capacity, *rounds, self.cameras.connect)]
 
 
 def _advise(stage: StageStats, stats: PipelineFigures) -> str | None:

@@ -13,7 +13,7 @@ from av.container import InputContainer
 from av.stream import Discard
 
 from streamflow.errors import VideoError
-from streamflow.video.decode.pyav import decode_packet
+from streamflow.video.index.decoding import decode_packet
 from streamflow.video.io.container import ANY_METADATA, Demuxer, Packet
 from streamflow.video.io.storage import LocalFile
 from streamflow.video.limits import MAX_FRAME_PIXELS
