@@ -40,6 +40,15 @@ def resolve_device(device: Any, *, current: bool = True) -> Any:
     return torch.device("cuda", torch.cuda.current_device()) if current and found.index is None else found
 
 
+def resolve_gpu(device: Any, *, current: bool = True) -> Any:
+    """The same where only a CUDA device or the host will do. The host is None, which needs no torch."""
+    if device is None or (found := resolve_device(device, current=current)).type == "cpu":
+        return None
+    if found.type != "cuda":
+        raise UsageError(f"only the CPU and CUDA devices can decode, not {device!r}: put to_device() after batch()")
+    return found
+
+
 def scope_of(device: Any) -> Scope | None:
     """Return what makes later stages keep to the rule for work on a GPU."""
     return functools.partial(on_default_stream, device) if device.type == "cuda" else None
@@ -48,14 +57,6 @@ def scope_of(device: Any) -> Scope | None:
 def deliver_from_gpu(context: StageContext, device: Any = None) -> None:
     """Let a consumer on any stream read the items, if they turn out to hold CUDA tensors."""
     context.run.on_delivery.append(functools.partial(hand_to_consumer, device))
-
-
-class SideStream:
-    def __init__(self, context: StageContext) -> None:
-        deliver_from_gpu(context)
-
-    def on(self, device: Any) -> Any:
-        return on_default_stream(device, wait=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ import torch
 
 import streamflow as sf
 
-pytestmark = pytest.mark.usefixtures("no_leaks")
+pytestmark = pytest.mark.usefixtures("gpu", "no_leaks")
 
 COUNT = 24
 CYCLES = 4_000_000  # about 2 ms

@@ -13,7 +13,7 @@ from tests.bench.racing import SMALL, bench
 from tests.footage import frame_numbers
 from tests.live.watching import read
 
-pytestmark = pytest.mark.usefixtures("no_leaks")
+pytestmark = pytest.mark.usefixtures("gpu", "no_leaks")
 
 FIELDS = ("frames", "times", "indices", "valid", "video_ids", "first")
 

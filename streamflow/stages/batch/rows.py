@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from streamflow.engine.envelope import HOLE, VALUE, Envelope
 from streamflow.engine.runtime.steps import Operator
 from streamflow.engine.stats.counters import StageCounters
@@ -53,6 +55,7 @@ class FinishRows(Operator):
                     member.row.frames[...] = 0
                 member.row = None
             if len(members) < frames.shape[axis]:
-                frames = frames.take(range(len(members)), axis) if axis else frames[: len(members)]
+                frames = frames[(slice(None),) * axis + (slice(len(members)),)]
+                frames = np.ascontiguousarray(frames) if isinstance(frames, np.ndarray) else frames.contiguous()
             envelope.carry(batch_of(envelope.value, frames, self._layout))
         return chunk

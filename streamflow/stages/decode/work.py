@@ -1,6 +1,7 @@
 """What a decoding worker does, with the pixel stages and the cache that are fused into it."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +53,7 @@ class Parallelism:
 class DecodeWork(Work):
     label = "decoding"
     random = True
+    clip_reader: Callable[..., ClipReader] = ClipReader
 
     def __init__(self, settings: FrameSettings, session: RemoteSession, *, skips: bool) -> None:
         self.settings = settings
@@ -147,13 +149,13 @@ class DecodeWork(Work):
         decoded, read_s = (kept.decoded, kept.read_seconds) if kept else (0, 0.0)
         reader = kept or self._open(request)
         try:
-            clips, outcomes = ClipReader(reader, self.settings, seconds), {}
+            clips, outcomes = self.clip_reader(reader, self.settings, seconds), {}
             for at, request in requests.items():
                 outcomes[at] = Outcome(clips.add(request, tasks[at].seed, tasks[at].out))
                 if clips.nbytes * self.parallelism.workers >= self.parallelism.max_bytes:
                     break
             clips.read(final=request.last, fill_cache=fill_cache, check_stop=self._check_stop)
-            outcomes[0].warnings = [(reader.name, VideoWarning(text)) for text in reader.take_warnings()]
+            outcomes[0].warnings = self._warnings(reader)
         except BaseException:
             reader.close()
             raise
@@ -180,6 +182,9 @@ class DecodeWork(Work):
                 index, self.frame_bytes or index.height * index.width * self.settings.channels
             )
         return Reader(request.video, threads=threads, backend=self.settings.backend, quality=self.settings.quality)
+
+    def _warnings(self, reader: Reader) -> list[tuple[str, Warning]]:
+        return [(reader.name, VideoWarning(text)) for text in reader.take_warnings()]
 
     def _check_stop(self) -> None:
         if self._interrupted:
