@@ -34,6 +34,7 @@ def fuse(line: list[Node], settings: Settings) -> list[Node]:
     line = _make_windows_in_cameras(line)
     line = _tell_source_of_batch(line)
     line = _join_pixel_stages(line, settings.fuses)
+    line = _convert_in_cameras(line) if settings.fuses else line
     line = _pin_batches(line)
     line = _reserve_rows(line) if settings.fuses else line
     return line + describe([Padding()] if line[-1].output.holes else [], line[-1].output)
@@ -158,6 +159,19 @@ def _with_cache(host: Node, cache: Cache) -> FrameSettings:
     if frames.keeps_original:
         raise cache.refuse("it doesn't store the originals that keep_original=True asks for")
     return replace(frames, cache=cache.store, cache_name=cache.title, cached_stages=len(frames.stages))
+
+
+def _convert_in_cameras(line: list[Node]) -> list[Node]:
+    """A camera's thread converts each frame while it is in the CPU's cache, for less than waking a worker costs."""
+    cameras, *later = line
+    if not isinstance(source := cameras.stage, Live) or not later or not isinstance(decode := later[0].stage, Decode):
+        return line
+    # A window would be converted once for each of its frames, and random stages draw by an item's position.
+    plain = source.reading.window == 1 and not any(stage.transform.random for stage in decode.frames.stages)
+    if not plain or cameras.fused or not source.drops or (decode.workers, decode.executor) != ("auto", "thread"):
+        return line
+    joined = _absorb(cameras, later[0], frames=decode.frames)
+    return [replace(joined, fused=joined.fused + later[0].fused), *later[1:]]
 
 
 def _pin_batches(line: list[Node]) -> list[Node]:
