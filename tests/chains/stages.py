@@ -139,8 +139,10 @@ def filter_items(samples, line, fn, ordered=True):
 
 
 def is_batched(line):
-    regroupings = line.before("batch", "unbatch", "stateful", "flat_map")
-    return bool(regroupings) and regroupings[-1].name == "batch"
+    depth = 0
+    for step in line.before("batch", "unbatch", "stateful", "flat_map"):
+        depth = depth + {"batch": 1, "unbatch": -1}[step.name] if step.name.endswith("batch") else 0
+    return depth > 0
 
 
 @means("flat_map", takes=is_decoded, fn=[user.twice, user.twice_later], ordered=ORDERED)
@@ -189,7 +191,7 @@ def stateful(samples, line, factory):
         raise Refusal("it needs items in order")
     need_own_places(line)
     if any(sample.members for sample in samples):
-        if not is_batched(line):
+        if any(member.members for sample in samples for member in sample.members):
             raise Senseless("batches of batches")
         samples = unbatch(samples, line)
     running = {}
@@ -276,8 +278,6 @@ def batch_otherwise(samples, line, size, timeout_s=None, collate=None):
 
 @means("unbatch", takes=lambda sample: sample.members is not None, weight=8)
 def unbatch(samples, line):
-    if not is_batched(line):
-        raise Refusal("it needs a batch before it")
     for sample in samples:
         for member, row in zip(sample.members, split(sample.value, len(sample.members)), strict=True):
             if isinstance(row, sf.Clip) and not member.real:  # to show its form, it must pass for real again
@@ -308,7 +308,8 @@ def normalize(samples, line, mean=0.0, std=1.0, dtype=None):
         return result if isinstance(frames, np.ndarray) and not dtype else torch.from_numpy(result).to(dtype)
 
     for sample in samples:
-        item, layout = sample.value, getattr(sample.value, "layout", "C")
+        item = sample.value
+        layout = item.layout if isinstance(item, sf.Batch) else "C"
         if is_array(item):
             yield sample.but(value=scaled(item, layout))
         else:
