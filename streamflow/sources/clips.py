@@ -1,34 +1,22 @@
 """`clips`: independent clips, in an order that is fixed before any is decoded."""
 
-import itertools
-import math
-import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
-import numpy as np
-
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import Affinity, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
-from streamflow.engine.runtime.feeds import FiniteFeed, MemoryFeed
 from streamflow.engine.runtime.steps import Apply, Step
-from streamflow.engine.spec import Scheduling, Spec
-from streamflow.errors import UsageError, check_choice, check_count
+from streamflow.engine.spec import Spec
+from streamflow.errors import UsageError, check_choice, check_count, check_positive
 from streamflow.sources.dataset.catalog import find_videos
 from streamflow.sources.dataset.labels import Classes
-from streamflow.sources.dataset.sampled import DatasetSource, SampledVideos, advise_on_indexing, make_sampler
-from streamflow.sources.sharding import Shard, ShardOption, check_shard, describe_epoch, permutation
+from streamflow.sources.dataset.sampled import SampledVideos
+from streamflow.sources.epoch import Clips
+from streamflow.sources.sharding import ShardOption, check_shard
 from streamflow.video.io.inputs import is_video
-from streamflow.video.request import VIEW, ClipPlace, ClipRequest
+from streamflow.video.request import ClipRequest
 from streamflow.video.sampling import Mode, Sampler, WhenShort
-
-_MOST_PLANNED_TOGETHER = 128  # clips
-_RUN_FRAMES = 64, 512  # a worker reads at least the first of these in a row, and has room for the second
-_FRAMES_PER_REPEATED_FRAME = 32  # a new run decodes from the keyframe before it: that may cost this small a share
 
 
 def clips(
@@ -96,176 +84,8 @@ class ClipOfEach(Stage):
         return [Apply(context.counters, lambda item: ClipRequest(item, self.sampler) if is_video(item) else item)]
 
 
-@dataclass(frozen=True, eq=False)
-class Clips(DatasetSource):
-    kind = "clips"
-
-    step: int
-    keep_tail: bool
-    shuffle: bool
-    group_size: int
-    seed: int
-    shard: ShardOption
-    views: int = 1  # how many times it gives each clip
-
-    def describe(self, spec: Spec) -> Spec:
-        spec = self.dataset.describe(describe_epoch(spec, self.shard, self.seed))
-        epoch = _Epoch(self, spec)
-        return spec.but(
-            count=lambda: Shard.of(spec).size(epoch.total()),
-            repeatable=True,
-            facts=frozenset([VIEW] * (self.views > 1)),
-            gaps=epoch.gaps(),
-            scheduling=epoch.scheduling(),
-        )
-
-    def identity(self, output: Spec) -> dict[str, Any]:
-        own = {key: getattr(self, key) for key in ("step", "keep_tail", "shuffle", "seed")}
-        return self.dataset.identity() | own | {"group_size": self.group_size if self.shuffle else None}
-
-    def build(self, context: StageContext) -> list[Step]:
-        self.dataset.check_that_ranks_list_alike(context.output)
-        epoch = _Epoch(self, context.output)
-        envelopes = epoch.envelopes(context.run.start)
-        feed: FiniteFeed
-        if epoch.in_order:
-            feed = self.indexing_feed(context, envelopes)
-        else:
-            feed = MemoryFeed(context, lambda most: list(itertools.islice(filter(None, envelopes), most)))
-        feed.specimens = self.dataset.specimens(view=0 if self.views > 1 else None)
-        context.counters.advice = advise_on_indexing
-        return [feed]
-
-
-class _Epoch:
-    def __init__(self, source: Clips, spec: Spec) -> None:
-        self._source = source
-        self._dataset = source.dataset
-        self._sampler = source.dataset.sampler
-        self._spec = spec
-        self._shard = Shard.of(spec)
-        self._seed = spec.seed
-        self._views = source.views
-        self.in_order = self._sampler.mode == "sequential"
-        self._in_runs = self.in_order and not source.shuffle
-        self._group_size = 1 if self._in_runs else source.group_size
-        self._overlapping = source.views > 1 or source.step < self._sampler.reach
-
-    def total(self) -> int:
-        if self.in_order:
-            return sum(map(self._count, self._dataset.lengths(self._spec)))
-        return len(self._dataset) * self._count(0)
-
-    def gaps(self) -> str | None:
-        if self._views > 1:
-            return 'with crop(mode="three") each clip comes three times. Use clips(frames=, step=), which slides'
-        if not self._in_runs or self._source.step != self._sampler.frames * self._sampler.stride:
-            return "these clips don't follow each other. Use clips(frames=, step=), which slides by itself"
-        return None
-
-    def scheduling(self) -> Scheduling:
-        files = len(self._dataset)
-        together = _MOST_PLANNED_TOGETHER if self.in_order else self._group_size * self._count(0)
-        if self._in_runs:
-            frames_per_step = self._source.step * (1 if self._sampler.fps is None else 30 / self._sampler.fps)
-            each = min(together, math.ceil(_RUN_FRAMES[1] / frames_per_step) * self._views)
-            return Scheduling(items_per_worker=each, in_runs=True, parallel_inputs=files)
-        if together == 1:
-            return Scheduling(parallel_inputs=files)
-        lookahead, each = (2 * min(clips, _MOST_PLANNED_TOGETHER) for clips in (together, self._count(0)))
-        return Scheduling(lookahead, each, parallel_inputs=files)
-
-    def envelopes(self, start: int) -> Iterator[Envelope | None]:
-        if self._shard.world > 1:
-            yield from self._dataset.agree_on_lengths(self._spec.epoch) if self.in_order else ()
-            total = self.total()
-            part, size = self._shard.part(total), self._shard.size(total)
-        else:
-            part, size = range(2**62), 0
-        position, lane, video_id = start, None, None
-        for bunch in self._bunches(part.start + start, part.stop):
-            if not bunch:
-                yield None
-            for request, affinity in zip(bunch, self._affinities(bunch), strict=True):
-                envelope = Envelope(request, position, time.monotonic())
-                envelope.seed, envelope.affinity = f"{self._seed}/{request.video_id}/{request.number}", affinity
-                if self._in_runs:
-                    lane = envelope.lane = lane if request.video_id == video_id else Lane(None)
-                position, video_id = position + 1, request.video_id
-                yield envelope
-        for padded in range(position, size):
-            yield self._dataset.padding(padded)
-
-    def _count(self, length: int) -> int:
-        """Return the items that a video gives. One that can't be read gives one clip, which fails in `decode`."""
-        if not self.in_order:
-            return self._sampler.clips_per_video * self._views
-        clips = self._sampler.count_in_order(max(1, length), step=self._source.step, keep_tail=self._source.keep_tail)
-        return clips * self._views
-
-    def _bunches(self, start: int, stop: int) -> Iterator[list[ClipRequest]]:
-        """Yield the epoch's clips from `start` to `stop`, a few that were planned together at a time."""
-        shuffle, size, dataset = self._source.shuffle, self._group_size, self._dataset
-        order = permutation(len(dataset), self._seed if shuffle else None)
-        groups_skipped = 0 if self.in_order else start // (size * self._count(0))
-        at = groups_skipped * size * self._count(0)
-        opens_each = self.in_order and self._shard.world == 1
-        coming = dataset.opened_ahead(order) if opens_each else iter(order[groups_skipped * size :])
-        for first in range(groups_skipped * size, len(order), size):
-            if at >= stop:
-                return
-            ids = list(itertools.islice(coming, size))
-            fresh = self._shard.world == 1 and at >= start
-            lengths = [dataset.length(video_id, fresh=fresh) if self.in_order else 0 for video_id in ids]
-            count = sum(map(self._count, lengths))
-            if at + count > start:
-                requests = itertools.islice(self._group(ids, lengths, first), max(0, start - at), stop - at)
-                while bunch := list(itertools.islice(requests, _MOST_PLANNED_TOGETHER)):
-                    yield bunch
-            else:
-                yield []
-            at += count
-
-    def _group(self, ids: Sequence[int], lengths: list[int], first: int) -> Iterator[ClipRequest]:
-        members = [
-            (video_id, length, number)
-            for video_id, length in zip(ids, lengths, strict=True)
-            for number in range(self._count(length) // self._views)
-        ]
-        if self._source.shuffle and len(members) > len(ids):
-            members = [members[at] for at in permutation(len(members), f"{self._seed}/group/{first}")]
-        runs = self._runs(ids[0], lengths[0], len(members)) if self._in_runs else []
-        for video_id, length, number in members:
-            for view in range(self._views) if self._views > 1 else [None]:
-                request = self._dataset.request(video_id, number=number, view=view)
-                if self.in_order:
-                    request.place, request.first = ClipPlace(number * self._source.step, length, length), number == 0
-                if runs:
-                    request.reader_key = video_id, runs[number]
-                    request.last = runs[number + 1] != runs[number] and view in (None, self._views - 1)
-                yield request
-
-    def _runs(self, video_id: int, length: int, count: int) -> list[int]:
-        """Cut a video's clips into runs that workers can read side by side. Return each clip's run, and then -1."""
-        found = self._dataset.look_up(video_id)
-        if found is None or self._sampler.length(found[1]) != length:
-            return [*range(count), -1]
-        (index, span), runs = found, []
-        run = span.first
-        frames = self._sampler.first_frames(span, np.arange(count) * self._source.step)
-        keyframes = index.keyframes[np.maximum(0, index.keyframes.searchsorted(frames, "right") - 1)]
-        for frame, repeated in zip(frames.tolist(), (frames - keyframes).tolist(), strict=True):
-            if frame - run >= _RUN_FRAMES[0] and frame - run >= repeated * _FRAMES_PER_REPEATED_FRAME:
-                run = frame
-            runs.append(run)
-        return [*runs, -1]
-
-    def _affinities(self, bunch: list[ClipRequest]) -> list[Affinity | None]:
-        """Keep clips of one file together. Where one pass serves several, hold them back until all are known."""
-        keys = [request.reader_key or str(request.video) for request in bunch]
-        if self._in_runs and not self._overlapping:
-            return list(map({key: Affinity(key) for key in set(keys)}.get, keys))
-        uses = Counter(keys)
-        if len(uses) == len(keys) and not self._in_runs:
-            return [None] * len(keys)
-        return [Affinity(key, merge=True, more=at < len(keys)) for at, key in enumerate(keys, 1)]
+def make_sampler(frames: int, stride: int, fps: float | None, **options: Any) -> Sampler:
+    fps = None if fps is None else check_positive("fps", fps)
+    if fps is not None and stride != 1:
+        raise UsageError("give stride or fps, not both")
+    return Sampler(check_count("frames", frames), stride=check_count("stride", stride), fps=fps, **options)

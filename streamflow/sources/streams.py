@@ -14,9 +14,10 @@ from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Scheduling, Spec
 from streamflow.errors import check_count
+from streamflow.sources.clips import make_sampler
 from streamflow.sources.dataset.catalog import find_videos
 from streamflow.sources.dataset.labels import Classes
-from streamflow.sources.dataset.sampled import DatasetSource, SampledVideos, advise_on_indexing, make_sampler
+from streamflow.sources.dataset.sampled import DatasetSource, SampledVideos, advise_on_indexing
 from streamflow.sources.sharding import Shard, ShardOption, check_shard, describe_epoch, permutation
 from streamflow.video.request import ClipPlace
 

@@ -10,7 +10,7 @@ from typing import Any
 from streamflow.engine.context import Settings
 from streamflow.engine.plan import Node, Stage, describe
 from streamflow.engine.runtime.worker_step import shares_memory
-from streamflow.sources.clips import Clips
+from streamflow.sources.epoch import Clips
 from streamflow.sources.iterable import Source
 from streamflow.sources.live.source import Live
 from streamflow.stages.batch.collate import laid_out

@@ -19,7 +19,7 @@ from streamflow.engine.progress import Renamed
 from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
-from streamflow.errors import UsageError, VideoError, check_count, check_positive, redact
+from streamflow.errors import UsageError, VideoError, redact
 from streamflow.sources.dataset.catalog import Catalog, Entry
 from streamflow.sources.sharding import agree
 from streamflow.system import usable_cores
@@ -37,13 +37,6 @@ _SLOW_INDEXING = (
 )
 
 _times_listed: Counter[str] = Counter()  # by folder, glob or manifest: it may have changed when it is listed again
-
-
-def make_sampler(frames: int, stride: int, fps: float | None, **options: Any) -> Sampler:
-    fps = None if fps is None else check_positive("fps", fps)
-    if fps is not None and stride != 1:
-        raise UsageError("give stride or fps, not both")
-    return Sampler(check_count("frames", frames), stride=check_count("stride", stride), fps=fps, **options)
 
 
 def advise_on_indexing(stage: StageStats, stats: PipelineFigures) -> str | None:
