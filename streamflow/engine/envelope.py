@@ -58,7 +58,7 @@ class Envelope:
     row: Any = None  # the place in a batch that was reserved for this item
     members: list["Envelope"] | None = None  # the items of a batch, without their values
     rowless = False  # a hole that has no row in its batch
-    rejected = False  # a hole that still holds an item, which shows what real ones look like
+    rejected: "Envelope | None" = None  # what it was before a filter made padding of it
     reply: Any = None  # whoever waits for this item in `serve`
     alone = False  # goes into a batch of its own
     stand_in = False  # only shows what padding must look like, in a run with no real item. It has no position

@@ -1,7 +1,7 @@
 """Turns holes into padding, so that every position reaches the consumer. Padding is never a sample in disguise."""
 
-import copy
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,8 +56,10 @@ class _FillHoles(Operator):
         self._model: list[tuple[Any, bool]] = context.run.resources.keep(f"blank of {context.name}", list)
         self._last: list[Any] = []  # a real item that is newer than the model
         self._waiting: list[Envelope] = []
-        self._stand_ins = StandIns() if context.run.stand_ins.claimed else context.run.stand_ins
-        self._stand_ins.claimed, self._stand_ins.wanted = True, not self._model
+        self._stand_ins = StandIns() if context.run.stand_ins.fillers else context.run.stand_ins
+        self._stand_ins.wanted = not self._model
+        context.run.stand_ins.fillers += 1
+        self._filled_later = _later_filler(context)
 
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
         passed: list[Envelope] = []
@@ -71,7 +73,7 @@ class _FillHoles(Operator):
                 passed += self.flush()
             if self._stand_ins.wanted and (envelope.kind is VALUE or envelope.stand_in):
                 self._stand_ins.answer(wanted=bool(self._waiting))
-            if is_final:
+            if is_final or (envelope.kind is VALUE and self._filled_later()):
                 passed.append(envelope)
         return passed
 
@@ -119,35 +121,44 @@ class _FillHoles(Operator):
         return blank.replace(path=own.path, video_id=own.video_id, first=own.first)
 
 
-class OfferStandIn(Operator):
-    """Follows a step that makes holes of items. If none is left, one goes on to show later stages' form of it."""
+def _later_filler(context: StageContext) -> Callable[[], bool]:
+    """Return a function that tells, once all is built, whether a step after this place fills holes."""
+    stand_ins, so_far = context.run.stand_ins, context.run.stand_ins.fillers
+    return lambda: stand_ins.fillers > so_far
 
-    def __init__(self) -> None:
+
+class OfferStandIn(Operator):
+    """Follows a filter. If that has kept no item, one that it rejected goes on, to model later padding on."""
+
+    def __init__(self, context: StageContext) -> None:
         super().__init__(None)
+        self._filled_later = _later_filler(context)
         self._needed = True
         self._spare: Envelope | None = None
 
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
         for envelope in chunk:
-            if envelope.kind is VALUE:
+            if envelope.rejected is not None:
+                if self._needed and _is_real(envelope.rejected) and self._filled_later():
+                    self._spare = envelope.rejected
+                envelope.rejected = None
+            elif self._needed and _is_real(envelope):
                 self._needed, self._spare = False, None
-            elif envelope.rejected:
-                envelope.rejected = False
-                if self._needed:
-                    self._spare = copy.copy(envelope)
-                if not isinstance(envelope.value, ClipRequest):
-                    envelope.value = blank_like(envelope.value)
         return chunk
 
     def flush(self) -> list[Envelope]:
         spare, self._spare = self._spare, None
         if spare is None:
             return []
-        spare.kind, spare.stand_in = VALUE, True
+        spare.stand_in = True
         return [spare]
 
     def finish(self) -> None:
         self._spare = None
+
+
+def _is_real(envelope: Envelope) -> bool:
+    return envelope.kind is VALUE and (not envelope.members or any(map(_is_real, envelope.members)))
 
 
 def _is_marked(blank: Any) -> bool:

@@ -67,6 +67,10 @@ def test_a_rejected_batch_of_plain_items_has_no_rows():
     "nothing_real",
     [
         lambda files: sf.clips(files, 4, sampling="spaced", shard=(1, 2)) | SKIP,
+        lambda files: sf.clips(files, 4, sampling="spaced", shard=(1, 2)) | SKIP | sf.batch(2) | sf.unbatch(),
+        lambda files: (
+            sf.clips(files[:1], 4, shard=(1, 2)) | SKIP | sf.batch(2) | sf.filter(lambda batch: False) | sf.unbatch()
+        ),
         lambda files: sf.clips(files[:2], 4, sampling="spaced", when_short="error", shard=(1, 2)) | SKIP,
         lambda files: sf.clips(files[:1], 4, shard=(1, 2)) | SKIP | sf.filter(lambda clip: False),
         lambda files: sf.clips(files[:1], 4, shard=(1, 2)) | sf.filter(lambda request: False) | SKIP,
@@ -84,8 +88,11 @@ def test_a_rejected_batch_of_plain_items_has_no_rows():
     ],
 )
 def test_a_rank_with_no_real_item_pads_in_the_form_that_later_stages_give(dataset, nothing_real):
-    halve = sf.map(lambda clip: clip.replace(frames=clip.frames[:, ::2], extras={"mine": 1.0}))
-    clips = list(nothing_real(dataset) | halve | sf.to_device("cpu") | sf.normalize())
+    def halve(clip):
+        assert clip.valid.any()
+        return clip.replace(frames=clip.frames[:, ::2], extras={"mine": 1.0})
+
+    clips = list(nothing_real(dataset) | sf.map(halve) | sf.to_device("cpu") | sf.normalize())
     assert clips and not any(clip.valid.any() for clip in clips)
     assert all(form(clip) == (torch.Tensor, "torch.float32", (4, 32, 96, 3), ["mine"]) for clip in clips)
 

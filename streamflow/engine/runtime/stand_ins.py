@@ -19,7 +19,7 @@ class StandIns:
     """
 
     def __init__(self) -> None:
-        self.claimed = False  # by a step that fills holes
+        self.fillers = 0  # the steps that fill holes, counted as they are built
         self.wanted = False
         self.wake = Signal()  # the source's
         self._candidates: Iterator[Any] | None = None

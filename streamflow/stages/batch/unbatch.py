@@ -9,7 +9,6 @@ from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Operator, Step
 from streamflow.engine.spec import Spec
 from streamflow.items import Batch, Clip, split_rows
-from streamflow.stages.padding import OfferStandIn
 
 _FIRST_NUMBER = 1001  # in cursors. Saved states count flat_maps from 1
 
@@ -29,7 +28,7 @@ class Unbatching(Stage):
         return describe_rows(spec)
 
     def build(self, context: StageContext) -> list[Step]:
-        return split_batches(context, counted=True)
+        return [SplitBatches(context, counted=True)]
 
 
 def describe_rows(spec: Spec) -> Spec:
@@ -45,13 +44,8 @@ def describe_rows(spec: Spec) -> Spec:
     )
 
 
-def split_batches(context: StageContext, *, counted: bool) -> list[Step]:
-    pads = context.output.holes and not context.output.serving
-    return [_SplitBatches(context, counted), *[OfferStandIn()] * pads]
-
-
-class _SplitBatches(Operator):
-    def __init__(self, context: StageContext, counted: bool) -> None:
+class SplitBatches(Operator):
+    def __init__(self, context: StageContext, *, counted: bool) -> None:
         super().__init__(context.counters if counted else None)
         assert context.input.batch is not None
         self._blamed = context.counters
@@ -72,7 +66,9 @@ class _SplitBatches(Operator):
                 passed.append(envelope.fail(error, self._blamed.name))
                 continue
             if envelope.stand_in:
-                passed.append(members[0])
+                real = next((member for member in members if member.kind is VALUE), members[0])
+                real.stand_in = True
+                passed.append(real)
                 continue
             if not self._timed:
                 self._point_into_batch(envelope, members)
@@ -102,4 +98,4 @@ def _hand_back(batch: Envelope, members: list[Envelope]) -> None:
             member.kind = VALUE if row.valid.any() else HOLE
         member.carry(row)
     for member in members:
-        member.rowless, member.rejected = False, member.kind is HOLE
+        member.rowless = False

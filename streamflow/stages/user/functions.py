@@ -21,9 +21,10 @@ from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import Batch, Clip, blank_like, convert_arrays, split_rows
 from streamflow.stages.batch.collate import without_rows
-from streamflow.stages.batch.unbatch import describe_rows, split_batches
+from streamflow.stages.batch.unbatch import SplitBatches, describe_rows
 from streamflow.stages.padding import OfferStandIn
 from streamflow.stages.user.facts import keep_facts
+from streamflow.video.request import ClipRequest
 
 Function = Callable[[Any], Any]
 
@@ -133,7 +134,7 @@ class Filter(FunctionStage):
             if self.inline
             else self.in_workers(context, FunctionWork(self.fn), _FilterStep)
         )
-        return [step, OfferStandIn()] if context.input.ranks > 1 else [step]
+        return [step, OfferStandIn(context)] if context.input.ranks > 1 else [step]
 
 
 def _keeps_places(spec: Spec) -> bool:
@@ -143,9 +144,20 @@ def _keeps_places(spec: Spec) -> bool:
 def _reject(envelope: Envelope, spec: Spec) -> list[Envelope]:
     if not _keeps_places(spec):
         return []
-    if spec.serving or not envelope.members or not _empty_batch(envelope, envelope.members):
-        envelope.kind, envelope.rejected, envelope.frames, envelope.nbytes = HOLE, True, 0, 0
+    if not spec.serving:
+        envelope.rejected = _copy_of(envelope)
+        if envelope.members and _empty_batch(envelope, envelope.members):
+            return [envelope]
+    envelope.kind, envelope.frames, envelope.nbytes = HOLE, 0, 0
+    if not isinstance(envelope.value, ClipRequest):
+        envelope.value = blank_like(envelope.value)
     return [envelope]
+
+
+def _copy_of(envelope: Envelope) -> Envelope:
+    twin = copy.copy(envelope)
+    twin.members = envelope.members and [_copy_of(member) for member in envelope.members]
+    return twin
 
 
 def _empty_batch(batch: Envelope, members: list[Envelope]) -> bool:
@@ -223,7 +235,7 @@ class Stateful(FunctionStage):
 
     def build(self, context: StageContext) -> list[Step]:
         return [
-            *(split_batches(context, counted=False) if context.input.batch else ()),
+            *([SplitBatches(context, counted=False)] if context.input.batch else ()),
             *keep_facts(context.input),
             self.in_workers(context, _StatefulWork(self.fn)),
             *keep_facts(context.input),
