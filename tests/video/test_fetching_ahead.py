@@ -107,7 +107,7 @@ def test_a_dead_server_is_tried_four_times_in_all(source, executor, server, monk
     monkeypatch.setattr(origin, "RETRY_WAITS_S", (0, 0, 0))
     server.usual_fault = 503
     with pytest.raises(sf.VideoError, match="failed 4 times: HTTP 503"):
-        read(SOURCES[source]([server.url]) | sf.decode(workers=2, executor=executor))
+        list(SOURCES[source]([server.url]) | sf.decode(workers=2, executor=executor))
     assert server.requests == 4
 
 
@@ -168,3 +168,21 @@ def test_a_new_signature_is_the_same_video_for_index_cache_and_state(name, serve
     second.load_state_dict(state)
     assert read(second) == whole[1:]
     assert server.sent <= 3  # for opening it
+
+
+_VERSION_1_STATE = """{"version": 1, "epoch": 3, "position": 0, "ranks": 1,
+"stages": {"decode": {"color": "rgb"}, "clips": {
+"files": 1, "dataset": "bca36c6bf662d8d75995811c2615f8a0", "frames": 4, "mode": "random", "stride": 1, "fps": null,
+"clips_per_video": 2, "when_short": "pad", "step": 4, "keep_tail": true, "shuffle": false, "group_size": null,
+"seed": 0}}}"""
+
+
+def test_a_version_1_state_of_a_signed_url_still_loads(server):
+    def signed(name):
+        url = server.url.replace("a b.mp4", f"{name}?X-Amz-Date=1&X-Amz-Signature=1")
+        return sf.clips([url], 4, sampling="random", clips_per_video=2) | sf.decode()
+
+    (pipeline := signed("a")).load_state_dict(json.loads(_VERSION_1_STATE))
+    assert pipeline.state_dict()["epoch"] == 3
+    with pytest.raises(sf.UsageError, match="another dataset"):
+        signed("b").load_state_dict(json.loads(_VERSION_1_STATE))

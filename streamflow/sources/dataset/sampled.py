@@ -26,7 +26,7 @@ from streamflow.system import usable_cores
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import load_index
 from streamflow.video.io.inputs import is_url
-from streamflow.video.io.remote.session import RemoteSession, current_session
+from streamflow.video.io.remote.session import RecentFailures, RemoteSession, current_session
 from streamflow.video.request import ClipRequest, VideoSegment
 from streamflow.video.sampling import Sampler, Span
 
@@ -53,6 +53,7 @@ class SampledVideos:
         self._fingerprint: str | None = None
         self._lengths = np.full(len(self.entries), _UNKNOWN)
         self._agreed_epoch: int | None = None
+        self.failures = RecentFailures()
         self._remote = any(is_url(entry.path) for entry in self.entries)
         self._listing: tuple[str, int] | None = None
         if isinstance(origin, str | os.PathLike):
@@ -89,7 +90,8 @@ class SampledVideos:
         """Return None for a file that can't be read: `decode` reports that, where `on_error` applies."""
         path = self.entries[video_id].path
         try:
-            index = load_index(path)
+            with self.failures.noting(path):
+                index = load_index(path)
             return index, self._segment(video_id).span(index, path)
         except VideoError:
             return None
@@ -184,6 +186,7 @@ class DatasetSource(Stage):
         session = context.run.shared.keep("remote session", RemoteSession)
 
         def within_session() -> Iterator[Envelope | None]:
+            self.dataset.failures.pass_to(session)
             with session.using():
                 yield from envelopes
 

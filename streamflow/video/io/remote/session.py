@@ -14,6 +14,7 @@ from streamflow.forks import ProcessBound
 T = TypeVar("T")
 
 _REMEMBER_S = 30.0
+_AT_ONCE_S = 1.0
 
 
 class Version(NamedTuple):
@@ -123,6 +124,30 @@ class RemoteSession(ProcessBound):
 
 
 OUTSIDE_PIPELINES = RemoteSession(remembers=False)
+
+
+class RecentFailures:
+    """Carries failures from outside a run into the next, if that follows at once: `list()` first calls `len()`."""
+
+    def __init__(self) -> None:
+        self._failures: dict[str, VideoError] = {}
+        self._latest = 0.0
+
+    @contextmanager
+    def noting(self, url: str) -> Iterator[None]:
+        try:
+            yield
+        except VideoError as error:
+            if "://" in url and current_session() is OUTSIDE_PIPELINES:
+                self._failures[url] = VideoError(error.path, error.cause)
+            raise
+        finally:
+            self._latest = time.monotonic()
+
+    def pass_to(self, session: RemoteSession) -> None:
+        failures, self._failures = self._failures, {}
+        for url, failure in failures.items() if time.monotonic() < self._latest + _AT_ONCE_S else ():
+            session.remember(url, failure)
 
 
 class _Current(threading.local):
