@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import streamflow as sf
-from streamflow.engine.workers.process.shared_memory import SharedBuffers, SharedFile, Window, window_around
+from streamflow.engine.workers.process.shared_memory import MappedRange, SharedBuffers, SharedFile, window_around
 from tests.conftest import need_module
 from tests.forks.children import Child, in_child, needs_fork
 from tests.video.http_server import serving
@@ -93,7 +93,9 @@ def test_a_buffer_is_shared_again_when_a_worker_needs_it_after_a_fork():
     ours = np.asarray(lease := buffers.lease(100_000))
     size, offset = ours.size, lease.block.offset
     theirs = (
-        Window(SharedFile(os.dup(buffers.file.descriptor)), *window_around(offset, size)).block(offset, size).memory
+        MappedRange(SharedFile(os.dup(buffers.file.descriptor)), *window_around(offset, size))
+        .block(offset, size)
+        .memory
     )
     ours[:] = 7
     in_child(int)

@@ -13,7 +13,7 @@ from typing import Any
 
 from streamflow.engine.runtime.buffers import Lease
 from streamflow.engine.workers.process import guard, pickling
-from streamflow.engine.workers.process.shared_memory import SharedFile, Window, window_around
+from streamflow.engine.workers.process.shared_memory import MappedRange, SharedFile, window_around
 from streamflow.engine.workers.work import Work, perform
 from streamflow.errors import UsageError
 
@@ -41,7 +41,7 @@ def _die_with(parent: int) -> None:
 class Worker:
     def __init__(self, connection: Connection, shared: SharedFile) -> None:
         self._connection = connection
-        self._window = functools.cache(functools.partial(Window, shared))
+        self._window = functools.cache(functools.partial(MappedRange, shared))
         self._leases: weakref.WeakValueDictionary[int, Lease] = weakref.WeakValueDictionary()
         self._work: Work | None = None
         self._script: dict[str, str] | None = None

@@ -39,7 +39,7 @@ class SharedFile:
         weakref.finalize(self, os.close, descriptor).atexit = False
 
 
-class Window:
+class MappedRange:
     """A mapped part of the file. Python's own `mmap` would cost a descriptor each, and can't be placed."""
 
     def __init__(self, file: SharedFile, offset: int, size: int) -> None:
@@ -75,7 +75,7 @@ class SharedBuffers(Buffers, ProcessBound):
     def __init__(self) -> None:
         super().__init__()
         self.file: SharedFile | None = SharedFile()
-        self._windows = weakref.WeakValueDictionary[tuple[int, int], Window]()
+        self._windows = weakref.WeakValueDictionary[tuple[int, int], MappedRange]()
         self._leases = weakref.WeakSet[Lease]()
         self._loans = weakref.WeakSet[Loan]()
         self._private: set[int] = set()
@@ -141,7 +141,7 @@ class SharedBuffers(Buffers, ProcessBound):
         if keep or not self._closed:
             _reserve(_file_of(block), offset, memory.size)
         if keep:
-            Window(_file_of(block), offset, memory.size).block(offset, memory.size).memory[:] = memory
+            MappedRange(_file_of(block), offset, memory.size).block(offset, memory.size).memory[:] = memory
         _map(_file_of(block), offset, memory.size, mmap.MAP_SHARED | _MAP_FIXED, memory.ctypes.data)
         self._private.discard(offset)
 
@@ -151,7 +151,7 @@ class SharedBuffers(Buffers, ProcessBound):
         offset = self._emptied[size].pop() if self._emptied[size] else self._new_offset(size)
         _reserve(self.file, offset, size)
         if (window := self._windows.get(place := window_around(offset, size))) is None:
-            window = self._windows[place] = Window(self.file, *place)
+            window = self._windows[place] = MappedRange(self.file, *place)
         return window.block(offset, size)
 
     def _new_offset(self, size: int) -> int:
@@ -170,7 +170,7 @@ class SharedBuffers(Buffers, ProcessBound):
 
 def _file_of(block: Block) -> SharedFile:
     base: Any = block.memory
-    while not isinstance(base, Window):
+    while not isinstance(base, MappedRange):
         base = base.base
     return base.file
 
