@@ -23,6 +23,7 @@ NOT_DRAWN = {
     "streams.classes": "it only numbers the labels",
     "decode.max_skips": "it only ends a run",
     "decode.backend": "tests/video compares the back ends",
+    "decode.device": "it needs a GPU, and tests/gpu compares its frames",
     "cache.max_bytes": "it only decides what is decoded again",
 }
 
@@ -43,7 +44,8 @@ def test_every_public_stage_and_option_has_a_meaning():
     for name in set(sf.__all__) - NOT_STAGES - set(NOT_DRAWN):
         if inspect.isfunction(stage := getattr(sf, name)):
             wanted |= {f"{name}.{option}" for option in {"", *inspect.signature(stage).parameters} - SET_BY_THE_WAY}
-    assert not wanted - drawn - set(NOT_DRAWN), "say what these mean, in tests/chains"
+    lacking = sorted(wanted - drawn - set(NOT_DRAWN))
+    assert not lacking, f"say in tests/chains what these mean: {lacking}"
 
 
 def step(meaning, **options):
@@ -52,6 +54,7 @@ def step(meaning, **options):
 
 NUMBERS = step(sources.source, items=Items("numbers", 10))
 CLIPS = step(sources.every_clip, videos=Videos(("twelve", "nine")), frames=2), step(pixels.decode, on_error="raise")
+ONE_CLIP = step(sources.every_clip, videos=Videos(("two",)), frames=2)
 PAIRS, UNBATCH = step(stages.batch, size=2), step(stages.unbatch)
 FILTER = step(stages.filter_items, fn=user.keep_few)
 OWN_EXTRAS = step(stages.map_clips, fn=user.only_own_extras)
@@ -69,6 +72,7 @@ RARE_CHAINS = {
     "ranks draw apart": Chain((step(sources.source, items=Items("frames", 10)), step(pixels.flip)), 2),
     "a rejected batch has the later form": Chain((*CLIPS, PAIRS, FILTER, step(stages.normalize)), 2),
     "a rejected batch keeps its rows": Chain((*CLIPS, PAIRS, FILTER, UNBATCH), 2),
+    "a rank with only padding": Chain((ONE_CLIP, CLIPS[1], PAIRS, UNBATCH, OWN_EXTRAS), 2),
     "a window spans no gap": Chain((*CLIPS, FILTER, step(stages.window, frames=3))),
     "no invented sample": Chain((step(sources.source, items=Items("pictures", 7)), PAIRS), 2),
     "frames become gray": Chain(
