@@ -1,4 +1,3 @@
-import dataclasses
 import re
 
 import pytest
@@ -12,17 +11,25 @@ from tests.conftest import need_program
 def test_both_readers_deliver_the_same_frames_per_second(source, consumer, capsys, no_leaks):
     if source == "rtsp":
         need_program("mediamtx")
-    assert live.main(f"--cameras 2 --seconds 0.5 --repeats 1 --source {source} --consumer {consumer}".split()) == 0
+    assert live.main(f"--cameras 2 --seconds 2 --repeats 1 --source {source} --consumer {consumer}".split()) == 0
     rows = re.findall(rf"^{consumer} +(\D+?) +224×224 +([\d.]+) +([\d.]+)", capsys.readouterr().out, re.MULTILINE)
     assert [reader for reader, _, _ in rows] == ["streamflow", "OpenCV threads"]
     for _, decoded, delivered in rows:
         assert 0 < float(delivered) < (1.5 if consumer == "fast" else 0.5) * float(decoded)
+    ours, theirs = ([float(figure) for figure in row[1:]] for row in rows)
+    assert ours == pytest.approx(theirs, rel=0.35)
 
 
-def test_a_missed_target_is_called_missed():
-    good = LiveFigures(120, 120, 0.002, 0.1, 0.002, 0.3, 0, (224, 224, 3))
-    bad = LiveFigures(120, 120, 0.006, 0.2, 0.011, 0.5, 0, (224, 224, 3))
-    for ours, word in ((good, "met"), (bad, "MISSED")):
-        readers = {"streamflow": ours, "OpenCV threads": dataclasses.replace(good, cores=0.4)}
-        runs = {(consumer, name): [figures] for consumer in ("fast", "slow") for name, figures in readers.items()}
-        assert [line.partition(":")[0] for line in live.verdicts(runs, 5 / 120)] == [word] * 4
+def test_cpu_time_is_compared_over_the_time_in_which_both_readers_ran():
+    def figures(start, end, cpu_s):
+        marks = [(frame / 100, frame, frame * cpu_s * (3 if frame > 500 else 1)) for frame in range(start, end)]
+        return LiveFigures(100, 100, 0, 0, 0, 0, 0, (), marks)
+
+    ours, peer = live.shared_slices([figures(0, 500, 0.001), figures(100, 700, 0.002)])
+    assert ours.sum(axis=0) == pytest.approx([0.399, 399])
+    assert peer.sum(axis=0) == pytest.approx([0.798, 399])
+
+
+def test_the_comparison_of_cpu_time_has_an_interval(capsys):
+    assert live.main(["--cpu", "--cameras=2", "--seconds=3", "--repeats=1", "--source=files", "--size=0"]) == 0
+    assert re.search(r"no resize +[\d.]+ +[\d.]+ +[\d.]+× \(95% CI", capsys.readouterr().out)

@@ -11,21 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import av
+import numpy as np
 
 from streamflow.bench.live.cameras import Publisher, RtspServer
-from streamflow.bench.live.trial import READERS, LiveFigures, LiveTrial, run_trial
+from streamflow.bench.live.trial import READERS, LiveFigures, LiveTrial, run_trials
 from streamflow.bench.machine import describe_machine, installed_versions
-from streamflow.bench.ratios import ratio_of
+from streamflow.bench.ratios import ratio_of_turns
 from streamflow.bench.workloads.sample import camera_bit_rate, scene
 from streamflow.errors import StreamflowError, UsageError
+from streamflow.video import native
 
 Runs = dict[tuple[str, str], list[LiveFigures]]  # by consumer and reader
 
 _WIDTH, _HEIGHT, _RATE = 640, 360, 15
 _KEYFRAMES, _FRAMES = 15, 60
 _TOO_SLOW = 5
-_MOST_AGE_S, _MOST_LAG_S = 0.005, 0.010
-_OURS, _PEER = READERS
+_SLICE_S = 0.25
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,21 +36,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--size", type=int, default=224, help="the side of the RGB frames; 0 keeps 360p (default 224)")
     parser.add_argument("--interpolation", choices=("area", "bilinear"), default="area", help="of that resize")
     parser.add_argument("--consumer", choices=("fast", "slow", "both"), default="both")
+    parser.add_argument("--cpu", action="store_true", help="compare CPU time alone, with both readers on at once")
     parser.add_argument("--seconds", type=float, default=10, help="the length of each timed run (default 10)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each reader, in turns (default 3)")
     options = parser.parse_args(argv)
     if min(options.cameras, options.repeats) < 1 or options.size < 0 or not 0.1 <= options.seconds <= 86400:
         parser.error("--cameras and --repeats must be from 1 up, --size from 0, and --seconds from 0.1")
     try:
-        runs = _race(options)
+        lines = _compare_cpu(options) if options.cpu else _race(options)
     except StreamflowError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     print(f"{options.cameras} cameras ({options.source}), H.264 {_WIDTH}×{_HEIGHT} at {_RATE} fps")
-    print(f"Resized with {options.interpolation} interpolation" if options.size else "Not resized")
-    print(f"Medians of {options.repeats} runs of {options.seconds:g} s, each in a new process")
     print(", ".join(f"{key} {value}" for key, value in (describe_machine([]) | _versions()).items()))
-    print("", *table(runs), "", *verdicts(runs, _slow_step_s(options.cameras)), sep="\n")
+    print(f"streamflow uses {native.describe()}", *lines, sep="\n")
     return 0
 
 
@@ -61,17 +61,53 @@ def _versions() -> dict[str, str]:
     return {name: version for name, version in installed_versions().items() if name in ("Python", "PyAV", "OpenCV")}
 
 
-def _race(options: argparse.Namespace) -> Runs:
+def _race(options: argparse.Namespace) -> list[str]:
     steps = {"fast": 0.0, "slow": _slow_step_s(options.cameras)}
-    look = options.size or None, options.interpolation
+    resize = options.size or None, options.interpolation
     runs: Runs = {}
     with _cameras(options.cameras, options.source) as cameras:
         for repeat in range(options.repeats):
             for consumer in steps if options.consumer == "both" else [options.consumer]:
                 for reader in list(READERS)[:: -1 if repeat % 2 else 1]:
-                    trial = LiveTrial(reader, cameras, *look, steps[consumer], options.seconds)
-                    runs.setdefault((consumer, reader), []).append(run_trial(trial))
-    return runs
+                    trial = LiveTrial(reader, cameras, *resize, steps[consumer], options.seconds)
+                    runs.setdefault((consumer, reader), []).extend(run_trials([trial]))
+    resized = f"Resized with {options.interpolation} interpolation" if options.size else "Not resized"
+    method = f"Medians of {options.repeats} runs of {options.seconds:g} s, each in a new process"
+    return [resized, method, "", *table(runs)]
+
+
+def _compare_cpu(options: argparse.Namespace) -> list[str]:
+    """Cameras can't be stopped for turns. So both readers take the same frames at once, and share every slow moment."""
+    lines = [
+        f"{options.repeats} runs of {options.seconds:g} s, with both readers on at once and a fast consumer",
+        "",
+        f"{'CPU ms a frame':<22}{'  '.join(READERS)}  ratio",
+    ]
+    resizes: list[Any] = [(None, "area"), *((options.size, kind) for kind in ("area", "bilinear") if options.size)]
+    with _cameras(options.cameras, options.source) as cameras:
+        for size, kind in resizes:
+            trials = [LiveTrial(reader, cameras, size, kind, 0.0, options.seconds, False) for reader in READERS]
+            ours, peer = np.concatenate([shared_slices(run_trials(trials)) for _ in range(options.repeats)], axis=1)
+            costs = [1000 * cpu_s / frames for cpu_s, frames in (ours.sum(axis=0), peer.sum(axis=0))]
+            cells = "  ".join(f"{cost:{len(reader)}.2f}" for cost, reader in zip(costs, READERS, strict=True))
+            name = f"{kind} to {size}×{size}" if size else "no resize"
+            lines.append(f"{name:<22}{cells}  {ratio_of_turns(costs[0] / costs[1], ours, peer)}")
+    return lines
+
+
+def shared_slices(runs: Sequence[LiveFigures]) -> Any:
+    """Return each reader's CPU seconds and frames, in slices of the time for which all were measured."""
+    marks = [np.array(run.marks).T for run in runs]
+    start, end = max(times[0] for times, _, _ in marks), min(times[-1] for times, _, _ in marks)
+    if end - start < 2 * _SLICE_S:
+        raise UsageError("the readers were hardly on at the same time: raise --seconds")
+    borders = np.linspace(start, end, round((end - start) / _SLICE_S) + 1)
+    # A frame that was decoded and then dropped cost CPU time too.
+    slices = [
+        [np.diff(np.interp(borders, times, each)) for each in (cpu_s, frames * run.decoded_fps / run.delivered_fps)]
+        for run, (times, frames, cpu_s) in zip(runs, marks, strict=True)
+    ]
+    return np.array(slices).swapaxes(1, 2)
 
 
 @contextlib.contextmanager
@@ -128,29 +164,4 @@ def table(runs: Runs) -> list[str]:
         cells = (f"{_median(each, field) * unit:{len(title)}.1f}" for title, (field, unit) in columns.items())
         height, width, _ = each[0].shape
         lines.append(f"{consumer:<8}  {reader:<14}  {f'{width}×{height}':<7}  " + "  ".join(cells))
-    return lines
-
-
-def verdicts(runs: Runs, slow_step_s: float) -> list[str]:
-    """Hold streamflow's figures against its targets."""
-    lines = []
-
-    def judge(what: str, seconds: float, most_s: float) -> None:
-        lines.append(
-            f"{'met' if seconds < most_s else 'MISSED'}: {what} is {seconds * 1e3:.1f} ms, against {most_s * 1e3:.0f}"
-        )
-
-    if fast := runs.get(("fast", _OURS)):
-        judge("with a fast consumer, the median age", _median(fast, "age_p50_s"), _MOST_AGE_S)
-        ours, peer = ([run.cores / run.decoded_fps for run in runs["fast", reader]] for reader in READERS)
-        ratio = ratio_of(ours, peer)
-        lines.append(f"{'met' if ratio.value < 1 else 'MISSED'}: CPU time for each frame is {ratio} that of {_PEER}")
-    if slow := runs.get(("slow", _OURS)):
-        judge(
-            f"with a consumer {_TOO_SLOW} times too slow, age at p99",
-            _median(slow, "age_p99_s"),
-            slow_step_s + 2 / _RATE,
-        )
-    lag_s = max(_median(each, "lag_p99_s") for (_, reader), each in runs.items() if reader == _OURS)
-    judge("the loop's lag at p99", lag_s, _MOST_LAG_S)
     return lines

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -33,6 +34,7 @@ class LiveTrial:
     interpolation: Literal["area", "bilinear"]
     step_s: float  # the consumer's time for each frame
     seconds: float
+    probes_lag: bool = True  # the probe's own CPU time would bring two readers' closer together
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class LiveFigures:
     cores: float
     grown_bytes: int
     shape: Sequence[int]
+    marks: Sequence[Sequence[float]]  # at each delivery: the time, the frames so far, and the CPU time
 
 
 class CameraFrame(NamedTuple):
@@ -130,22 +133,27 @@ async def _opencv(trial: LiveTrial) -> AsyncIterator[OpenReader]:
 READERS = {"streamflow": _streamflow, "OpenCV threads": _opencv}
 
 
-def run_trial(trial: LiveTrial) -> LiveFigures:
-    """Measure in a new process, whose CPU time is the reader's alone."""
-    command = [sys.executable, "-c", _START, json.dumps(asdict(trial))]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise sf.StreamflowError(f"{trial.reader} has failed:\n{done.stderr[-2000:]}")
-    return LiveFigures(**json.loads(done.stdout.splitlines()[-1]))
+def run_trials(trials: Sequence[LiveTrial]) -> list[LiveFigures]:
+    """Measure all at once, each in a new process, whose CPU time is the reader's alone."""
+
+    def run(trial: LiveTrial) -> LiveFigures:
+        done = subprocess.run([sys.executable, "-c", _START, json.dumps(asdict(trial))], capture_output=True, text=True)
+        if done.returncode:
+            raise sf.StreamflowError(f"{trial.reader} has failed:\n{done.stderr[-2000:]}")
+        return LiveFigures(**json.loads(done.stdout.splitlines()[-1]))
+
+    with ThreadPoolExecutor(len(trials)) as pool:
+        return list(pool.map(run, trials))
 
 
 async def _measure(trial: LiveTrial) -> LiveFigures:
     lags: list[float] = []
     ages: list[float] = []
+    marks: list[tuple[float, float, float]] = []
     process = psutil.Process()
     async with READERS[trial.reader](trial) as (frames, count_decoded):
         await _warm_up(frames, trial)
-        ticking = asyncio.create_task(_tick(lags))
+        ticking = asyncio.create_task(_tick(lags) if trial.probes_lag else asyncio.sleep(0))
         memory, decoded, cpu_s, start = (
             process.memory_info().rss,
             count_decoded(),
@@ -155,6 +163,7 @@ async def _measure(trial: LiveTrial) -> LiveFigures:
         async with asyncio.timeout(trial.seconds + _CONNECT_S):
             async for frame in frames:
                 ages.append((now := time.monotonic()) - frame.arrival)
+                marks.append((now, len(ages), time.process_time()))
                 if now - start > trial.seconds:
                     break
                 if trial.step_s:
@@ -164,8 +173,8 @@ async def _measure(trial: LiveTrial) -> LiveFigures:
         ticking.cancel()
     age_p50_s, age_p99_s = np.quantile(ages, [0.5, 0.99]).tolist()
     rates = decoded / seconds, len(ages) / seconds
-    lag_p99_s = float(np.quantile(lags, 0.99))
-    return LiveFigures(*rates, age_p50_s, age_p99_s, lag_p99_s, cpu_s / seconds, grown, frame.pixels.shape)
+    lag_p99_s = float(np.quantile(lags or [0], 0.99))
+    return LiveFigures(*rates, age_p50_s, age_p99_s, lag_p99_s, cpu_s / seconds, grown, frame.pixels.shape, marks)
 
 
 async def _warm_up(frames: AsyncIterator[CameraFrame], trial: LiveTrial) -> None:
