@@ -50,6 +50,26 @@ def test_a_scaler_that_squeezes_the_picture_by_a_pixel_is_not_taken_for_the_next
     assert frame_fault(squeezed, path, 210, reference) is None
 
 
+def test_both_kinds_of_gray_pass_on_saturated_video_and_the_next_frame_does_not(tmp_path):
+    path, graph = str(tmp_path / "saturated.mp4"), av.filter.Graph()
+    filters = [("testsrc2", "size=320x240:rate=10"), ("hue", "h=45"), ("format", "yuv420p"), ("buffersink", None)]
+    graph.link_nodes(*(graph.add(*each) for each in filters)).configure()
+    with av.open(path, "w") as file:
+        stream = file.add_stream("libx264", 10, width=320, height=240)
+        for _ in range(8):
+            file.mux(stream.encode(graph.pull()))
+        file.mux(stream.encode(None))
+    with av.open(path) as file:
+        frames, reference = list(file.decode(video=0)), Reference({})
+    for index, frame in enumerate(frames[:-1]):
+        for gray in (
+            frame.to_ndarray(format="gray"),
+            cv2.cvtColor(frame.to_ndarray(format="rgb24"), cv2.COLOR_RGB2GRAY),
+        ):
+            assert frame_fault(gray[..., None], path, index, reference) is None
+            assert frame_fault(gray[..., None], path, index + 1, reference)
+
+
 def test_swapped_channels_and_black_frames_are_wrong(sample):
     path, pictures, reference = sample
     assert frame_fault(pictures[3][..., ::-1], path, 3, reference)

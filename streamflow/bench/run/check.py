@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamflow.bench.run.delivery import Evidence
+import streamflow as sf
+from streamflow.bench.run.process.delivery import Evidence
 from streamflow.video import Video, load_opencv
 
 _THUMBNAIL = 64
@@ -37,13 +38,17 @@ class Reference:
     def video(self, path: str) -> Video:
         return self._open(self._origins.get(path, path))
 
-    def frame(self, path: str, index: int) -> Pixels:
-        return self._block(self._origins.get(path, path), index // _BLOCK)[index % _BLOCK].astype(np.float32)
+    def frame(self, path: str, index: int, *, gray: bool = False) -> Pixels:
+        """Return RGB, or with `gray` the video's own luma."""
+        return self._block(self._origins.get(path, path), index // _BLOCK, gray)[index % _BLOCK].astype(np.float32)
 
-    def _decode_block(self, path: str, block: int) -> list[Pixels]:
+    def _decode_block(self, path: str, block: int, gray: bool) -> list[Pixels]:
         video = self._open(path)
-        frames = video.read(range(block * _BLOCK, min(len(video), (block + 1) * _BLOCK)))
-        return [_shrink(frame, _THUMBNAIL) for frame in frames]
+        start, end = block * _BLOCK, min(len(video), (block + 1) * _BLOCK)
+        if gray:
+            span = {"path": path, "start_frame": start, "end_frame": end}
+            (clip,) = sf.clips([span], end - start, shard=False) | sf.decode("gray")
+        return [_shrink(frame, _THUMBNAIL) for frame in (clip.frames if gray else video.read(range(start, end)))]
 
 
 def first_wrong_frame(evidence: Path, reference: Reference) -> str | None:
@@ -61,6 +66,12 @@ def first_wrong_frame(evidence: Path, reference: Reference) -> str | None:
 
 def frame_fault(frame: Pixels, path: str, index: int, reference: Reference) -> str | None:
     """Return what `frame` shows, if that isn't frame `index` of the video."""
+    fault = _fault(frame, path, index, reference, own_luma=False)
+    # Gray may be made from RGB, or be the video's own luma. They differ where colours are too strong for RGB.
+    return fault if fault and (frame.shape[2] == 3 or _fault(frame, path, index, reference, own_luma=True)) else None
+
+
+def _fault(frame: Pixels, path: str, index: int, reference: Reference, *, own_luma: bool) -> str | None:
     video = reference.video(path)
     side = max(2, min(_THUMBNAIL, min(frame.shape[:2]) // 2))
     coarsest = np.minimum(frame.shape[:2], (video.height, video.width))
@@ -68,6 +79,8 @@ def frame_fault(frame: Pixels, path: str, index: int, reference: Reference) -> s
     numbers = range(max(0, index - _NEIGHBOURS), min(len(video), index + _NEIGHBOURS + 1))
     colours = {number: _shrink(reference.frame(path, number), side) for number in numbers}
     true = {number: rgb @ _LUMA if seen.shape[2] == 1 else rgb for number, rgb in colours.items()}
+    if own_luma:
+        true = {number: _shrink(reference.frame(path, number, gray=True), side) for number in numbers}
     distance = {number: _size(seen - true[number]) for number in numbers}
 
     def misfit(number: int) -> tuple[float, float]:
