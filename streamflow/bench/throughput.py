@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.throughput_benchmark import ThroughputBenchmark
 
 from streamflow.errors import StreamflowError, UsageError
@@ -99,11 +100,12 @@ class ModelThroughput:
     def _measure(self, inputs: list[tuple[Any, ...]]) -> ThroughputStats:
         if not inputs:
             raise UsageError("the loader gave no batch")
-        guarded = _Guarded(self._model)
-        on_gpu = any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs[0])
-        guarded.synchronize = on_gpu
+        values = [*self._model.parameters(), *self._model.buffers(), *tree_leaves(inputs)]
+        on_gpu = [value for value in values if isinstance(value, torch.Tensor) and value.is_cuda]
+        gpus = list(dict.fromkeys(value.device for value in on_gpu))
+        guarded = _Guarded(self._model, gpus)
         # A script module is called without the GIL, which is what several threads are meant to show.
-        scripted = isinstance(self._model, torch.jit.ScriptModule) and not on_gpu
+        scripted = isinstance(self._model, torch.jit.ScriptModule) and not gpus
         benchmark = ThroughputBenchmark(self._model if scripted else guarded)
         modes = [(module, module.training) for module in self._model.modules()]
         self._model.eval()  # so that running statistics stay as they are
@@ -123,20 +125,21 @@ class ModelThroughput:
 
 
 class _Guarded(torch.nn.Module):
-    """Adds what the benchmark lacks: it survives an error, and waits for the GPU."""
+    """Adds what the benchmark lacks: it survives an error, and waits for the GPUs that the model and its inputs are on."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, gpus: list[torch.device]) -> None:
         super().__init__()
-        self.model, self.synchronize = model, False
+        self.model, self.gpus = model, gpus
         self.error: BaseException | None = None
 
     def forward(self, *arguments: Any) -> None:
         try:
             if self.error is None:
-                with torch.no_grad():
+                # The benchmark's threads are new, so their current device would be 0.
+                with torch.no_grad(), torch.cuda.device(self.gpus[0]) if self.gpus else contextlib.nullcontext():
                     self.model(*arguments)
-                if self.synchronize:
-                    torch.cuda.current_stream().synchronize()
+                for gpu in self.gpus:
+                    torch.cuda.current_stream(gpu).synchronize()
         except BaseException as error:
             self.error = error
 
