@@ -1,12 +1,12 @@
 """The fastest harness that we could write around another library's reader. Several files here use it.
 
-Workers write straight into a ring of shared batches, so no frame is pickled, stacked or put in new memory.
+Worker processes write straight into a ring of shared batches, so no frame is pickled, stacked or put in new memory.
+Threads are no faster on two cores, and on many they would wait for the GIL.
 """
 
 import itertools
 import mmap
 import multiprocessing
-import threading
 import traceback
 
 import cv2
@@ -25,7 +25,7 @@ def put(picture, out, conversion=None):
         cv2.cvtColor(picture, conversion, dst=out)
 
 
-def batches(workload, read, *, processes):
+def batches(workload, read):
     """Yield the workload's batches. `read(run, rows)` fills `out` for each `(clip, out)` of `rows`, in order."""
     cv2.setNumThreads(1)
     by_slot = workload.name == "streams"
@@ -60,16 +60,14 @@ def batches(workload, read, *, processes):
         except Exception:
             failures.put(traceback.format_exc()[-4000:])
 
-    workers = [
-        (fork.Process if processes else threading.Thread)(target=work, args=[n], daemon=True) for n in range(count)
-    ]
+    workers = [fork.Process(target=work, args=[number], daemon=True) for number in range(count)]
     for worker in workers:
         worker.start()
     try:
         for number, batch in enumerate(workload.batches):
             for _ in batch:
                 while not filled[number % size].acquire(timeout=1):
-                    if not failures.empty() or (processes and any(worker.exitcode for worker in workers)):
+                    if not failures.empty() or any(worker.exitcode for worker in workers):
                         raise RuntimeError("a worker died" if failures.empty() else failures.get())
             frames = ring[number % size]  # valid until the next batch is asked for
             slow = frames[:, :: workload.slow_stride] if workload.slow_stride else None
@@ -78,5 +76,5 @@ def batches(workload, read, *, processes):
                 released.value += 1
                 changed.notify_all()
     finally:
-        for worker in workers if processes else ():
+        for worker in workers:
             worker.terminate()

@@ -28,4 +28,4 @@ def build(workload):
                 _ring.put(picture, frame, conversion)
         open_files[run.slot] = run.path, reader, run.indices[-1] + 1
 
-    return _ring.batches(workload, read, processes=True)
+    return _ring.batches(workload, read)

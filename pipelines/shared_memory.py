@@ -38,4 +38,4 @@ def build(workload):
                     cv2.LUT(frame, FULL_RANGE, dst=frame)
         open_files[run.slot] = run.path, capture, position
 
-    return _ring.batches(workload, read, processes=True)
+    return _ring.batches(workload, read)

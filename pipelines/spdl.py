@@ -7,7 +7,7 @@ import numpy as np
 import spdl.io
 
 MARGIN_S = 0.001  # less than a frame, more than a rounding error
-REORDER_S = 0.5  # a window that ends on the last frame can lose B-frames; `num_frames` stops the decoder in time
+REORDER = 16  # frames: a window that ends on the last one can lose B-frames. `num_frames` stops the decoder in time
 AT_ONCE = 8  # frames: few enough to stay in the CPU's cache
 
 
@@ -26,7 +26,8 @@ def build(workload):
         wanted, places = np.unique(np.subtract(run.indices, run.indices[0]), return_inverse=True)
         select = "" if workload.in_order else "select='" + "+".join(f"eq(n,{n})" for n in wanted) + "',"
         graph = f"trim=start={start_s},{select}{shrink}"
-        packets = spdl.io.demux_video(run.path, timestamp=(start_s, run.times[-1] + REORDER_S))
+        frame_s = (run.times[-1] - run.times[0]) / wanted[-1] if wanted[-1] else 0.5
+        packets = spdl.io.demux_video(run.path, timestamp=(start_s, run.times[-1] + REORDER * frame_s))
         decoded = spdl.io.decode_packets(packets, filter_desc=graph, decode_config=config, num_frames=len(wanted))
         return map(to_array(decoded).__getitem__, places)
 
@@ -47,4 +48,4 @@ def build(workload):
             for frame in out:
                 frame[:] = next(pictures)
 
-    return _ring.batches(workload, read, processes=True)
+    return _ring.batches(workload, read)

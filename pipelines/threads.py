@@ -14,7 +14,7 @@ def build(workload):
         source = sf.clips(spans, workload.frames, sampling=sampling, group_size=workload.group_size, **spacing)
     loader = (
         source
-        | sf.decode(color=workload.color, workers="auto" if workload.auto_workers else workload.workers)
+        | sf.decode(workload.color, workers="auto" if workload.auto_workers else workload.workers, **workload.decoding)
         | sf.resize(workload.height, workload.width, workload.interpolation)
     )
     if workload.cache:

@@ -39,7 +39,7 @@ def build(workload):
     if workload.device != "cpu":
         return gpu_batches(workload, decoder_for)
     torch.set_num_threads(1)
-    return _ring.batches(workload, read, processes=True)
+    return _ring.batches(workload, read)
 
 
 def gpu_batches(workload, decoder_for):

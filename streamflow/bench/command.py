@@ -26,9 +26,9 @@ from streamflow.bench.report.tables import as_csv, as_markdown, as_text, facts
 from streamflow.bench.results import Results, load_joined, load_results, write_whole
 from streamflow.bench.run.check import Reference
 from streamflow.bench.run.heat import Timing
-from streamflow.bench.run.launcher import Launcher
 from streamflow.bench.run.loaders import ITEM_LOADERS, LIMIT, MODEL_ALONE, Loader, find_loaders
 from streamflow.bench.run.opt_in import opt_in_entries
+from streamflow.bench.run.process.launcher import Launcher
 from streamflow.bench.run.race import FEWEST_RUNS, Contestant, Race, enter, log
 from streamflow.bench.workloads.builder import WorkloadBuilder
 from streamflow.bench.workloads.cases import Case, sweep
@@ -100,7 +100,7 @@ def _benchmark(options: argparse.Namespace, command: str) -> Results:
         if options.opt_in and not any(row.role == "opt-in" for row in results.rows):
             raise UsageError(
                 "--opt-in gives no row here: keyframe, prepare and cache need --workload clips, fast needs streams or"
-                " sequences, and fixed needs no --workers"
+                " sequences, cuda needs a GPU, and fixed needs no --workers"
             )
         journal = _journal(results, loaders, sum(videos.values(), [])) if len(fields) > 1 else None  # noqa: RUF017
         if journal and journal.exists() and not options.fresh:

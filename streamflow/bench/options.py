@@ -11,7 +11,7 @@ from streamflow.bench.workloads.cases import DEFAULTS
 from streamflow.bench.workloads.items import COLLATES, DATASETS
 from streamflow.bench.workloads.videos import ENCODERS
 
-OPT_INS = ("keyframe", "prepare", "cache", "fast", "fixed", "exporter")
+OPT_INS = ("keyframe", "prepare", "cache", "fast", "quality", "cuda", "fixed", "exporter")
 REPORTS = {"json": "json", "csv": "csv", "markdown": "md", "html": "html", "svg": "svg", "log": "log"}
 PRESETS: dict[str, dict[str, Any]] = {
     "headline": {
@@ -117,7 +117,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add("--collate", **_list(_one_of(*COLLATES)), help="in items: sum or concatenate")
 
     add = parser.add_argument_group("timing").add_argument
-    add("--seconds", type=_number(float), default=3.0, help="a loader's timed share of one run (default: 3)")
+    add("--seconds", type=_number(float), default=4.0, help="a loader's timed share of one run (default: 4)")
     add("--warmup", type=_number(float, zero=True), default=0.5, metavar="SECONDS", help="(default: 0.5)")
     add("--repeats", type=_number(int), metavar="N", help="runs (default: 2, and more until the ratios are within 5%%)")
     add(
@@ -130,9 +130,9 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add(
         "--turn",
         type=_number(float, zero=True),
-        default=0.08,
+        default=0.04,
         metavar="SECONDS",
-        help="how long a loader runs before the next one does (default: 0.08). 0 never stops one while it is timed",
+        help="how long a loader runs before the next one does (default: 0.04). 0 never stops one while it is timed",
     )
     add(
         "--gil-seconds",

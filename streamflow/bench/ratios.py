@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 MEANINGFUL = 1.10
 PRECISE = 1.05
-_MOST_WAVES = 12
+_MOST_WAVES = 8
 
 
 class Ratio(NamedTuple):
@@ -76,7 +77,7 @@ def paired_ratio(these: Sequence[float], those: Sequence[float]) -> Ratio:
     return Ratio(value, value / margin, value * margin)
 
 
-def ratio_of_turns(value: float, these: Sequence[Sequence[float]], those: Sequence[Sequence[float]]) -> Ratio:
+def ratio_of_turns(value: float, these: NDArray[np.float64], those: NDArray[np.float64]) -> Ratio:
     """Give `value` its interval, from two loaders' work and seconds in each of the turns that they took together.
 
     Neighbouring turns aren't independent: a burst that one turn misses falls into the next, and a lucky process stays
@@ -86,7 +87,7 @@ def ratio_of_turns(value: float, these: Sequence[Sequence[float]], those: Sequen
     count = len(these)
     if count < 2:
         return Ratio(value, 0.0, math.inf)
-    shares = [turns / turns.sum(axis=0) for turns in map(np.array, (these, those))]
+    shares = [turns / turns.sum(axis=0) for turns in (these, those)]
     leads = (shares[0] - shares[1]) @ np.array([1, -1])  # what each turn adds to the logarithm of the ratio
     waves = min(_MOST_WAVES, count - 1)
     cosines = np.cos(np.outer(np.arange(1, waves + 1), np.arange(count) + 0.5) * math.pi / count)

@@ -16,7 +16,7 @@ import streamflow as sf
 from streamflow.bench.machine import describe_machine
 from streamflow.bench.ratios import ratio_of
 from streamflow.bench.workloads.videos import Encoding, gather
-from streamflow.engine.runtime.call import Executor
+from streamflow.engine.runtime.worker_step import Executor
 from streamflow.system import usable_cores
 
 _EXECUTORS: tuple[Executor, ...] = ("thread", "ray")

@@ -6,13 +6,15 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamflow.errors import UsageError
 
 FORMAT, VERSION = "streamflow-bench", 2
+_FADE = 0.15  # of the turns, at each end
 
 
 @dataclass
@@ -36,8 +38,32 @@ class Sample:
     gil_share: float | None = None  # of its CPU time
 
     @property
+    def weighted_turns(self) -> NDArray[np.float64]:
+        """The turns, fading in and out if they are short.
+
+        The work that is done but not yet delivered differs between a run's two ends. Fading averages each end over
+        many moments, and weights every loader's turns alike.
+        """
+        turns = np.array(self.turns, float).reshape(-1, 2)
+        if self.unbroken or not len(turns):
+            return turns
+        place = (np.arange(len(turns)) + 0.5) / len(turns)
+        return np.asarray(turns * np.minimum(1, np.minimum(place, 1 - place) / _FADE)[:, None])
+
+    @property
     def rate(self) -> float:
-        return self.units / self.seconds
+        units, seconds = self.weighted_turns.sum(axis=0).tolist() if self.turns else (self.units, self.seconds)
+        return float(units / seconds)
+
+
+class Reading(NamedTuple):
+    """The timed part of a run, so far."""
+
+    units: float
+    wait_s: float
+    cpu_s: float
+    measured_s: float
+    memory_bytes: int
 
 
 @dataclass

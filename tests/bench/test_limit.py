@@ -6,7 +6,7 @@ from streamflow.bench.workloads.builder import WorkloadBuilder
 from streamflow.bench.workloads.cases import sweep
 from streamflow.bench.workloads.videos import probe
 from streamflow.video import native
-from streamflow.video.decode.pyav import decode_packet
+from streamflow.video.index.decoding import decode_packet
 
 CASES = [("streams", 1), ("sequences", 1), ("clips", 1), ("clips", 4), ("slowfast", 1)]
 

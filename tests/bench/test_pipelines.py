@@ -9,6 +9,7 @@ from streamflow.bench.run.loaders import BASELINES, OURS, find_loaders, packaged
 from streamflow.errors import UsageError
 from tests.bench.racing import SMALL, bench, make_videos
 from tests.conftest import missing, need_program
+from tests.footage import make_video
 
 FILES = sorted(file.stem for file in packaged_folder().glob("[!_]*.py"))
 WORKLOADS = ["streams", "sequences", "clips", "slowfast"]
@@ -28,7 +29,7 @@ def skip_if_absent(name):
 def everything(tmp_path_factory):
     folder = tmp_path_factory.mktemp("everything")
     videos = make_videos(folder / "videos", size=(144, 176))  # decord2 gives RGBA for smaller pictures
-    return bench(folder, "pipelines/", "--videos", videos, *ALL, "--opt-in", "keyframe,prepare,cache,fast")
+    return bench(folder, "pipelines/", "--videos", videos, *ALL, "--opt-in", "keyframe,prepare,cache,fast,quality")
 
 
 @pytest.mark.timeout(300)
@@ -45,9 +46,12 @@ def test_the_limit_runs_on_every_workload(everything):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(("name", "cost"), [("keyframe", "places in a video"), ("prepared", "PSNR"), ("cached", "MiB")])
+@pytest.mark.parametrize(
+    ("name", "cost"),
+    [("keyframe", "places in a video"), ("prepared", "PSNR"), ("cached", "MiB"), ("quality=fast", "deblocking")],
+)
 def test_opt_in_rows_stand_apart_with_their_cost(everything, name, cost):
-    row = everything.row(f"threads, {name}")
+    row = everything.row(f"threads, {name}", "clips")
     assert row.counts, row.problem
     assert not row.races
     assert cost in row.note
@@ -73,7 +77,25 @@ def test_dali_reads_vp9_with_its_own_decoder(tmp_path):
     run = bench(tmp_path, "dali", "--no-baselines", "--videos", folder, *SMALL, "--workload", "streams,sequences,clips")
     rows = [row for row in run.results.rows if row.loader == "dali"]
     assert [row.counts or row.problem for row in rows] == [True] * 3
-    assert all("its own CPU decoder" in row.note for row in rows)
+    assert all(re.match(r"its own CPU decoder .*, in \d+ reader", row.note) for row in rows)
+
+
+def test_dali_keeps_the_order_with_several_readers_and_falls_back_if_it_refuses_one_video(tmp_path):
+    skip_if_absent("dali")
+    folder = make_videos(tmp_path / "vp9", "webm", codec="libvpx-vp9")
+    arguments = ["dali", "--no-baselines", "--videos", folder, *SMALL, "--workload", "sequences", "--workers", 3]
+    row = bench(tmp_path, *arguments).row("dali")
+    assert row.counts and "in 3 readers" in row.note
+    make_video(folder / "h264.mp4")
+    row = bench(tmp_path, *arguments).row("dali")
+    assert row.counts and "its own CPU decoder refused these videos (h264, vp9)" in row.note
+
+
+def test_spdl_gets_every_frame_of_a_clip_from_a_video_of_two_frames_a_second(tmp_path):
+    skip_if_absent("spdl")
+    video = make_video(tmp_path / "slow.mp4", 70, rate=2)
+    run = bench(tmp_path, "spdl", "--no-baselines", "--videos", video, "--workload", "clips", *SMALL)
+    assert run.status == 0, run.printed
 
 
 def test_dali_and_ours_get_the_right_clips_from_a_file_whose_stamps_are_out_of_order(tmp_path, shared_videos):

@@ -44,7 +44,7 @@ def test_the_interval_over_turns_holds_the_true_ratio_and_is_tight(noise):
     def turns(rate, machine):
         done = np.cumsum([0, *(rate * machine * chance.normal(1, 0.1, len(machine)))])
         done -= chance.uniform(0, rate, len(done)) * (noise == "bursts")  # made, but not yet delivered
-        return [[units, 1.0] for units in np.diff(done)]
+        return np.array([[units, 1.0] for units in np.diff(done)])
 
     for _ in range(400):
         machine = 1 + 0.4 * (noise == "drift") * np.sin(np.arange(80) / 9 + chance.uniform(0, 7))

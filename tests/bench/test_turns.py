@@ -44,7 +44,7 @@ def short_turns(monkeypatch):
 
 
 def race(tmp_path, videos, *arguments):
-    return bench(tmp_path, *arguments, "--no-baselines", "--videos", videos, *SMALL, "--seconds", 0.8)
+    return bench(tmp_path, *arguments, "--no-baselines", "--videos", videos, *SMALL, "--seconds", 0.8, "--turn", 0.08)
 
 
 def test_only_one_loader_runs_at_a_time_with_all_its_processes(tmp_path, videos, short_turns, monkeypatch):

@@ -3,6 +3,8 @@
 import itertools
 import math
 
+import numpy as np
+
 from streamflow.bench.ratios import MEANINGFUL, Ratio, paired_ratio, ratio_of_turns, times
 from streamflow.bench.results import Results, Row, best_rows
 
@@ -16,7 +18,7 @@ def speed_ratio(row: Row, other: Row) -> Ratio:
     shapes = [[(len(sample.turns), sample.unbroken) for sample in each.samples] for each in (row, other)]
     if row.setting != other.setting or shapes[0] != shapes[1] or not all(sample.turns for sample in row.samples):
         return paired_ratio(row.rates, other.rates)
-    these, those = ([turn for sample in each.samples for turn in sample.turns] for each in (row, other))
+    these, those = (np.concatenate([sample.weighted_turns for sample in each.samples]) for each in (row, other))
     return ratio_of_turns(row.rate / other.rate, these, those)
 
 

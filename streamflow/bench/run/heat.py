@@ -13,25 +13,23 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from streamflow.bench.results import Row, Sample
-from streamflow.bench.run.consumer import RunResult, RunSpec
-from streamflow.bench.run.delivery_log import FINISH
-from streamflow.bench.run.family import end_families
-from streamflow.bench.run.gil import find_sampler, sample_gil_share
-from streamflow.bench.run.launcher import Launcher
-from streamflow.bench.run.process import LoaderProcess, RunEndedError
+from streamflow.bench.results import Reading, Row, Sample
+from streamflow.bench.run.process.consumer import RunResult, RunSpec
+from streamflow.bench.run.process.delivery_log import FINISH
+from streamflow.bench.run.process.family import end_families
+from streamflow.bench.run.process.gil import find_sampler, sample_gil_share
+from streamflow.bench.run.process.launcher import Launcher
+from streamflow.bench.run.process.loader_process import LoaderProcess, RunEndedError
 from streamflow.bench.run.stopwatch import Stopwatch
 
 _UNBROKEN_TURN_S = 1.0
 _LEAD_IN_S = 0.25
-_OPENING = 0.25  # of --seconds: the undisturbed window after the warm-up, which gives the waits
 _SHORTEST_TELLING_S = 0.2  # CPU time is counted in hundredths of a second
 _MOSTLY_WAITING_CORES = 0.75
 _GAIN = 1.10
 _MOST_STRETCH = 2.5  # of a turn, either way, to keep loaders in step
-_CATCH_UP = 0.25  # of a loader's distance from the others, in each turn
+_CATCH_UP_S = 0.4  # the time in which a loader's turns would make up its distance from the others
 _CLEAN_UP_S = 3.0
 
 
@@ -44,19 +42,14 @@ class Timing:
     timeout_s: float
 
     @property
+    def opening_s(self) -> float:
+        """The length of the undisturbed window after the warm-up, which gives the waits."""
+        return min(self.seconds / 4, 0.5 + self.seconds / 20)
+
+    @property
     def most_seconds(self) -> float:
         """About the longest that one loader runs, for the length of its list of clips."""
         return self.warmup_s + 2 * self.seconds + 1.5 * self.gil_s
-
-
-class Reading(NamedTuple):
-    """The timed part of a run, so far."""
-
-    units: float
-    wait_s: float
-    cpu_s: float
-    measured_s: float
-    memory_bytes: int
 
 
 OnReading = Callable[[Row, Path, Reading, bool], None]  # the last says whether the loader is running
@@ -66,7 +59,8 @@ def turn_lengths(turn_s: float, paces: Sequence[float], places: Sequence[int]) -
     """Return turns that keep the loaders at the same place in the list, so that cheap and dear clips fall alike."""
     middle = statistics.median(places)
     batches = turn_s / statistics.median(1 / pace for pace in paces)
-    wanted = [(batches + _CATCH_UP * (middle - place)) / pace for pace, place in zip(paces, places, strict=True)]
+    catch_up = min(0.5, turn_s / _CATCH_UP_S)
+    wanted = [(batches + catch_up * (middle - place)) / pace for pace, place in zip(paces, places, strict=True)]
     lengths = [min(max(length, turn_s / _MOST_STRETCH), turn_s * _MOST_STRETCH) for length in wanted]
     return [length * turn_s / statistics.fmean(lengths) for length in lengths]
 
@@ -98,7 +92,7 @@ class Heat:
         if self._on_reading:
             watch.process.on_check = self._reporter(watch)
         with self._unless_ended(watch):
-            watch.open(self._timing.warmup_s, _OPENING * self._timing.seconds, self._mark)
+            watch.open(self._timing.warmup_s, self._timing.opening_s, self._mark)
             self._mark = self._mark or watch.log.count
         return watch
 
@@ -111,7 +105,7 @@ class Heat:
     def can_be_stopped(self) -> bool:
         """Whether all seem to wait for nothing but the CPU. A sleep, a GPU or the network goes on during a stop."""
         timing = self._timing
-        if not timing.turn_s or _OPENING * timing.seconds < _SHORTEST_TELLING_S:
+        if not timing.turn_s or timing.opening_s < _SHORTEST_TELLING_S:
             return False
         return all(
             not watch.spec.step_s
@@ -134,13 +128,13 @@ class Heat:
                         watch.unbroken_turn(lead_in_s, seconds)
                     else:
                         watch.short_turn(seconds, last=number == rounds - 1)
-                    if unbroken or number % 10 == 9:
+                    if unbroken or number % math.ceil(1 / timing.turn_s) == 0:
                         watch.read_memory()
         for watch in self._racing():
             watch.read_memory()
             self._samples[watch] = watch.sample()
             with self._unless_ended(watch):
-                if not unbroken and watch.gained_by_stops(lead_in_s, _GAIN):
+                if not unbroken and watch.spec.loader.role != "limit" and watch.gained_by_stops(lead_in_s, _GAIN):
                     return False
         return True
 

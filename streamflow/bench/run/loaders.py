@@ -28,7 +28,7 @@ class Loader:
 
 
 LIMIT = Loader("limit", "streamflow.bench.workloads.limit", role="limit")
-MODEL_ALONE = Loader("model alone", "streamflow.bench.run.model", "one_batch_forever", role="model")
+MODEL_ALONE = Loader("model alone", "streamflow.bench.run.process.model", "one_batch_forever", role="model")
 ITEM_LOADERS = (
     Loader("inline", "streamflow.bench.workloads.items", "inline", ours=True),
     Loader("threads", "streamflow.bench.workloads.items", "threads", ours=True),

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import logging
 import os
 import sys
 import threading
@@ -14,9 +15,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from streamflow.bench.results import Row
-from streamflow.bench.run.heat import Reading
-from streamflow.bench.run.race import log
+from streamflow.bench.results import Reading, Row
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.stats.table import align
 from streamflow.monitor.exporter import LOOPBACK, serve_metrics
@@ -24,6 +23,8 @@ from streamflow.monitor.metrics import family
 from streamflow.monitor.recent import as_label
 from streamflow.monitor.server import MetricsServer
 from streamflow.monitor.terminal import Screen
+
+log = logging.getLogger("streamflow.bench")
 
 _PORT_FILE = "metrics-port"
 _SCRAPE_TIMEOUT_S = 2.0
@@ -124,9 +125,9 @@ class LiveView:
         yield from (running, failed)
         merged: dict[str, Metric] = {}  # a page may name each family only once
         for page in self._stage_series.values():
-            for metric in text_string_to_metric_families(page.decode()):
-                if merged.setdefault(metric.name, metric) is not metric:
-                    merged[metric.name].samples += metric.samples
+            for parsed in text_string_to_metric_families(page.decode()):
+                if merged.setdefault(parsed.name, parsed) is not parsed:
+                    merged[parsed.name].samples += parsed.samples
         yield from merged.values()
 
     def _page(self) -> bytes:

@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from streamflow.bench.report.verdict import is_settled
 from streamflow.bench.results import Row
 from streamflow.bench.run.check import Reference, first_wrong_frame
-from streamflow.bench.run.consumer import RunSpec
 from streamflow.bench.run.heat import Heat, OnReading, Timing
-from streamflow.bench.run.launcher import Launcher
 from streamflow.bench.run.loaders import Loader
+from streamflow.bench.run.process.consumer import RunSpec
+from streamflow.bench.run.process.launcher import Launcher
 from streamflow.bench.run.stopwatch import Stopwatch
 from streamflow.bench.workloads.builder import WorkloadBuilder
 from streamflow.errors import redact
@@ -68,7 +69,7 @@ class Race:
                 bar.set_description(contestants[0].row.contest)
                 self._run_case(contestants, bar)
 
-    def _run_case(self, contestants: Sequence[Contestant], bar: "tqdm[None]") -> None:  # type: ignore[type-var]
+    def _run_case(self, contestants: Sequence[Contestant], bar: Any) -> None:
         rows, began_at, last_s, unbroken = [each.row for each in contestants], time.monotonic(), 0.0, False
         while racing := [each for each in contestants if each.row.status == "ok"]:
             done = min(len(each.row.samples) for each in racing)

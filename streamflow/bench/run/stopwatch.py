@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.bench.results import Sample
-from streamflow.bench.run.delivery import CHECKED_BATCHES
-from streamflow.bench.run.delivery_log import BUILD_AT, STEPPING
-from streamflow.bench.run.process import LoaderProcess
+from streamflow.bench.run.process.delivery import CHECKED_BATCHES
+from streamflow.bench.run.process.delivery_log import BUILD_AT, STEPPING
+from streamflow.bench.run.process.loader_process import LoaderProcess
 
 FEWEST_TIMED_BATCHES = 4
 _SHORTEST_LULL = 0.25  # of the mean time between batches
@@ -23,7 +23,7 @@ _MOST_WAITS = 1000
 def lulls(came_at: NDArray[np.float64], now: float, shortest_s: float, *, first: int, period: int) -> NDArray[np.intp]:
     """Return the counts of batches after which none came for `shortest_s`. `came_at[0]` made the count `first`."""
     counts = first + np.flatnonzero(np.diff(came_at, append=now) >= shortest_s)
-    return counts[counts % period == 0]
+    return np.compress(counts % period == 0, counts)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,6 @@ class Stopwatch:
         self._turn_ends: list[float] = []  # on its own clock, if they are short
         self._stop = 0  # the batch that ends the last short turn
         self._first_short_turn = 0.0, 0.0  # its own clock and CPU time then
-        self._busy_cores = 0.0  # in the short turns
 
     @property
     def unbroken_cores(self) -> float:
@@ -83,18 +82,15 @@ class Stopwatch:
         if not self._turn_ends:
             self._first_short_turn = process.now(), process.family.cpu_seconds()
         process.resume()
-        process.sleep(seconds / 2)
         process.on_check()
-        process.sleep(seconds / 2)
+        process.sleep(seconds)
         if last:
             self._stop = self._next_lull(start + FEWEST_TIMED_BATCHES)
         process.pause()
         process.check()
         self._turn_ends.append(process.now())
-        opened_at = self._own_time(self._opening.start)
-        self.pace = (self.log.count - self._opening.start) / (process.now() - opened_at)
-        began_at, cpu_s = self._first_short_turn
-        self._busy_cores = (process.family.cpu_seconds() - cpu_s) / (process.now() - began_at)
+        opening = self._opening
+        self.pace = (self.log.count - opening.start) / (opening.seconds + process.now() - self._first_short_turn[0])
 
     def unbroken_turn(self, lead_in_s: float, seconds: float) -> None:
         self._windows.append(self._window_after_stop(lead_in_s, seconds))
@@ -105,10 +101,10 @@ class Stopwatch:
 
         Busy cores are compared, and not speeds, since they don't move with the machine's speed.
         """
-        if self._busy_cores <= tolerance * self.unbroken_cores:
+        if (busy_cores := self._cores_in_short_turns()) <= tolerance * self.unbroken_cores:
             return False
         again = self._window_after_stop(lead_in_s, 2 * self._opening.seconds)
-        return self._busy_cores > tolerance * again.busy_cores
+        return busy_cores > tolerance * again.busy_cores
 
     def read_memory(self) -> None:
         self.memory_bytes = max(self.memory_bytes, self.process.family.memory_bytes())
@@ -122,7 +118,7 @@ class Stopwatch:
             turns = [(float(window.end - window.start), window.seconds) for window in self._windows]
             waited = [(self._opening.start, self._opening.end), *spans]
         elif self._turn_ends and (end := self._stop or self.log.count) > self._opening.end:
-            sample = self._totals([(self._opening.end, end)], self._busy_cores)
+            sample = self._totals([(self._opening.end, end)], self._cores_in_short_turns())
             turns, waited = self._short_turns(end), [(self._opening.start, self._opening.end)]
         else:
             return None
@@ -140,6 +136,10 @@ class Stopwatch:
     @property
     def first_batch_s(self) -> float:
         return float(self.log.came_at[0] - self.log.values[BUILD_AT])
+
+    def _cores_in_short_turns(self) -> float:
+        began_at, cpu_s = self._first_short_turn
+        return max(0.0, self.process.family.cpu_seconds() - cpu_s) / (self.process.now() - began_at)
 
     def _window_after_stop(self, lead_in_s: float, seconds: float) -> UnbrokenWindow:
         self.process.resume()

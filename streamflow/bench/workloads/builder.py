@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -32,6 +32,7 @@ class WorkloadBuilder:
     on_keyframes: bool = False
     cache: str | None = None
     interpolation: str = "area"
+    decoding: dict[str, str] = field(default_factory=dict)
 
     @property
     def batch_units(self) -> int:
@@ -87,6 +88,7 @@ class WorkloadBuilder:
             name=name,
             videos=[source.path for source in sources],
             codecs=sorted({source.codec for source in sources}),
+            examples=list({(source.codec, source.height, source.width): source.path for source in sources}.values()),
             sizes=frozenset((source.height, source.width) for source in sources),
             constant_rate=frozenset(source.path for source in sources if source.has_constant_rate),
             stride=numbers.get("stride", 1),
@@ -99,6 +101,7 @@ class WorkloadBuilder:
             group_size=self.group_size(),
             cache=self.cache,
             interpolation=self.interpolation,
+            decoding=self.decoding,
             clips=clips,
             runs=_runs(clips, sources) if name == "sequences" else clips,
             visits=visits,

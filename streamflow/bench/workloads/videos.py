@@ -9,6 +9,7 @@ import urllib.parse
 import urllib.request
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 import av
 import numpy as np
+from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 from tqdm import tqdm
 
@@ -23,9 +25,10 @@ from streamflow.bench.workloads.sample import SAMPLE_RATES, camera_bit_rate, sce
 from streamflow.errors import UsageError, VideoError, redact
 from streamflow.sources.dataset.catalog import find_videos
 from streamflow.sources.dataset.files import is_http, is_url
-from streamflow.system import cache_folder
+from streamflow.system import cache_folder, usable_cores
 from streamflow.video import Video, identity, load_index
 
+_SAMPLE_FRAMES = 140  # enough for a clip of `slowfast` at 60 fps
 _FAST_VPX = {"crf": "31", "cpu-used": "5", "deadline": "good"}
 # The encoder, file extension and options of each codec. H.264 is x264 at its defaults.
 ENCODERS: dict[str, tuple[str, str, dict[str, str]]] = {
@@ -174,15 +177,16 @@ def _samples(encoding: Encoding) -> list[str]:
     size = encoding.scale or (1280, 720)
 
     def sample(seed: int, rate: int) -> str:
-        count = max(1, round(encoding.length * rate)) if encoding.length else 240
+        count = max(1, round(encoding.length * rate)) if encoding.length else _SAMPLE_FRAMES
 
         def write(target: Path) -> None:
             _encode(target, scene(seed, count, size), count, size, rate, encoding, camera_bit_rate(size, rate))
 
-        return _made_once(f"sample-{rate}fps.{ENCODERS[encoding.codec or 'h264'][1]}", (seed, encoding), write)
+        return _made_once(f"sample-{rate}fps.{ENCODERS[encoding.codec or 'h264'][1]}", (seed, count, encoding), write)
 
     rates = SAMPLE_RATES[:1] if (encoding.length or 0) >= 60 else SAMPLE_RATES
-    return [sample(seed, rate) for seed, rate in enumerate(rates)]
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return list(pool.map(sample, range(len(rates)), rates))
 
 
 def _encode(
@@ -204,10 +208,11 @@ def _encode(
         stream.width, stream.height = (max(2, side - side % 2) for side in size)
         stream.pix_fmt = "yuvj420p" if encoder == "mjpeg" else "yuv420p"
         stream.thread_type = "FRAME"  # PyAV's default would cut every picture into slices, which x264's doesn't
+        converter = VideoReformatter()  # a new one for each frame would cost as much as the encoding
         progress: Iterator[Any] = iter(tqdm(pictures, "encoding", count, leave=False, unit="frame", disable=None))
         for number, picture in enumerate(progress):
             frame = av.VideoFrame.from_ndarray(picture, "rgb24")
-            frame = frame.reformat(stream.width, stream.height, stream.pix_fmt, interpolation="BICUBIC")
+            frame = converter.reformat(frame, stream.width, stream.height, stream.pix_fmt, interpolation="BICUBIC")
             frame.pts = number
             file.mux(stream.encode(frame))
         file.mux(stream.encode(None))

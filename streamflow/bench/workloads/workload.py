@@ -32,6 +32,7 @@ class Workload:
     name: str
     videos: list[str]
     codecs: list[str]
+    examples: list[str]  # one video of each codec and size
     sizes: frozenset[tuple[int, int]]  # the heights and widths of the videos
     constant_rate: frozenset[str]  # the videos whose frames are evenly spaced in time
     batch_size: int
@@ -51,6 +52,7 @@ class Workload:
     group_size: int  # clips in a row that were shuffled together
     cache: str | None  # the folder of a filled frame cache, in the `cache` row alone
     interpolation: str  # of `sf.resize`: its default, except in the `fast` row
+    decoding: dict[str, str]  # further arguments of `sf.decode`, in opt-in rows alone
     clips: list[WantedClip]
     runs: list[WantedClip]  # `clips`, with those that follow each other in a file joined: one worker's job each
     visits: list[FileVisit]

@@ -16,13 +16,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from streamflow.bench.run.family import ProcessFamily, end_families
+from streamflow.bench.run.process.family import ProcessFamily, end_families
 from streamflow.errors import StreamflowError
 
 _START = """
 import json, sys
 sys.path[:] = json.loads(sys.argv[1])
-from streamflow.bench.run.launcher import serve
+from streamflow.bench.run.process.launcher import serve
 serve(sys.argv[2])
 """
 
@@ -77,8 +77,8 @@ def serve(scratch: str) -> None:
     """Answer each request on standard input, until the command closes it or dies."""
     requests, answers = os.fdopen(os.dup(0), "rb", 0), os.fdopen(os.dup(1), "wb", 0)
     os.dup2(2, 1)
-    from streamflow.bench.run.consumer import consume
-    from streamflow.bench.run.gpus import probe_gpus
+    from streamflow.bench.run.process.consumer import consume
+    from streamflow.bench.run.process.gpus import probe_gpus
 
     gc.freeze()  # so that a run's collector neither walks nor copies torch's objects
     runs: dict[int, tuple[ProcessFamily, int]] = {}  # each with our end of its lifeline

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from streamflow.bench.run.consumer import RunResult, RunSpec
-from streamflow.bench.run.delivery_log import DeliveryLog
-from streamflow.bench.run.family import ProcessFamily
-from streamflow.bench.run.launcher import Launcher
+from streamflow.bench.run.process.consumer import RunResult, RunSpec
+from streamflow.bench.run.process.delivery_log import DeliveryLog
+from streamflow.bench.run.process.family import ProcessFamily
+from streamflow.bench.run.process.launcher import Launcher
 
 _POLL_S = 0.005
 _CHECK_S = 0.2
@@ -38,7 +38,7 @@ class LoaderProcess:
         self.family = ProcessFamily(launcher.start(folder))
         # The wall clock and its own, at each start and stop. An odd length means that it runs.
         self._wall, self._own = [time.monotonic()], [0.0]
-        self._checked_at = self._wall[0]
+        self._checked_at = 0.0
 
     @property
     def is_running(self) -> bool:
@@ -63,7 +63,7 @@ class LoaderProcess:
         """Return the seconds for which it has run."""
         return self._own[-1] + (time.monotonic() - self._wall[-1]) * self.is_running
 
-    def on_own_clock(self, moments: ArrayLike) -> NDArray[np.float64]:
+    def on_own_clock(self, moments: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.asarray(np.interp(moments, [*self._wall, time.monotonic()], [*self._own, self.now()]))
 
     def sleep(self, seconds: float) -> None:
@@ -76,12 +76,13 @@ class LoaderProcess:
     def wait_until(self, done: Callable[[], object]) -> None:
         while not done():
             time.sleep(_POLL_S)
-            if time.monotonic() - self._checked_at > _CHECK_S or (self.folder / "result").exists():
-                self.check()
+            self.check()
 
     def check(self) -> None:
         """Raise `RunEndedError` if it has finished, crashed or hung."""
-        self._checked_at = time.monotonic()
+        if not self.result and self.now() - self._checked_at < _CHECK_S and not (self.folder / "result").exists():
+            return
+        self._checked_at = self.now()
         self.result = self.result or self._ending()
         if self.result:
             raise RunEndedError

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import psutil
 
@@ -15,9 +16,15 @@ class ProcessFamily:
     def __init__(self, leader: int) -> None:
         self.leader = psutil.Process(leader)
         self.members = {self.leader}
+        self._newest_seen = b""
 
     def look_for_members(self) -> bool:
-        """Return whether there are new ones. This reads every process of the machine, so it takes milliseconds."""
+        """Return whether there are new ones."""
+        # The search takes milliseconds, which Linux can save us: it tells the id of the newest process or thread.
+        with contextlib.suppress(OSError, IndexError):
+            newest, self._newest_seen = self._newest_seen, Path("/proc/loadavg").read_bytes().split()[4]
+            if newest == self._newest_seen and int(newest) >= 2:  # a sandbox may always say 0
+                return False
         with contextlib.suppress(psutil.Error):
             if new := set(self.leader.children(recursive=True)) - self.members:
                 self.members |= new

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from streamflow.bench.run.process import LoaderProcess
+from streamflow.bench.run.process.loader_process import LoaderProcess
 
 log = logging.getLogger("streamflow.bench")
 

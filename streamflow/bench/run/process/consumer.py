@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from streamflow.bench.results import Sample
-from streamflow.bench.run.delivery import FrameReceiver, ItemReceiver, Receiver, WrongBatchError
-from streamflow.bench.run.delivery_log import BUILD_AT, DELIVERED, FINISH, HEADER, STEPPING, DeliveryLog
 from streamflow.bench.run.loaders import Loader, import_place
+from streamflow.bench.run.process.delivery import FrameReceiver, ItemReceiver, Receiver, WrongBatchError
+from streamflow.bench.run.process.delivery_log import BUILD_AT, DELIVERED, FINISH, HEADER, STEPPING, DeliveryLog
 from streamflow.bench.workloads.workload import ItemWorkload, Workload
 from streamflow.errors import redact
 from streamflow.video import load_index
@@ -80,7 +80,7 @@ def _run(spec: RunSpec, folder: Path, result: RunResult, clean_up: contextlib.Ex
         raise TypeError("the file defines no build(workload)")
     step, trainer = (lambda _: time.sleep(spec.step_s)) if spec.step_s else None, None
     if spec.model and isinstance(workload, Workload):
-        from streamflow.bench.run.model import Trainer
+        from streamflow.bench.run.process.model import Trainer
 
         step = trainer = Trainer(spec.model, workload, folder)
     describe = getattr(module, "describe", None)

@@ -1,1 +1,0 @@
-from streamflow.engine.runtime.worker_step import Executor as Executor

@@ -1,3 +1,0 @@
-from streamflow.video.index.packets import PacketSource
-
-__all__ = ["PacketSource"]
