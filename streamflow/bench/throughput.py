@@ -125,7 +125,7 @@ class ModelThroughput:
 
 
 class _Guarded(torch.nn.Module):
-    """Adds what the benchmark lacks: it survives an error, and waits for the GPUs that the model and its inputs are on."""
+    """Adds what the benchmark lacks: it survives an error, and waits for the GPUs that the model uses."""
 
     def __init__(self, model: torch.nn.Module, gpus: list[torch.device]) -> None:
         super().__init__()
