@@ -14,11 +14,13 @@ FAULTS = (
     "killed worker",
     "failing stage",
     "few open files",
+    "fork",
     *FILE_FAULTS,
     *PARENT_FAULTS,
     *INTERRUPTIONS,
     *MOUNT_FAULTS,
 )
+RAY_FAULTS = ("none", "killed worker", "failing stage", "fork", *FILE_FAULTS[:3], *INTERRUPTIONS)
 
 
 class Step(NamedTuple):
@@ -61,7 +63,7 @@ class Case:
         return self.source in ("random", "spaced")
 
 
-def draw(seed, number, faults=FAULTS):
+def draw(seed, number, faults=FAULTS, *, on_ray=False):
     """Faults take turns, so that even a short soak meets each of them."""
     rng = random.Random(f"{seed}/{number}")
     fault = faults[number % len(faults)]
@@ -73,7 +75,9 @@ def draw(seed, number, faults=FAULTS):
 
     def step(kind, ordered=True):
         executor = rng.choices(["thread", "process", "inline", "futures"], [5, 1.5, 2, 1])[0]
-        return Step(kind, executor, rng.choice([1, 2, 3, "auto"]), ordered)
+        return Step(
+            kind, "ray" if on_ray and executor == "process" else executor, rng.choice([1, 2, 3, "auto"]), ordered
+        )
 
     head = step("head")
     kinds = ["map", "async map", "stateful"] if source == "streams" else ["map", "async map", "filter"]
@@ -82,6 +86,8 @@ def draw(seed, number, faults=FAULTS):
     steps = [step(rng.choice(kinds), not may_reorder or rng.random() < 0.85) for _ in range(rng.randrange(3))]
     if fault == "failing stage":
         steps.insert(rng.randint(0, len(steps)), step("failing"))
+    if on_ray or needs_process or (fault == "fork" and rng.random() < 0.6):
+        head = head._replace(executor="ray" if on_ray else "process")
     stops = ["end"] if fault in (*FILE_FAULTS, *PARENT_FAULTS) else ["end", "end", "break", "drop", "resume"]
     return Case(
         seed,
@@ -91,7 +97,7 @@ def draw(seed, number, faults=FAULTS):
         frames=rng.choice([1, 4, 12]),
         shuffle=rng.random() < 0.5,
         shard=shard,
-        head=head._replace(executor="process") if needs_process else head,
+        head=head,
         skip=has_files and (fault == "deadly file" or rng.random() < 0.4),
         cache=has_files and (fault == "full cache disk" or rng.random() < 0.25),
         augment=rng.random() < 0.4,

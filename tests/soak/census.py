@@ -10,10 +10,15 @@ from pathlib import Path
 
 import psutil
 
+from tests.soak.faults import ray_workers
+
 _SETTLING_S = 10
 
 
-def take():
+def take(on_ray=False):
+    if on_ray:  # whose own threads, processes and connections come and go
+        ours = sorted(thread.name for thread in threading.enumerate() if thread.name.startswith("streamflow"))
+        return {"threads": ours, "actors": sorted(process.pid for process in ray_workers())}
     process = psutil.Process()
     descriptors = []
     for name in os.listdir("/proc/self/fd"):
@@ -34,7 +39,7 @@ def leaks_since(before):
     deadline = time.monotonic() + _SETTLING_S
     while True:
         gc.collect()
-        leaks = {kind: (before[kind], now) for kind, now in take().items() if now != before[kind]}
+        leaks = {kind: (before[kind], now) for kind, now in take("actors" in before).items() if now != before[kind]}
         if not leaks or time.monotonic() > deadline:
             return leaks
         time.sleep(0.02)

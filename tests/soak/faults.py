@@ -24,8 +24,19 @@ def crash(event, details):
 """
 
 
-def kill_a_worker(choice):
-    if workers := psutil.Process().children():
+def ray_workers():
+    family = psutil.Process().children(recursive=True)
+    return [process for process in family if _title(process).startswith("ray::Streamflow")]
+
+
+def _title(process):
+    with contextlib.suppress(psutil.Error):
+        return " ".join(process.cmdline())
+    return ""
+
+
+def kill_a_worker(choice, *, on_ray):
+    if workers := ray_workers() if on_ray else psutil.Process().children():
         with contextlib.suppress(psutil.NoSuchProcess):
             workers[choice % len(workers)].send_signal(DEADLY_SIGNALS[choice // 7 % len(DEADLY_SIGNALS)])
 

@@ -36,6 +36,13 @@ class Consumer:
     def kept_items_are_intact(self):
         return all(rows_of(item) == rows for item, rows in self._held)
 
+    def let_go(self):
+        assert self.kept_items_are_intact(), "an item changed while the consumer held it"
+        for item, _ in self._held:
+            if item.frames.flags.writeable:  # padding is not
+                item.frames[...] = 0
+        self._held.clear()
+
     async def _read_async(self, pipeline, stop_at):
         self._maybe_strike()
         async with pipeline.open() as items:

@@ -17,6 +17,7 @@ from unittest import mock
 
 import streamflow as sf
 from tests.footage import make_video
+from tests.forks.children import Child
 from tests.soak import faults, pipelines
 from tests.soak.cases import FILE_FAULTS, INTERRUPTIONS, LENGTHS, PARENT_FAULTS
 from tests.soak.reading import Consumer, delay_s, later, press_ctrl_c
@@ -109,7 +110,11 @@ class Trial:
             enter = stack.enter_context
             match case.fault:
                 case "killed worker":
-                    yield enter(later(case, lambda: faults.kill_a_worker(case.choice)))
+                    yield enter(
+                        later(case, lambda: faults.kill_a_worker(case.choice, on_ray=case.head.executor == "ray"))
+                    )
+                case "fork":
+                    yield lambda: enter(self._forked_child())
                 case "ctrl-c":
                     yield enter(later(case, press_ctrl_c))
                 case "close from a thread":
@@ -125,6 +130,36 @@ class Trial:
                 case _:
                     self._prepare_surroundings(enter)
                     yield lambda: None
+
+    @contextlib.contextmanager
+    def _forked_child(self):
+        """The child reads an epoch of the same pipeline, and after the parent has ended looks at what it holds."""
+        case, (reading, writing) = self.case, os.pipe()
+        executors = {step.executor for step in (case.head, *case.steps) if step.kind not in ("async map", "stateful")}
+
+        def live():
+            self._pipeline.set_epoch(0)
+            try:
+                with self._pipeline:
+                    items = [pipelines.rows_of(item) for item in self._pipeline]
+            except sf.UsageError as error:
+                assert "forked" in str(error) and executors & {"ray", "futures"}, f"the child was refused: {error}"
+            else:
+                same = (
+                    items == self._expected if case.ordered else sorted(_flat(items)) == sorted(_flat(self._expected))
+                )
+                assert same, "the child's items are wrong"
+            os.read(reading, 1)
+            assert self._consumer.kept_items_are_intact(), "an item changed while the child held it"
+
+        child = Child(live)
+        try:
+            yield
+        finally:
+            self._consumer.let_go()
+            os.write(writing, b"!")
+            os.close(reading), os.close(writing)
+            child.result()
 
     def _prepare_surroundings(self, enter):
         match self.case.fault:
