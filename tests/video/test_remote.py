@@ -4,10 +4,14 @@ import ssl
 import subprocess
 import time
 from email.utils import formatdate
+from fractions import Fraction
 
+import av
+import numpy as np
 import pytest
 
 import streamflow as sf
+from streamflow.bench import remote_cost
 from streamflow.errors import VideoError
 from streamflow.video import Video, identity
 from streamflow.video.io.inputs import open_storage
@@ -50,6 +54,11 @@ def test_an_mp4_is_read_by_ranges_and_never_whole(server):
     server.sent = 0
     assert read(server.url, [100]) == [100]
     assert server.sent < len(server.content) / 6
+
+
+def test_spans_are_joined_where_the_gap_is_small_or_shorter_than_what_follows():
+    spans = [(300_000, 50_000), (0, 10), (5000, 10), (100_000, 10), (200_000, 60_000), (990_000, 50_000)]
+    assert file.join_spans(spans, 10**6) == [(0, 5010), (100_000, 10), (200_000, 150_000), (990_000, 10_000)]
 
 
 def test_other_containers_work_too(server, file_of_kind):
@@ -277,3 +286,40 @@ def test_object_storage_that_never_answers_times_out(monkeypatch):
         monkeypatch.setitem(need_module("fsspec").config.conf, "s3", settings)
         with pytest.raises(VideoError, match="failed 4 times"):
             Video("s3://videos/a.mp4")
+
+
+def test_a_spliced_file_gives_the_pixels_of_the_local_one(server, tmp_path):
+    """From its fifth keyframe on, the stream has other parameter sets, which only that keyframe carries."""
+    plain = {**PADDED, "bf": "0"}
+    first = make_video(tmp_path / "first.mp4", 48, options=plain)
+    second = make_video(tmp_path / "second.mp4", 48, start=48, options=plain | {"coder": "cavlc"})
+    with av.open(tmp_path / "spliced.mp4", "w") as spliced, av.open(first) as one, av.open(second) as two:
+        stream = spliced.add_stream_from_template(one.streams.video[0])
+        packets = [bytes(packet) for part in (one, two) for packet in part.demux() if packet.size]
+        packets[48] = _parameter_sets(two.streams.video[0].codec_context.extradata) + packets[48]
+        for number, data in enumerate(packets):
+            packet = av.Packet(data)
+            packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, 25), number % 12 == 0
+            packet.pts = packet.dts = number
+            spliced.mux(packet)
+    server.content = (tmp_path / "spliced.mp4").read_bytes()
+    with Video(server.url) as remote, Video(tmp_path / "spliced.mp4") as local:
+        frames = remote.read([90])
+        assert frame_numbers(frames) == [90]
+        assert np.array_equal(frames, local.read([90]))
+
+
+def _parameter_sets(extradata):
+    sps_end = 8 + int.from_bytes(extradata[6:8])
+    pps_size = int.from_bytes(extradata[sps_end + 1 : sps_end + 3])
+    return b"".join(
+        len(unit).to_bytes(4) + unit for unit in (extradata[8:sps_end], extradata[sps_end + 3 :][:pps_size])
+    )
+
+
+def test_the_benchmark_counts_the_requests_of_a_clip(content, tmp_path, capsys):
+    (tmp_path / "a.mp4").write_bytes(content)
+    options = "--files 2 --stride 2 --rounds 1 --size 32 --delay-ms 1 --peer-threads"
+    remote_cost.main([str(tmp_path / "a.mp4"), *options.split()])
+    row = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("streamflow, URLs  "))
+    assert row.split()[3] == "2.00"

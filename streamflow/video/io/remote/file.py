@@ -155,7 +155,7 @@ def join_spans(spans: Iterable[ByteSpan], size: int) -> list[ByteSpan]:
     joined: list[ByteSpan] = []
     for start, count in sorted(spans):
         end = min(start + count, size)
-        if joined and start <= sum(joined[-1]) + BLOCK_BYTES:
+        if joined and start <= sum(joined[-1]) + max(BLOCK_BYTES, count):  # which at most doubles a large span
             start, end = joined[-1][0], max(end, sum(joined.pop()))
         if 0 <= start < end:
             joined.append((int(start), int(end - start)))
