@@ -33,10 +33,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="each with other clips and an empty cache")
     parser.add_argument("--unresized", action="store_true", help="cache frames of 454×256, not of 224×224")
+    parser.add_argument("--folder", help="where the cache is made, such as /dev/shm; by default beside the videos")
     options = parser.parse_args()
     for videos in SETS:
         paths = looped_videos(videos)
-        runs = [race(paths, videos, seed, options.unresized) for seed in range(options.repeats)]
+        runs = [race(paths, videos, seed, options) for seed in range(options.repeats)]
         print(f"{videos.videos} videos of {videos.minutes} min, {videos.clips_per_video} random clips of each an epoch")
         for number, epochs in enumerate(zip(*runs, strict=True), 1):
             plain, cached, hits = map(statistics.median, zip(*epochs, strict=True))
@@ -47,16 +48,18 @@ def main() -> None:
             )
 
 
-def race(paths: list[Path], videos: VideoSet, seed: int, unresized: bool) -> list[tuple[float, float, float]]:
+def race(
+    paths: list[Path], videos: VideoSet, seed: int, options: argparse.Namespace
+) -> list[tuple[float, float, float]]:
     """Return, for each epoch, the frames a second without and with the cache, and its share of hits."""
 
     def decoded() -> Pipeline:
         each = videos.clips_per_video
         source = sf.clips(paths, 8, stride=8, sampling="random", clips_per_video=each, shuffle=True, seed=seed)
-        return source | sf.decode() if unresized else source | sf.decode() | sf.resize(224, 224)
+        return source | sf.decode() if options.unresized else source | sf.decode() | sf.resize(224, 224)
 
     with (
-        tempfile.TemporaryDirectory(dir=paths[0].parent) as folder,
+        tempfile.TemporaryDirectory(dir=options.folder or paths[0].parent) as folder,
         decoded() | sf.batch(4) as plain,
         decoded() | sf.cache(folder) | sf.batch(4) as cached,
     ):

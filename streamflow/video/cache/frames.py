@@ -142,8 +142,8 @@ class _OpenFile:
             self.rows = (block, rows)
         return _ROW.unpack_from(rows, place * _ROW.size)
 
-    def pixels(self, offset: int, size: int) -> bytes | memoryview:
-        """Return up to `size` bytes: fewer where the file ends too soon."""
+    def pixels(self, offset: int, size: int, out: NDArray[np.uint8] | None) -> bytes | memoryview:
+        """Return up to `size` bytes: fewer where the file ends too soon. They may be read into `out`."""
         self.reads += 1
         mapping, end = self.mapping, offset + size
         if (mapping is None or end > len(mapping)) and self.reads > _READS_BEFORE_MAPPING:
@@ -153,7 +153,12 @@ class _OpenFile:
         # Touching a mapping beyond the end of a file that has since been cut short would be a SIGBUS.
         if mapping is not None and end <= len(mapping) and end <= mapping.size():
             return memoryview(mapping)[offset:end]
-        return os.pread(self.descriptor, size, offset) if end < 2**62 else b""
+        if end >= 2**62:
+            return b""
+        if out is None or not out.flags.c_contiguous:
+            return os.pread(self.descriptor, size, offset)
+        into = out.data.cast("B")
+        return into[: os.preadv(self.descriptor, [into], offset)]
 
 
 class CacheEntry:
@@ -176,8 +181,8 @@ class CacheEntry:
         self._path = f"{self._group}/{name.hex()}{ENTRY_SUFFIX}"
         self._file: _OpenFile | None = None
 
-    def get(self, number: int) -> NDArray[np.uint8] | None:
-        """Return a frame, verified and read-only, or None if it has to be decoded."""
+    def get(self, number: int, out: NDArray[np.uint8] | None = None) -> NDArray[np.uint8] | None:
+        """Return a frame, verified, or None if it has to be decoded. It is `out`, or else read-only."""
         number = int(number)
         if not 0 <= number < self._count:
             return None
@@ -190,13 +195,22 @@ class CacheEntry:
                 offset, checksum = file.row(number, fresh=True)
                 if not offset:
                     return None
-            pixels = file.pixels(offset, self._frame_bytes)
+            pixels = file.pixels(offset, self._frame_bytes, out)
             if len(pixels) == self._frame_bytes and xxh3_64_intdigest(pixels, self._seed ^ number) == checksum:
-                return np.ndarray(self._shape, np.uint8, pixels)
+                is_out = isinstance(pixels, memoryview) and pixels.obj is out
+                return out if is_out else np.ndarray(self._shape, np.uint8, pixels)
             self._discard(file)
         except OSError:
             self._file = None
         return None
+
+    def expect(self, numbers: Iterable[int]) -> None:
+        """Have the disk fetch these frames all at once, where `get` would wait for one after another."""
+        with suppress(OSError):
+            if hasattr(os, "posix_fadvise") and (file := self._file or self._current_file()) and not file.mapping:
+                for number in numbers:
+                    if 0 < (offset := file.row(number, fresh=False)[0]) < 2**62:
+                        os.posix_fadvise(file.descriptor, offset, self._frame_bytes, os.POSIX_FADV_WILLNEED)
 
     def missing(self, numbers: Iterable[int]) -> list[int]:
         """Return those of `numbers` that aren't stored. The others are unverified, so `get` may still miss."""

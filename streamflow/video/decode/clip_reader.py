@@ -138,11 +138,15 @@ class ClipReader:
                 pending.plan.apply(pixels[None], pending.clip.frames[row : row + 1], seconds)
 
         start, before, numbers = perf_counter(), sum(seconds.values()), []
+        entry.expect(wanted)
         for number in sorted(wanted):
-            if (pixels := entry.get(number)) is None:
+            (pending, row), *others = wanted[number]
+            out = None if others or pending.plan.steps else pending.clip.frames[row]
+            if (pixels := entry.get(number, out)) is None:
                 numbers.append(number)
-            else:
-                self.cache_hits += len(wanted[number])
+                continue
+            self.cache_hits += 1 + len(others)
+            if pixels is not out:
                 place(pixels, number)
         later_stages = sum(seconds.values()) - before
         seconds[settings.cache_name] += perf_counter() - start - later_stages
