@@ -61,11 +61,14 @@ class NvdecDecoder(ProcessBound):
     def planes_of(self, frames: list[av.VideoFrame], bits: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Queue a copy of `frames` as luma [T, H, W, 1] and chroma [T, H/2, W/2, 2]. Keep them until it is done."""
         torch.cuda.current_stream(self.device).wait_stream(self.stream)
-        height, width = frames[0].height, frames[0].width
-        rows = torch.stack([torch.as_tensor(_FrameMemory(frame), device=self.device) for frame in frames])
+        luma, chroma = (
+            torch.stack([torch.as_tensor(_PlaneMemory(plane), device=self.device) for plane in planes])
+            for planes in zip(*(frame.planes for frame in frames), strict=True)
+        )
         if bits > 8:
-            rows = rows.view(torch.int16) >> 16 - bits & 2**bits - 1
-        return rows[:, :height, :width, None], rows[:, -height // 2 :, :width].unflatten(2, (-1, 2))
+            luma, chroma = (rows.view(torch.int16) >> 16 - bits & 2**bits - 1 for rows in (luma, chroma))
+        width = frames[0].width
+        return luma[:, :, :width, None], chroma[:, :, :width].unflatten(2, (-1, 2))
 
     def _check_form(self, frame: av.VideoFrame, layout: str | None) -> None:
         form = layout, frame.height, frame.width, frame.colorspace, frame.color_range
@@ -75,21 +78,12 @@ class NvdecDecoder(ProcessBound):
         self.form = form
 
 
-class _FrameMemory:
-    """Shows torch the rows of a frame's two planes, which FFmpeg allocates as one. PyAV 19.1's DLPack export fails."""
+class _PlaneMemory:
+    """Shows torch the rows of a plane on the GPU. PyAV's own way, DLPack, fails in version 19.1."""
 
-    def __init__(self, frame: av.VideoFrame) -> None:
-        luma, chroma = frame.planes
-        luma_rows, rest = divmod(chroma.buffer_ptr - luma.buffer_ptr, luma.line_size)
-        if rest or chroma.line_size != luma.line_size or not 0 <= luma_rows - luma.height <= 128:
-            raise NotForNvdec("this build of PyAV lays out frames in an unknown way")
-        shape = luma_rows + chroma.height, luma.line_size
-        self.__cuda_array_interface__ = {
-            "shape": shape,
-            "typestr": "|u1",
-            "data": (luma.buffer_ptr, False),
-            "version": 2,
-        }
+    def __init__(self, plane: av.video.plane.VideoPlane) -> None:
+        shape, data = (plane.height, plane.line_size), (plane.buffer_ptr, False)
+        self.__cuda_array_interface__ = {"shape": shape, "typestr": "|u1", "data": data, "version": 2}
 
 
 def _set_stream(context: av.VideoCodecContext, stream: int) -> None:
