@@ -121,3 +121,15 @@ def test_unbatch_loses_no_clip_that_a_function_has_moved_into_the_row_of_padding
 
     line = sf.clips(dataset, 2, sampling="spaced") | SKIP | sf.batch(3) | sf.map(reverse) | sf.unbatch()
     assert [(clip.label, bool(clip.frames.any())) for clip in line] == [(-100, False), (1, True), (0, True)]
+
+
+def test_padding_that_is_all_that_is_left_of_a_batch_on_resuming_has_the_form_of_later_stages(dataset):
+    def line():
+        source = sf.clips(dataset[1:], 2, sampling="spaced")
+        return source | SKIP | sf.batch(2) | sf.unbatch() | sf.map(lambda clip: clip.replace(extras={"mine": 1.0}))
+
+    stopped, resumed = line(), line()
+    real = next(iter(stopped))
+    resumed.load_state_dict(stopped.state_dict())
+    (padding,) = resumed
+    assert form(padding) == form(real) and not padding.valid.any()

@@ -52,6 +52,7 @@ class SplitBatches(Operator):
         self._timed = context.input.batch.timed
         self._number = context.output.splits[-1]
         self._to_skip = context.run.outputs_to_skip.get(self._number, 0)  # of the first batch, on resuming
+        self._spare: list[Envelope] = []  # a real row that was skipped, for as long as only padding has followed
 
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
         passed = []
@@ -73,8 +74,18 @@ class SplitBatches(Operator):
             if not self._timed:
                 self._point_into_batch(envelope, members)
             passed += members[self._to_skip :]
-            self._to_skip = 0
+            if self._to_skip:
+                self._spare = [member for member in members[: self._to_skip] if member.kind is VALUE][:1]
+                self._to_skip = 0
+        if self._spare and any(envelope.kind is VALUE for envelope in passed):
+            self._spare = []
         return passed
+
+    def flush(self) -> list[Envelope]:
+        spare, self._spare = self._spare, []
+        for envelope in spare:
+            envelope.stand_in = True
+        return spare
 
     def _point_into_batch(self, batch: Envelope, members: list[Envelope]) -> None:
         """A row may depend on its whole batch, so a run that resumes between two rows must make that batch again."""
