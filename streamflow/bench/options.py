@@ -27,6 +27,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "workers": [1, 4, 8, 16],
         "scale": (256, 256),
         "length": 180.0,
+        "seconds": 2.0,
+        "repeats": 2,
+        "gil_seconds": 0,
     },
     "overhead": {
         "workload": ["items"],
@@ -35,7 +38,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "batch_size": [4, 32],
         "workers": [1, 4],
         "step": [0.0, 0.005],
-        "seconds": 0.5,
+        "seconds": 1.0,
+        "repeats": 2,
+        "gil_seconds": 0,
         "warmup": 0.2,
     },
 }
