@@ -14,6 +14,7 @@ import streamflow as sf
 from streamflow.video.io.remote import buckets, file, origin
 from tests.conftest import need_module, need_program
 from tests.footage import frame_numbers, make_video
+from tests.forks.children import in_child
 from tests.soak.pipelines import rows_of
 from tests.video.http_server import serving
 from tests.video.kinds import PADDED
@@ -78,6 +79,16 @@ def test_a_pipeline_gives_the_same_batches_from_a_bucket(executor, bucket, video
     assert read(sf.streams(urls, 2, 4), executor=executor) == read(sf.streams(files, 2, 4))
 
 
+def test_a_forked_child_reads_from_the_bucket_and_refuses_ray(bucket, cluster):
+    with sf.Video("s3://videos/2.mp4") as video:
+        source = sf.clips(["s3://videos/2.mp4"], 4, sampling="random", clips_per_video=2)
+        right = read(source, executor="ray")
+        assert in_child(lambda: (frame_numbers(video.read([60])), read(source))) == ([260], right)
+        with pytest.raises(sf.UsageError, match="forked from one that had joined a Ray cluster"):
+            in_child(lambda: read(source, executor="ray"))
+        assert read(source, executor="ray") == read(source) == right
+
+
 def test_a_missing_object_and_a_wrong_key_are_named(bucket, monkeypatch):
     with pytest.raises(sf.VideoError, match=r"s3://videos/none\.mp4: there is no such file"):
         read(sf.clips(["s3://videos/none.mp4"], sampling="random"), executor="ray")
@@ -98,6 +109,7 @@ def test_ray_workers_get_past_a_slow_failing_http_server(cluster, videos):
 def test_a_server_that_dies_in_mid_epoch_ends_it_with_an_error(server, bucket, monkeypatch):
     monkeypatch.setattr(origin, "RETRY_WAITS_S", (0, 0, 0))
     monkeypatch.setattr(origin, "TIMEOUT_S", 0.3)
+    pipeline = sf.clips(["s3://videos/0.mp4"] * 200, 2, sampling="random") | sf.decode()
     with pytest.raises(sf.VideoError, match=r"s3://videos/0\.mp4: reading failed 4 times"):
-        for _ in sf.clips(["s3://videos/0.mp4"] * 200, 2, sampling="random") | sf.decode():
+        for _ in pipeline.configure(max_bytes=1):  # or the clips would all share the bytes that were fetched ahead
             server.kill()
