@@ -26,7 +26,8 @@ class VideoSet(NamedTuple):
     epochs: int
 
 
-SETS = (VideoSet(1, 16, 1, 3), VideoSet(60, 4, 6, 1))
+# With one clip of each of so few videos, a cached epoch would be mostly the time that any epoch takes to start.
+SETS = (VideoSet(1, 16, 4, 3), VideoSet(60, 4, 6, 1))
 
 
 def main() -> None:
