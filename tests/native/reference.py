@@ -18,13 +18,13 @@ def running_shares(before, after, interpolation):
     return np.concatenate([running[:, margin : margin + before - 1], running[:, -1:]], 1)  # the edges are repeated
 
 
-def blend(samples, after, interpolation, exact):
+def blend(samples, after, interpolation, exact, one=32768):
     """Resize the first axis."""
     running = running_shares(len(samples), after, interpolation)
     total = running[:, -1:]
     if not exact:
         return np.tensordot(np.diff(running / total, prepend=0), samples, 1)
-    weights = np.diff((running * 32768 + total // 2) // total, prepend=0)
+    weights = np.diff((running * one + total // 2) // total, prepend=0) * (32768 // one)
     rows = [
         -((np.multiply.outer(-row[row > 0], np.ones_like(samples[0])) * samples[row > 0] + 16384) >> 15)
         for row in weights
@@ -34,7 +34,10 @@ def blend(samples, after, interpolation, exact):
 
 def scale(plane, size, interpolation, exact, bits=8):
     """Return the plane at `size`, in 128ths of an 8-bit level."""
-    rows = blend(plane.astype(np.int64) << 15 - bits, size[0], interpolation, exact)
+    samples = plane.astype(np.int64) << 15 - bits
+    if plane.ndim == 2 and bits == 8 and plane.shape[1] <= (2 if interpolation == "bilinear" else 3) * size[1]:
+        return blend(blend(samples.T, size[1], interpolation, exact, one=128).T, size[0], interpolation, exact)
+    rows = blend(samples, size[0], interpolation, exact)
     return blend(rows.swapaxes(0, 1), size[1], interpolation, exact).swapaxes(0, 1)
 
 

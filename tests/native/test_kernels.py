@@ -85,7 +85,10 @@ def test_frames_are_converted_as_the_reference_does(seed):
             for each in (True, False)
         )
         assert np.array_equal(out, exact), (geometry, tags)
-        assert np.abs(out - ideal).max() < (0.8 if color == "gray" or size[1] % 2 else 4.3), (geometry, tags)
+        allowed = 0.8 if color == "gray" or size[1] % 2 else 4.3
+        if bits == 8 and region[2:] != size and region[3] <= (3 if color == "gray" else 6) * size[1]:
+            allowed += 3.5 if color == "gray" else 10  # weights of 7 bits, on edges from black to white
+        assert np.abs(out - ideal).max() < allowed, (geometry, tags)
         out[...] = GUARD
         assert (memory == GUARD).all()
 

@@ -39,6 +39,7 @@ class _Taps(NamedTuple):
     length: int
     samples: Any  # [taps, results]
     weights: Any
+    goes_first: bool
 
 
 class _Scaler:
@@ -49,7 +50,7 @@ class _Scaler:
         """Return [T, H, W, C] samples of so many `bits` at the new size, with 15 bits."""
         for axis, taps in enumerate(self._axes, 1):
             planes = planes.narrow(axis, taps.start, taps.length)
-        for axis, taps in enumerate(self._axes, 1):
+        for axis, taps in sorted(enumerate(self._axes, 1), key=lambda each: not each[1].goes_first):
             planes = planes.index_select(axis, taps.samples.view(-1))
             if len(taps.samples) > 1:
                 weights = taps.weights.view(*taps.samples.shape, *[1] * (3 - axis))
@@ -69,14 +70,15 @@ class FrameConverter:
         rows, columns, bilinear = along_stored_axes(viewport, orientation)
         height, width = viewport.window[:1:-1] if orientation.transpose else viewport.window[2:]
         down, across = rows[4] + np.arange(height), columns[4] + np.arange(width)
-        self._luma = _Scaler(_taps(rows, down, bilinear), _taps(columns, across, bilinear), device)
+        in_bytes = coding.bits == 8
+        self._luma = _Scaler(_taps(rows, down, bilinear), _taps(columns, across, bilinear, in_bytes), device)
         wide = columns[3] >= _HALF_CHROMA_WIDTH or not viewport.resizes
         self._half_chroma = coding.bits == 8 and wide and not (rows[3] | columns[3]) & 1
         self._chroma = None
         if color != "gray":
             self._chroma = _Scaler(
                 _chroma_taps(rows, down, bilinear, shared=not viewport.resizes),
-                _chroma_taps(columns, across, bilinear, shared=self._half_chroma),
+                _chroma_taps(columns, across, bilinear, in_bytes, shared=self._half_chroma),
                 device,
             )
         self._tables = _color_tables(color, coding.matrix, coding.full_range, self._half_chroma, device)
@@ -140,15 +142,20 @@ def _look_up(table: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
     return table.index_select(0, samples.reshape(-1)).view(*samples.shape[:-1], -1)
 
 
-def _chroma_taps(axis: Axis, results: NDArray[np.int64], bilinear: bool, *, shared: bool) -> _Taps:
+def _chroma_taps(
+    axis: Axis, results: NDArray[np.int64], bilinear: bool, across_bytes: bool = False, *, shared: bool
+) -> _Taps:
     """With `shared`, two neighbours have one sample of chroma."""
     full, start, length, scaled, _ = axis
     halved = (full + 1) // 2, start // 2, (length + 1) // 2, (scaled + shared) >> shared, 0
-    return _taps(halved, results >> shared, bilinear)
+    return _taps(halved, results >> shared, bilinear, across_bytes)
 
 
-def _taps(axis: Axis, results: NDArray[np.int64], bilinear: bool) -> _Taps:
+def _taps(axis: Axis, results: NDArray[np.int64], bilinear: bool, across_bytes: bool = False) -> _Taps:
+    """The width of an 8-bit plane that shrinks little is resized first, with weights of 7 bits."""
     _, start, before, after, _ = axis
+    goes_first = across_bytes and before <= (2 if bilinear else 3) * after
+    bits = 7 if goes_first else _BITS
     result, reach = results[:, None], before // after + 2
     sample = (2 * result + 1) * before // (2 * after) + np.arange(-reach, reach + 1)
     if bilinear or after > before:
@@ -157,7 +164,7 @@ def _taps(axis: Axis, results: NDArray[np.int64], bilinear: bool) -> _Taps:
         shares = np.minimum((result + 1) * before, (sample + 1) * after) - np.maximum(result * before, sample * after)
     running = shares.clip(0).cumsum(1)
     # Rounding the running sum makes the weights add up to 1. The edge stands for what lies past it.
-    parts = np.diff(((running << _BITS) + running[:, -1:] // 2) // running[:, -1:], prepend=0)
+    parts = np.diff(((running << bits) + running[:, -1:] // 2) // running[:, -1:], prepend=0) << _BITS - bits
     sample, row, tap = sample.clip(0, before - 1), *np.nonzero(parts)
     first = np.where(parts > 0, sample, before).min(1)
     place = sample[row, tap] - first[row]
@@ -165,7 +172,7 @@ def _taps(axis: Axis, results: NDArray[np.int64], bilinear: bool) -> _Taps:
     np.add.at(weights, (place, row), parts[row, tap].astype(np.int32))
     samples = np.minimum(first + np.arange(len(weights))[:, None], before - 1)
     low, high = int(samples.min()), int(samples.max())
-    return _Taps(start + low, high + 1 - low, samples - low, weights)
+    return _Taps(start + low, high + 1 - low, samples - low, weights, goes_first)
 
 
 @lru_cache(32)

@@ -14,12 +14,35 @@ enum {
     ROW_SLACK = 64,  // samples past the end of each scratch row that a kernel may read and write
 };
 
+// Held twice, since a CPU spreads 32 bits over a vector at less cost than 16.
+typedef union {
+    int16_t value, both[2];
+    int32_t pair;
+} Weight;
+
 // For each of `size` results, the `count` neighbouring samples that make it.
 typedef struct {
     int size, count;
     int32_t *first;
-    int16_t *weights; // [size][count]
+    Weight *weights; // [size][count]
 } Taps;
+
+// Four results in a row, each from at most four of the 16 bytes at `offset`. A weight is its share of 128, negated.
+typedef struct {
+    uint8_t picks[2][16]; // the second half is for the four results that come eight later
+    int8_t weights[2][16];
+    int32_t offsets[2];
+} ByteTaps;
+
+typedef enum { EIGHT_BITS, TEN_BITS, SAMPLES } Depth;
+
+// Rows of bytes, or of 16-bit values, from row `top` of their plane on.
+typedef struct {
+    const uint8_t *data;
+    ptrdiff_t stride;
+    int top, width;
+    Depth depth;
+} Rows;
 
 // YUV to RGB. A sample enters as ((sample + add) & mask) >> shift_in, and a gain is a multiple of 1/8192.
 typedef struct {
@@ -30,17 +53,18 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    // One row of `width` samples from `count` rows of a plane, which has 8 bits or else 10.
-    void (*blend_rows)(const uint8_t *source, ptrdiff_t stride, int ten_bits, const int16_t *weights, int count,
-                       int16_t *out, int width);
+    // Makes `count` rows, from `top` on, of the plane that is resized in height.
+    void (*blend_rows)(const Rows *source, const Taps *taps, int top, int count, int16_t *out, int out_stride);
+    // Resizes `count` rows of bytes to `size` samples. `taps` has two entries for each 16 of them.
+    void (*blend_bytes)(const Rows *source, int count, const ByteTaps *taps, int size, int16_t *out, int out_stride);
     // Resizes the rows of a strip. The taps of one result lie `step` apart. `scratch` has room for a whole strip.
     void (*blend_columns)(const int16_t *strip, int stride, int width, const Taps *taps, int step, int16_t *scratch,
                           int16_t *out, int out_stride);
-    // With `half_chroma`, two pixels share a sample of `u` and `v`.
-    void (*to_rgb)(const int16_t *y, const int16_t *u, const int16_t *v, int half_chroma, const Matrix *matrix,
-                   uint8_t *const rgb[3], int width);
-    // The same straight from 8-bit planes with half chroma, to whole levels. `width` is even. If `packed` is not NULL
-    // the pixels go there, interleaved.
+    // With `half_chroma`, two pixels share a sample of `u` and `v`. If `packed` is not NULL, exactly `width` pixels go
+    // there, interleaved, and `rgb` is only scratch.
+    void (*to_rgb)(const int16_t *const yuv[3], int half_chroma, const Matrix *matrix, uint8_t *const rgb[3],
+                   uint8_t *packed, int width);
+    // The same straight from 8-bit planes with half chroma, to whole levels. `width` is even.
     void (*bytes_to_rgb)(const uint8_t *const yuv[3], const Matrix *matrix, uint8_t *const rgb[3], uint8_t *packed,
                          int width);
     // (sample - offset) * gain / 16384, as a byte.

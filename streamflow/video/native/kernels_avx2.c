@@ -23,28 +23,33 @@ INLINE Vector add_weighted(Vector sum, Vector samples, Vector weight) {
     return _mm256_subs_epi16(sum, _mm256_mulhrs_epi16(samples, weight));
 }
 
-INLINE Vector widen(const uint8_t *row, int x, int ten_bits) {
-    if (ten_bits)
+INLINE Vector widen(const uint8_t *row, ptrdiff_t x, Depth depth) {
+    if (depth == SAMPLES)
+        return load(row + 2 * x);
+    if (depth == TEN_BITS)
         return _mm256_slli_epi16(_mm256_and_si256(load(row + 2 * x), all(1023)), SAMPLE_SHIFT - 2);
     return _mm256_slli_epi16(_mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)(row + x))), SAMPLE_SHIFT);
 }
 
-INLINE Vector blend_16(const uint8_t *source, ptrdiff_t stride, int ten_bits, const int16_t *weights, int count,
-                       int x) {
+INLINE Vector spread(Weight weight) { return _mm256_set1_epi32(weight.pair); }
+
+INLINE Vector blend_16(const uint8_t *source, ptrdiff_t stride, Depth depth, const Weight *weights, int count,
+                       ptrdiff_t x) {
     if (count == 1) // its weight is the whole
-        return widen(source, x, ten_bits);
+        return widen(source, x, depth);
     Vector sum = _mm256_setzero_si256();
     for (int tap = 0; tap < count; tap++)
-        sum = add_weighted(sum, widen(source + tap * stride, x, ten_bits), all(weights[tap]));
+        sum = add_weighted(sum, widen(source + tap * stride, x, depth), spread(weights[tap]));
     return sum;
 }
 
-INLINE void blend_counted_rows(const uint8_t *restrict source, ptrdiff_t stride, int ten_bits,
-                               const int16_t *restrict weights, int count, int16_t *restrict out, int width) {
-    for (int x = 0; x < width - 16; x += 16)
-        store(out + x, blend_16(source, stride, ten_bits, weights, count, x));
+INLINE void blend_counted_rows(const uint8_t *restrict source, ptrdiff_t stride, Depth depth,
+                               const Weight *restrict weights, int count, int16_t *restrict out, ptrdiff_t width) {
+#pragma GCC unroll 2
+    for (ptrdiff_t x = 0; x < width - 16; x += 16)
+        store(out + x, blend_16(source, stride, depth, weights, count, x));
     // The last vector overlaps the one before it, so that nothing past the row is read.
-    store(out + width - 16, blend_16(source, stride, ten_bits, weights, count, width - 16));
+    store(out + width - 16, blend_16(source, stride, depth, weights, count, width - 16));
 }
 
 // With a constant count, the compiler unrolls the taps and keeps their weights in registers.
@@ -59,16 +64,56 @@ INLINE void blend_counted_rows(const uint8_t *restrict source, ptrdiff_t stride,
     default: CALL(count);                                                                                              \
     }
 
-AVX2 static void blend_rows(const uint8_t *restrict source, ptrdiff_t stride, int ten_bits,
-                            const int16_t *restrict weights, int count, int16_t *restrict out, int width) {
-    if (width < 16) {
-        portable_kernels.blend_rows(source, stride, ten_bits, weights, count, out, width);
-    } else if (ten_bits) {
-        blend_counted_rows(source, stride, 1, weights, count, out, width);
-    } else {
-#define BLEND(taps) blend_counted_rows(source, stride, 0, weights, taps, out, width)
-        WITH_CONSTANT(count, BLEND)
+AVX2 static void blend_rows(const Rows *rows, const Taps *taps, int top, int count, int16_t *restrict out,
+                            int out_stride) {
+    const Rows plane = *rows;
+    if (plane.width < 16) {
+        portable_kernels.blend_rows(rows, taps, top, count, out, out_stride);
+        return;
+    }
+    for (ptrdiff_t y = top; y < top + count; y++, out += out_stride) {
+        int used = taps->count;
+        const uint8_t *source = plane.data + (taps->first[y] - plane.top) * plane.stride;
+        const Weight *weights = taps->weights + y * used;
+        for (; !weights[0].value; used--)
+            weights++, source += plane.stride;
+        while (!weights[used - 1].value)
+            used--;
+#define BLEND(depth, constant) blend_counted_rows(source, plane.stride, depth, weights, constant, out, plane.width)
+#define BLEND_BYTES(constant) BLEND(EIGHT_BITS, constant)
+#define BLEND_SAMPLES(constant) BLEND(SAMPLES, constant)
+        if (plane.depth == EIGHT_BITS) {
+            WITH_CONSTANT(used, BLEND_BYTES)
+        } else if (plane.depth == SAMPLES) {
+            WITH_CONSTANT(used, BLEND_SAMPLES)
+        } else {
+            BLEND(TEN_BITS, used);
+        }
 #undef BLEND
+    }
+}
+
+AVX2 static void blend_bytes(const Rows *source, int count, const ByteTaps *taps, int size, int16_t *restrict out,
+                             int out_stride) {
+    if (source->width < 16) {
+        portable_kernels.blend_bytes(source, count, taps, size, out, out_stride);
+        return;
+    }
+    ptrdiff_t stride = source->stride;
+    for (int x = 0; x < size; x += 16, taps += 2) {
+        const ByteTaps part[2] = {taps[0], taps[1]};
+        const Vector picks[2] = {load(taps[0].picks), load(taps[1].picks)};
+        const Vector weights[2] = {load(taps[0].weights), load(taps[1].weights)};
+        const uint8_t *row = source->data;
+        int16_t *to = out + x;
+        for (int y = 0; y < count; y++, row += stride, to += out_stride) {
+            Vector pairs[2];
+            for (int i = 0; i < 2; i++) {
+                Vector bytes = load_halves(row + part[i].offsets[0], row + part[i].offsets[1]);
+                pairs[i] = _mm256_maddubs_epi16(_mm256_shuffle_epi8(bytes, picks[i]), weights[i]);
+            }
+            store(to, _mm256_abs_epi16(_mm256_hadd_epi16(pairs[0], pairs[1])));
+        }
     }
 }
 
@@ -94,7 +139,7 @@ INLINE void transpose(Vector v[8]) {
 INLINE void blend_counted_columns(const int16_t *restrict columns, const Taps *taps, int count, int step,
                                   int16_t *restrict out, ptrdiff_t stride) {
     const int32_t *first = taps->first;
-    const int16_t *weights = taps->weights;
+    const Weight *weights = taps->weights;
     for (int x = 0, size = taps->size; x < size; x += 8) { // the tables are padded with taps of no weight
         Vector v[8];
 #pragma GCC unroll 8
@@ -102,7 +147,8 @@ INLINE void blend_counted_columns(const int16_t *restrict columns, const Taps *t
             const int16_t *column = columns + (ptrdiff_t)first[x + i] * STRIP_ROWS;
             v[i] = _mm256_setzero_si256();
             for (int tap = 0; tap < count; tap++)
-                v[i] = add_weighted(v[i], load(column + (ptrdiff_t)tap * step * STRIP_ROWS), all(weights[tap]));
+                if (tap < count - 1 || weights[tap].pair) // at most ratios, few results need the last tap
+                    v[i] = add_weighted(v[i], load(column + (ptrdiff_t)tap * step * STRIP_ROWS), spread(weights[tap]));
         }
         transpose(v);
         for (int i = 0; i < 8; i++)
@@ -122,13 +168,17 @@ AVX2 static void blend_columns(const int16_t *restrict strip, int stride, int wi
             store(scratch + (x + i) * STRIP_ROWS, v[i]);
     }
 #define BLEND(count) blend_counted_columns(scratch, taps, count, step, out, out_stride)
-    WITH_CONSTANT(taps->count, BLEND)
+    if (step == 1) {
+        WITH_CONSTANT(taps->count, BLEND)
+    } else {
+        BLEND(taps->count);
+    }
 #undef BLEND
 }
 
 INLINE Vector enter(Vector samples, int16_t add, const Matrix *m) {
     samples = _mm256_and_si256(_mm256_add_epi16(samples, all(add)), all(m->mask));
-    return _mm256_sra_epi16(samples, _mm_cvtsi32_si128(m->shift_in));
+    return _mm256_srai_epi16(samples, m->shift_in);
 }
 
 // What chroma adds to each of red, green and blue.
@@ -143,12 +193,49 @@ INLINE Vector load_part(const int16_t *samples, int part) {
     return load_halves(samples + 8 * part, samples + 16 + 8 * part);
 }
 
-INLINE void color_row(const int16_t *y, const int16_t *u, const int16_t *v, int half_chroma, const Matrix m,
-                      uint8_t *const rgb[3], int width) {
-    uint8_t *const out[3] = {rgb[0], rgb[1], rgb[2]};
-    __m128i shift = _mm_cvtsi32_si128(m.shift_out);
-    for (int x = 0; x < width; x += 32) {
-        Vector tint[2][3], luma[2];
+// Each channel is shuffled once, so that every byte stands where it will in one of three blocks of 16. Two blends
+// then make each block.
+INLINE void store_interleaved(const Vector rgb[3], uint8_t *out) {
+    const __m128i places[3] = {
+        _mm_setr_epi8(0, 11, 6, 1, 12, 7, 2, 13, 8, 3, 14, 9, 4, 15, 10, 5),
+        _mm_setr_epi8(5, 0, 11, 6, 1, 12, 7, 2, 13, 8, 3, 14, 9, 4, 15, 10),
+        _mm_setr_epi8(10, 5, 0, 11, 6, 1, 12, 7, 2, 13, 8, 3, 14, 9, 4, 15),
+    };
+    Vector second = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0));
+    Vector third = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0));
+    Vector placed[3], blocks[3];
+    for (int i = 0; i < 3; i++)
+        placed[i] = _mm256_shuffle_epi8(rgb[i], _mm256_broadcastsi128_si256(places[i]));
+    for (int i = 0; i < 3; i++)
+        blocks[i] =
+            _mm256_blendv_epi8(_mm256_blendv_epi8(placed[i], placed[(i + 1) % 3], second), placed[(i + 2) % 3], third);
+    // A batch is far larger than the CPU's caches. A prefetch past its end is harmless.
+    __builtin_prefetch((const void *)((uintptr_t)out + 2048), 1);
+    __builtin_prefetch((const void *)((uintptr_t)out + 2048 + 64), 1);
+    store(out, _mm256_permute2x128_si256(blocks[0], blocks[1], 0x20));
+    store(out + 32, _mm256_blend_epi32(blocks[2], blocks[0], 0xf0));
+    store(out + 64, _mm256_permute2x128_si256(blocks[1], blocks[2], 0x31));
+}
+
+INLINE void store_colors(const Vector colors[3], uint8_t *const rgb[3], uint8_t *packed, ptrdiff_t x) {
+    if (packed)
+        store_interleaved(colors, packed + 3 * x);
+    else
+        for (int i = 0; i < 3; i++)
+            store(rgb[i] + x, colors[i]);
+}
+
+// Half chroma goes with whole levels. Saying so lets the compiler drop the steps that do nothing.
+INLINE void color_row(const int16_t *const yuv[3], int half_chroma, Matrix m, uint8_t *const rgb[3], uint8_t *packed,
+                      ptrdiff_t width) {
+    const int16_t *y = yuv[0], *u = yuv[1], *v = yuv[2];
+    if (half_chroma)
+        m.shift_in = 4, m.shift_out = m.rounding = 0;
+    else
+        m.shift_in = 0, m.shift_out = 4, m.mask = -1;
+    for (ptrdiff_t next = 0; next < width; next += 32) {
+        ptrdiff_t x = packed && next + 32 > width ? width - 32 : next;
+        Vector tint[2][3], luma[2], colors[3];
         if (half_chroma) {
             Vector shared[3];
             tints(enter(load(u + x / 2), m.chroma_add, &m), enter(load(v + x / 2), m.chroma_add, &m), &m, shared);
@@ -165,19 +252,22 @@ INLINE void color_row(const int16_t *y, const int16_t *u, const int16_t *v, int 
             luma[part] = _mm256_add_epi16(luma[part], all(m.rounding));
         }
         for (int channel = 0; channel < 3; channel++) {
-            Vector low = _mm256_sra_epi16(_mm256_add_epi16(luma[0], tint[0][channel]), shift);
-            Vector high = _mm256_sra_epi16(_mm256_add_epi16(luma[1], tint[1][channel]), shift);
-            store(out[channel] + x, _mm256_packus_epi16(low, high));
+            Vector low = _mm256_srai_epi16(_mm256_add_epi16(luma[0], tint[0][channel]), m.shift_out);
+            Vector high = _mm256_srai_epi16(_mm256_add_epi16(luma[1], tint[1][channel]), m.shift_out);
+            colors[channel] = _mm256_packus_epi16(low, high);
         }
+        store_colors(colors, rgb, packed, x);
     }
 }
 
-AVX2 static void to_rgb(const int16_t *y, const int16_t *u, const int16_t *v, int half_chroma, const Matrix *matrix,
-                        uint8_t *const rgb[3], int width) {
-    if (half_chroma)
-        color_row(y, u, v, 1, *matrix, rgb, width);
+AVX2 static void to_rgb(const int16_t *const yuv[3], int half_chroma, const Matrix *matrix, uint8_t *const rgb[3],
+                        uint8_t *packed, int width) {
+    if (packed && width < 32)
+        portable_kernels.to_rgb(yuv, half_chroma, matrix, rgb, packed, width);
+    else if (half_chroma)
+        color_row(yuv, 1, *matrix, rgb, packed, width);
     else
-        color_row(y, u, v, 0, *matrix, rgb, width);
+        color_row(yuv, 0, *matrix, rgb, packed, width);
 }
 
 AVX2 static void to_bytes(const int16_t *samples, int16_t offset, int16_t gain, uint8_t *out, int width) {
@@ -197,27 +287,6 @@ AVX2 static void reverse(const uint8_t *row, uint8_t *out, int width) {
     for (; x + 32 <= width; x += 32)
         store(out + x, _mm256_shuffle_epi8(load_halves(row + width - x - 16, row + width - x - 32), backwards));
     portable_kernels.reverse(row, out + x, width - x);
-}
-
-// Each channel is shuffled once, so that every byte stands where it will in one of three blocks of 16. Two blends
-// then make each block.
-INLINE void store_interleaved(const Vector rgb[3], uint8_t *out) {
-    const __m128i places[3] = {
-        _mm_setr_epi8(0, 11, 6, 1, 12, 7, 2, 13, 8, 3, 14, 9, 4, 15, 10, 5),
-        _mm_setr_epi8(5, 0, 11, 6, 1, 12, 7, 2, 13, 8, 3, 14, 9, 4, 15, 10),
-        _mm_setr_epi8(10, 5, 0, 11, 6, 1, 12, 7, 2, 13, 8, 3, 14, 9, 4, 15),
-    };
-    Vector second = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0));
-    Vector third = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0));
-    Vector placed[3], blocks[3];
-    for (int i = 0; i < 3; i++)
-        placed[i] = _mm256_shuffle_epi8(rgb[i], _mm256_broadcastsi128_si256(places[i]));
-    for (int i = 0; i < 3; i++)
-        blocks[i] =
-            _mm256_blendv_epi8(_mm256_blendv_epi8(placed[i], placed[(i + 1) % 3], second), placed[(i + 2) % 3], third);
-    store(out, _mm256_permute2x128_si256(blocks[0], blocks[1], 0x20));
-    store(out + 32, _mm256_blend_epi32(blocks[2], blocks[0], 0xf0));
-    store(out + 64, _mm256_permute2x128_si256(blocks[1], blocks[2], 0x31));
 }
 
 AVX2 static void interleave(const uint8_t *const rgb[3], uint8_t *out, int width) {
@@ -258,17 +327,13 @@ AVX2 static void bytes_to_rgb(const uint8_t *const yuv[3], const Matrix *matrix,
             Vector apart = _mm256_packus_epi16(_mm256_add_epi16(even, tint[i]), _mm256_add_epi16(odd, tint[i]));
             colors[i] = _mm256_shuffle_epi8(apart, in_turn);
         }
-        if (packed)
-            store_interleaved(colors, packed + 3 * x);
-        else
-            for (int i = 0; i < 3; i++)
-                store(rgb[i] + x, colors[i]);
+        store_colors(colors, rgb, packed, x);
     }
 }
 
 const Kernels *avx2_kernels(void) {
     static const Kernels kernels = {
-        "AVX2", blend_rows, blend_columns, to_rgb, bytes_to_rgb, to_bytes, reverse, interleave,
+        "AVX2", blend_rows, blend_bytes, blend_columns, to_rgb, bytes_to_rgb, to_bytes, reverse, interleave,
     };
     return __builtin_cpu_supports("avx2") ? &kernels : NULL;
 }

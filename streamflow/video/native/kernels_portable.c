@@ -15,20 +15,43 @@ static inline int16_t times(int16_t sample, int16_t gain) { return (int16_t)((sa
 
 static inline uint8_t to_byte(int value) { return (uint8_t)(value < 0 ? 0 : value > 255 ? 255 : value); }
 
-static void blend_rows(const uint8_t *restrict source, ptrdiff_t stride, int ten_bits, const int16_t *weights,
-                       int count, int16_t *restrict out, int width) {
-    memset(out, 0, (size_t)width * sizeof *out);
-    for (int tap = 0; tap < count; tap++) {
-        const uint8_t *row = source + tap * stride;
-        int16_t weight = weights[tap];
-        if (ten_bits) {
-            for (int x = 0; x < width; x++) {
-                int sample = (row[2 * x] | row[2 * x + 1] << 8) & 1023;
-                out[x] = add_weighted(out[x], (int16_t)(sample << (SAMPLE_SHIFT - 2)), weight);
-            }
-        } else {
-            for (int x = 0; x < width; x++)
-                out[x] = add_weighted(out[x], widen(row[x]), weight);
+static inline int16_t sample_at(const uint8_t *row, int x, Depth depth) {
+    if (depth == EIGHT_BITS)
+        return widen(row[x]);
+    int16_t value;
+    memcpy(&value, row + 2 * x, sizeof value);
+    return depth == SAMPLES ? value : (int16_t)((value & 1023) << (SAMPLE_SHIFT - 2));
+}
+
+static void blend_rows(const Rows *rows, const Taps *taps, int top, int count, int16_t *restrict out, int out_stride) {
+    const Rows source = *rows;
+    for (int y = top; y < top + count; y++, out += out_stride) {
+        memset(out, 0, (size_t)source.width * sizeof *out);
+        for (int tap = 0; tap < taps->count; tap++) {
+            const uint8_t *row = source.data + (taps->first[y] + tap - source.top) * source.stride;
+            int16_t weight = taps->weights[y * taps->count + tap].value;
+            for (int x = 0; weight && x < source.width; x++)
+                out[x] = add_weighted(out[x], sample_at(row, x, source.depth), weight);
+        }
+    }
+}
+
+static void blend_bytes(const Rows *source, int count, const ByteTaps *taps, int size, int16_t *restrict out,
+                        int out_stride) {
+    const uint8_t *data = source->data;
+    ptrdiff_t stride = source->stride;
+    for (int x = 0; x < size; x++) {
+        const ByteTaps *four = taps + x / 16 * 2 + x / 4 % 2;
+        int half = x / 8 % 2, at[4], weights[4];
+        for (int tap = 0; tap < 4; tap++) {
+            at[tap] = four->offsets[half] + four->picks[half][x % 4 * 4 + tap];
+            weights[tap] = -four->weights[half][x % 4 * 4 + tap];
+        }
+        for (int y = 0; y < count; y++) {
+            int sum = 0;
+            for (int tap = 0; tap < 4; tap++)
+                sum += data[y * stride + at[tap]] * weights[tap];
+            out[y * out_stride + x] = (int16_t)sum;
         }
     }
 }
@@ -42,7 +65,7 @@ static void blend_columns(const int16_t *restrict strip, int stride, int width, 
         int16_t sums[STRIP_ROWS] = {0};
         for (int tap = 0; tap < taps->count; tap++) {
             const int16_t *column = scratch + (taps->first[x] + tap * step) * STRIP_ROWS;
-            int16_t weight = taps->weights[x * taps->count + tap];
+            int16_t weight = taps->weights[x * taps->count + tap].value;
             for (int row = 0; row < STRIP_ROWS; row++)
                 sums[row] = add_weighted(sums[row], column[row], weight);
         }
@@ -65,8 +88,18 @@ static inline void color_pixel(int16_t y, int16_t u, int16_t v, const Matrix *m,
     *blue = to_byte((luma + times(u, m->blue_u)) >> m->shift_out);
 }
 
-static void to_rgb(const int16_t *restrict y, const int16_t *restrict u, const int16_t *restrict v, int half_chroma,
-                   const Matrix *matrix, uint8_t *const rgb[3], int width) {
+static void interleave(const uint8_t *const rgb[3], uint8_t *restrict out, int width) {
+    const uint8_t *restrict red = rgb[0], *restrict green = rgb[1], *restrict blue = rgb[2];
+    for (int x = 0; x < width; x++) {
+        out[3 * x] = red[x];
+        out[3 * x + 1] = green[x];
+        out[3 * x + 2] = blue[x];
+    }
+}
+
+static void to_rgb(const int16_t *const yuv[3], int half_chroma, const Matrix *matrix, uint8_t *const rgb[3],
+                   uint8_t *packed, int width) {
+    const int16_t *restrict y = yuv[0], *restrict u = yuv[1], *restrict v = yuv[2];
     const Matrix m = *matrix;
     uint8_t *restrict red = rgb[0], *restrict green = rgb[1], *restrict blue = rgb[2];
     if (half_chroma) {
@@ -79,6 +112,8 @@ static void to_rgb(const int16_t *restrict y, const int16_t *restrict u, const i
         for (int x = 0; x < width; x++)
             color_pixel(y[x], u[x], v[x], &m, red + x, green + x, blue + x);
     }
+    if (packed)
+        interleave((const uint8_t *const *)rgb, packed, width);
 }
 
 static void to_bytes(const int16_t *restrict samples, int16_t offset, int16_t gain, uint8_t *restrict out, int width) {
@@ -89,15 +124,6 @@ static void to_bytes(const int16_t *restrict samples, int16_t offset, int16_t ga
 static void reverse(const uint8_t *restrict row, uint8_t *restrict out, int width) {
     for (int x = 0; x < width; x++)
         out[x] = row[width - 1 - x];
-}
-
-static void interleave(const uint8_t *const rgb[3], uint8_t *restrict out, int width) {
-    const uint8_t *restrict red = rgb[0], *restrict green = rgb[1], *restrict blue = rgb[2];
-    for (int x = 0; x < width; x++) {
-        out[3 * x] = red[x];
-        out[3 * x + 1] = green[x];
-        out[3 * x + 2] = blue[x];
-    }
 }
 
 static void bytes_to_rgb(const uint8_t *const yuv[3], const Matrix *matrix, uint8_t *const rgb[3], uint8_t *packed,
@@ -113,5 +139,5 @@ static void bytes_to_rgb(const uint8_t *const yuv[3], const Matrix *matrix, uint
 }
 
 const Kernels portable_kernels = {
-    "portable C", blend_rows, blend_columns, to_rgb, bytes_to_rgb, to_bytes, reverse, interleave,
+    "portable C", blend_rows, blend_bytes, blend_columns, to_rgb, bytes_to_rgb, to_bytes, reverse, interleave,
 };

@@ -14,6 +14,9 @@ const Kernels *kernels = &portable_kernels;
 // How one plane, or both chroma planes, are resized.
 typedef struct {
     Taps rows, columns;
+    // If there are these, the width is resized first, and with them. That takes half the work, but serves only bytes
+    // that shrink little.
+    ByteTaps *byte_taps;
     int left, width; // the samples of a source row that are read
     int keeps_width; // then `columns` is not used
 } PlaneScaler;
@@ -29,6 +32,8 @@ struct Scaler {
 };
 
 static int min(int a, int b) { return a < b ? a : b; }
+
+static int max(int a, int b) { return a > b ? a : b; }
 
 static int64_t clamp(int64_t value, int64_t least, int64_t most) {
     return value < least ? least : value > most ? most : value;
@@ -56,33 +61,33 @@ static void tap_range(const Axis *axis, int triangle, int64_t x, int64_t range[2
 
 static int allocate_taps(Taps *taps, int size, int count) {
     size_t padded = (size_t)size + 8;
-    *taps = (Taps){size, count, calloc(padded, sizeof(int32_t)), calloc(padded * (size_t)count, sizeof(int16_t))};
+    *taps = (Taps){size, count, calloc(padded, sizeof(int32_t)), calloc(padded * (size_t)count, sizeof(Weight))};
     return taps->first && taps->weights ? 0 : -1;
 }
 
 // Makes the taps of `size` results, each repeated for `step` channels that lie side by side.
-static int make_taps(Taps *taps, const Axis *axis, int bilinear, int size, int step) {
+static int make_taps(Taps *taps, const Axis *axis, int bilinear, int size, int step, int one) {
     int triangle = bilinear || axis->scaled > axis->length, count = 1, last = axis->length - 1;
     int64_t range[2];
     for (int x = 0; x < size; x++) {
         tap_range(axis, triangle, axis->shown + x, range);
         int needed = (int)(clamp(range[1], 0, last) - clamp(range[0], 0, last)) + 1;
-        count = needed > count ? needed : count;
+        count = max(count, needed);
     }
     if (allocate_taps(taps, size * step, count))
         return -1;
     for (int x = 0; x < size; x++) {
         tap_range(axis, triangle, axis->shown + x, range);
         int first = (int)clamp(range[0], 0, axis->length - count);
-        int16_t *weights = taps->weights + (ptrdiff_t)x * step * count;
+        Weight *weights = taps->weights + (ptrdiff_t)x * step * count;
         int64_t total = 0, so_far = 0, given = 0;
         for (int64_t i = range[0]; i <= range[1]; i++)
             total += tap_share(axis, triangle, axis->shown + x, i);
         for (int64_t i = range[0]; i <= range[1]; i++) { // rounding the running sum makes the weights add up to 1
             so_far += tap_share(axis, triangle, axis->shown + x, i);
-            int64_t due = (so_far * WEIGHT_ONE + total / 2) / total;
-            int16_t *weight = weights + clamp(i, 0, last) - first; // the edge stands for what lies past it
-            *weight = (int16_t)(*weight - (due - given));
+            int64_t due = (so_far * one + total / 2) / total;
+            Weight *weight = weights + clamp(i, 0, last) - first; // the edge stands for what lies past it
+            weight->both[0] = weight->both[1] = (int16_t)(weight->value - (due - given));
             given = due;
         }
         for (int channel = 0; channel < step; channel++) {
@@ -93,7 +98,22 @@ static int make_taps(Taps *taps, const Axis *axis, int bilinear, int size, int s
     return 0;
 }
 
-static int plan_columns(PlaneScaler *plane, const Axis *axis, int bilinear, int size, int step) {
+// `full` is the length of a row, which no group of 16 bytes may reach past.
+static ByteTaps *pack_taps(const Taps *taps, int full) {
+    ByteTaps *packed = calloc(((size_t)taps->size + 15) / 16 * 2, sizeof *packed);
+    for (int x = 0; packed && x < taps->size; x++) {
+        ByteTaps *four = packed + x / 16 * 2 + x / 4 % 2;
+        int half = x / 8 % 2, offset = (int)clamp(taps->first[x - x % 4], 0, full < 16 ? 0 : full - 16);
+        four->offsets[half] = offset;
+        for (int tap = 0; tap < taps->count; tap++) {
+            four->picks[half][x % 4 * 4 + tap] = (uint8_t)(taps->first[x] + tap - offset);
+            four->weights[half][x % 4 * 4 + tap] = (int8_t)taps->weights[x * taps->count + tap].value;
+        }
+    }
+    return packed;
+}
+
+static int plan_columns(PlaneScaler *plane, const Axis *axis, int bilinear, int size, int step, int is_byte_plane) {
     plane->keeps_width = axis->length == axis->scaled;
     if (plane->keeps_width) {
         plane->left = (axis->start + axis->shown) * step;
@@ -101,8 +121,13 @@ static int plan_columns(PlaneScaler *plane, const Axis *axis, int bilinear, int 
         return 0;
     }
     Taps *taps = &plane->columns;
-    if (make_taps(taps, axis, bilinear, size, step))
+    int few_taps = is_byte_plane && axis->length <= (bilinear ? 2 : 3) * axis->scaled;
+    if (make_taps(taps, axis, bilinear, size, step, few_taps ? 1 << SAMPLE_SHIFT : WEIGHT_ONE))
         return -1;
+    if (few_taps) {
+        plane->width = axis->full;
+        return (plane->byte_taps = pack_taps(taps, axis->full)) ? 0 : -1;
+    }
     plane->left = taps->first[0];
     plane->width = taps->first[taps->size - 1] + (taps->count - 1) * step + 1 - plane->left;
     for (int x = 0; x < taps->size; x++)
@@ -123,31 +148,46 @@ static int plan_chroma(Scaler *scaler, const Geometry *g, int height, int width)
     const Axis rows = halved(&g->rows, g->rows.scaled, g->rows.shown);
     int half = scaler->half_chroma, shown = (g->columns.shown - scaler->skipped) >> half;
     const Axis columns = halved(&g->columns, (g->columns.scaled + half) >> half, shown);
-    if (make_taps(&scaler->chroma.rows, &rows, g->bilinear, height, 1))
+    if (make_taps(&scaler->chroma.rows, &rows, g->bilinear, height, 1, WEIGHT_ONE))
         return -1;
-    return plan_columns(&scaler->chroma, &columns, g->bilinear, (width + half) >> half, 1);
+    return plan_columns(&scaler->chroma, &columns, g->bilinear, (width + half) >> half, 1, !scaler->ten_bits);
 }
 
 // A whole number of cache lines, and an odd one, so that the rows of a strip don't compete for the same sets.
 static int row_stride(int samples) { return ((samples + ROW_SLACK + 31) / 32 | 1) * 32; }
 
+// How many source rows make `count` rows from `top` on.
+static int rows_needed(const Taps *rows, int top, int count) {
+    return rows->first[top + count - 1] + rows->count - rows->first[top];
+}
+
+static int scratch_rows(const PlaneScaler *plane) {
+    int most = 0;
+    for (int top = 0; plane->byte_taps && top < plane->rows.size; top += STRIP_ROWS)
+        most = max(most, rows_needed(&plane->rows, top, min(STRIP_ROWS, plane->rows.size - top)));
+    return most;
+}
+
 static int allocate_strips(Scaler *scaler, int width) {
-    int source_width = scaler->luma.width > scaler->chroma.width ? scaler->luma.width : scaler->chroma.width;
+    const PlaneScaler *luma = &scaler->luma, *chroma = &scaler->chroma;
+    int source_width = max(luma->byte_taps ? 0 : luma->width, chroma->byte_taps ? 0 : chroma->width);
     size_t wide = (size_t)(scaler->wide_stride = row_stride(source_width)) * STRIP_ROWS;
     size_t row = (size_t)(scaler->stride = row_stride(width)), strip = row * STRIP_ROWS;
-    if (!(scaler->memory = calloc(1, (2 * wide + 3 * strip) * sizeof(int16_t) + 6 * row + 64)))
+    size_t scratch = wide + row * (size_t)max(scratch_rows(luma), scratch_rows(chroma));
+    if (!(scaler->memory = calloc(1, (wide + scratch + 3 * strip) * sizeof(int16_t) + 6 * row + 64)))
         return -1;
     scaler->wide = (int16_t *)(((uintptr_t)scaler->memory + 63) & ~(uintptr_t)63);
     scaler->scratch = scaler->wide + wide;
     for (size_t plane = 0; plane < 3; plane++)
-        scaler->strips[plane] = scaler->scratch + wide + plane * strip;
+        scaler->strips[plane] = scaler->scratch + scratch + plane * strip;
     for (size_t number = 0; number < 6; number++)
         scaler->bytes[number] = (uint8_t *)(scaler->strips[2] + strip) + number * row;
     return 0;
 }
 
-// `step` is the number of channels that lie side by side in the first plane.
-static Scaler *make_scaler(const Geometry *g, const Image *out, int step, int has_chroma, int ten_bits) {
+// Either for the planes of a frame, or for an image whose channels lie side by side.
+static Scaler *make_scaler(const Geometry *g, const Image *out, int is_frame, int ten_bits) {
+    int step = is_frame ? 1 : out->channels, has_chroma = is_frame && out->channels == 3;
     Scaler *scaler = calloc(1, sizeof *scaler);
     if (!scaler)
         return NULL;
@@ -158,8 +198,8 @@ static Scaler *make_scaler(const Geometry *g, const Image *out, int step, int ha
     int width = out->width + scaler->skipped;
     Axis columns = g->columns;
     columns.shown -= scaler->skipped;
-    if (make_taps(&scaler->luma.rows, &g->rows, g->bilinear, out->height, 1) ||
-        plan_columns(&scaler->luma, &columns, g->bilinear, width, step) ||
+    if (make_taps(&scaler->luma.rows, &g->rows, g->bilinear, out->height, 1, WEIGHT_ONE) ||
+        plan_columns(&scaler->luma, &columns, g->bilinear, width, step, is_frame && !ten_bits) ||
         (has_chroma && is_resized(g) && plan_chroma(scaler, g, out->height, width)) ||
         allocate_strips(scaler, width * step)) {
         free_scaler(scaler);
@@ -176,6 +216,8 @@ void free_scaler(Scaler *scaler) {
         free(all[number].first);
         free(all[number].weights);
     }
+    free(scaler->luma.byte_taps);
+    free(scaler->chroma.byte_taps);
     free(scaler->memory);
     free(scaler);
 }
@@ -183,21 +225,22 @@ void free_scaler(Scaler *scaler) {
 // Makes `count` rows of the resized plane, from row `top` on.
 static void scale_strip(const Scaler *scaler, const PlaneScaler *plane, const uint8_t *data, ptrdiff_t stride, int step,
                         int top, int count, int16_t *strip) {
-    int16_t *out = plane->keeps_width ? strip : scaler->wide;
-    int out_stride = plane->keeps_width ? scaler->stride : scaler->wide_stride;
-    data += plane->left << scaler->ten_bits;
-    for (int y = top; y < top + count; y++, out += out_stride) {
-        int taps = plane->rows.count, first = plane->rows.first[y];
-        const int16_t *weights = plane->rows.weights + (ptrdiff_t)y * taps;
-        for (; !weights[0]; taps--)
-            weights++, first++;
-        while (!weights[taps - 1])
-            taps--;
-        kernels->blend_rows(data + first * stride, stride, scaler->ten_bits, weights, taps, out, plane->width);
+    Rows source = {data + (plane->left << scaler->ten_bits), stride, 0, plane->width,
+                   scaler->ten_bits ? TEN_BITS : EIGHT_BITS};
+    if (plane->byte_taps) {
+        int first = plane->rows.first[top], size = plane->columns.size;
+        source.data += first * stride;
+        kernels->blend_bytes(&source, rows_needed(&plane->rows, top, count), plane->byte_taps, size, scaler->scratch,
+                             scaler->stride);
+        source = (Rows){(const uint8_t *)scaler->scratch, 2 * scaler->stride, first, size, SAMPLES};
     }
-    if (!plane->keeps_width)
-        kernels->blend_columns(scaler->wide, out_stride, plane->width, &plane->columns, step, scaler->scratch, strip,
-                               scaler->stride);
+    if (plane->byte_taps || plane->keeps_width) {
+        kernels->blend_rows(&source, &plane->rows, top, count, strip, scaler->stride);
+        return;
+    }
+    kernels->blend_rows(&source, &plane->rows, top, count, scaler->wide, scaler->wide_stride);
+    kernels->blend_columns(scaler->wide, scaler->wide_stride, plane->width, &plane->columns, step, scaler->scratch,
+                           strip, scaler->stride);
 }
 
 // Writes the finished row `y`, which waits in `scaler->bytes` with each channel apart.
@@ -282,18 +325,25 @@ int can_convert(const char *format, const Geometry *g, int channels) {
     return is_resized(g) || channels == 1 || !((g->rows.full | g->columns.full) & 1);
 }
 
+// Returns row `y` if the colour kernels can write it themselves, and else NULL.
+static uint8_t *packed_row(const Scaler *scaler, const Image *out, int y) {
+    int whole_pairs = !scaler->skipped && !(scaler->half_chroma & out->width);
+    int packed = out->channels == 3 && out->strides[1] == 3 && out->strides[2] == 1;
+    return whole_pairs && packed ? out->data + y * out->strides[0] : NULL;
+}
+
 // Unresized colour needs no strips: each row is made from the planes as they are.
 static void color_rows(const Scaler *scaler, const Frame *frame, const Geometry *g, const Matrix *matrix,
                        const Image *out) {
     int left = g->columns.shown - scaler->skipped, width = (out->width + scaler->skipped + 1) & ~1;
-    int direct = width == out->width && out->strides[1] == 3 && out->strides[2] == 1;
     for (int y = 0; y < out->height; y++) {
         const uint8_t *yuv[3];
         for (int plane = 0; plane < 3; plane++)
             yuv[plane] =
                 frame->planes[plane] + ((g->rows.shown + y) >> !!plane) * frame->strides[plane] + (left >> !!plane);
-        kernels->bytes_to_rgb(yuv, matrix, scaler->bytes, direct ? out->data + y * out->strides[0] : NULL, width);
-        if (!direct)
+        uint8_t *packed = packed_row(scaler, out, y);
+        kernels->bytes_to_rgb(yuv, matrix, scaler->bytes, packed, width);
+        if (!packed)
             write_row(scaler, out, y);
     }
 }
@@ -302,7 +352,7 @@ int convert_frame(Scaler **kept, const Frame *frame, const Geometry *geometry, c
     int ten_bits = has_ten_bits(frame->format), colored = out->channels == 3;
     if (!*kept || (*kept)->ten_bits != ten_bits) {
         free_scaler(*kept);
-        if (!(*kept = make_scaler(geometry, out, 1, colored, ten_bits)))
+        if (!(*kept = make_scaler(geometry, out, 1, ten_bits)))
             return -1;
     }
     const Scaler *scaler = *kept;
@@ -320,12 +370,14 @@ int convert_frame(Scaler **kept, const Frame *frame, const Geometry *geometry, c
                         top, count, scaler->strips[plane]);
         for (int y = 0; y < count; y++) {
             int at = y * scaler->stride;
+            const int16_t *const yuv[3] = {scaler->strips[0] + at, scaler->strips[1] + at, scaler->strips[2] + at};
+            uint8_t *packed = packed_row(scaler, out, top + y);
             if (colored)
-                kernels->to_rgb(scaler->strips[0] + at, scaler->strips[1] + at, scaler->strips[2] + at,
-                                scaler->half_chroma, &matrix, scaler->bytes, width);
+                kernels->to_rgb(yuv, scaler->half_chroma, &matrix, scaler->bytes, packed, width);
             else
-                kernels->to_bytes(scaler->strips[0] + at, black, gray_gain, scaler->bytes[0], width);
-            write_row(scaler, out, top + y);
+                kernels->to_bytes(yuv[0], black, gray_gain, scaler->bytes[0], width);
+            if (!packed)
+                write_row(scaler, out, top + y);
         }
     }
     return 0;
@@ -333,7 +385,7 @@ int convert_frame(Scaler **kept, const Frame *frame, const Geometry *geometry, c
 
 int resize_image(Scaler **kept, const Image *image, const Geometry *geometry, const Image *out) {
     int step = out->channels, width = out->width * step;
-    if (!*kept && !(*kept = make_scaler(geometry, out, step, 0, 0)))
+    if (!*kept && !(*kept = make_scaler(geometry, out, 0, 0)))
         return -1;
     const Scaler *scaler = *kept;
     for (int top = 0; top < out->height; top += STRIP_ROWS) {
