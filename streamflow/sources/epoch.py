@@ -38,7 +38,7 @@ class Clips(DatasetSource):
 
     def describe(self, spec: Spec) -> Spec:
         spec = self.dataset.describe(describe_epoch(spec, self.shard, self.seed))
-        epoch = _Epoch(self, spec)
+        epoch = Epoch(self, spec)
         return spec.but(
             count=lambda: Shard.of(spec).size(epoch.total()),
             repeatable=True,
@@ -53,7 +53,7 @@ class Clips(DatasetSource):
 
     def build(self, context: StageContext) -> list[Step]:
         self.dataset.check_that_ranks_list_alike(context.output)
-        epoch = _Epoch(self, context.output)
+        epoch = Epoch(self, context.output)
         envelopes = epoch.envelopes(context.run.start)
         feed: FiniteFeed
         if epoch.in_order:
@@ -65,7 +65,7 @@ class Clips(DatasetSource):
         return [feed]
 
 
-class _Epoch:
+class Epoch:
     def __init__(self, source: Clips, spec: Spec) -> None:
         self._source = source
         self._dataset = source.dataset

@@ -1,20 +1,21 @@
 """Indexes are made once, and kept in memory and on disk under the identity of their file."""
 
 import threading
-import uuid
 from collections import OrderedDict
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 from streamflow.forks import ProcessBound
 from streamflow.system import cache_folder
 from streamflow.video.index.file_format import FORMAT_VERSION, from_bytes, to_bytes
+from streamflow.video.index.frame_folder import index_frames
 from streamflow.video.index.interrupts import off_the_main_thread
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.scan import build_index
-from streamflow.video.io.inputs import VideoInput, identity, local_path, open_storage
-from streamflow.video.io.storage import Storage
+from streamflow.video.io.frame_folder import FrameFolder
+from streamflow.video.io.inputs import VideoInput, local_identity, open_storage
+from streamflow.video.io.storage import Storage, write_cached
 from streamflow.video.limits import rule_out_low_memory
 
 MEMORY_BYTES = 128 * 2**20
@@ -53,12 +54,24 @@ class _Memory(ProcessBound):
 _memory = _Memory()
 
 
-def load_index(source: VideoInput) -> VideoIndex:
+def load_index(source: VideoInput, stream: int = 0) -> VideoIndex:
     """Return the index of `source`, scanning the file only if this version of it was never seen."""
-    if local_path(source) is not None and (index := _memory.get(identity(source))) is not None:
+    if not stream and (key := local_identity(source)) and (index := _memory.get(key)) is not None:
         return index
-    with closing(open_storage(source)) as storage:
+    with closing(open_storage(source, stream)) as storage:
         return index_of(storage)
+
+
+def known_index(source: VideoInput, stream: int = 0) -> VideoIndex | None:
+    """Return the index of `source` if that takes no scan, and so runs none of FFmpeg on the file."""
+    with closing(open_storage(source, stream)) as storage:
+        if (index := _memory.get(storage.identity)) is not None:
+            return index
+        version, index = _read(storage.identity, storage.size)
+    if index is None or version != FORMAT_VERSION:
+        return None
+    _memory.put(storage.identity, index)
+    return index
 
 
 def index_of(storage: Storage) -> VideoIndex:
@@ -68,11 +81,15 @@ def index_of(storage: Storage) -> VideoIndex:
     try:
         with _memory.building.setdefault(key, threading.Lock()):
             if (index := _memory.get(key)) is None:
-                index = _load_or_build(storage) if storage.lasting else build_index(storage)
+                index = _load_or_build(storage) if storage.lasting else _build_anew(storage)
                 _memory.put(key, index)
             return index
     finally:
         _memory.building.pop(key, None)
+
+
+def _build_anew(storage: Storage) -> VideoIndex:
+    return index_frames(storage, build_index) if isinstance(storage, FrameFolder) else build_index(storage)
 
 
 def _load_or_build(storage: Storage) -> VideoIndex:
@@ -83,7 +100,7 @@ def _load_or_build(storage: Storage) -> VideoIndex:
         _, index = _read(storage.former_identity, storage.size)
     rule_out_low_memory()  # a thread that can't allocate its own variables ends the process
     index = off_the_main_thread(partial(build_index, unchecked=index), storage)
-    _write(_path(storage.identity), to_bytes(index, storage.identity))
+    write_cached(_path(storage.identity), to_bytes(index, storage.identity))
     return index
 
 
@@ -96,16 +113,3 @@ def _read(key: str, file_size: int) -> tuple[int, VideoIndex | None]:
         return from_bytes(_path(key).read_bytes(), key, file_size)
     except (OSError, ValueError):
         return 0, None
-
-
-def _write(path: Path, data: bytes) -> None:
-    temporary = path.with_suffix(f".{uuid.uuid4().hex}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary.write_bytes(data)
-        temporary.replace(path)
-    except BaseException as error:
-        with suppress(OSError):
-            temporary.unlink()
-        if not isinstance(error, OSError):  # a read-only or full cache folder only costs the next process a scan
-            raise

@@ -88,7 +88,7 @@ class _Cursor:
 
 
 class Demuxer(ProcessBound):
-    """An open container and its first video stream that is not cover art.
+    """An open container and the storage's video stream. Cover art doesn't count as one.
 
     Without `probe`, FFmpeg decodes nothing, and knows of the stream only what the container's header says.
     """
@@ -106,18 +106,20 @@ class Demuxer(ProcessBound):
             raise VideoError(storage.name, _why_unreadable(storage, error)) from None
         try:
             self._cursor.raise_failure()
-            self.stream = self._video_stream(storage.name)
+            self.stream = self._video_stream(storage.name, storage.stream)
         except BaseException:
             self.close()
             raise
         self.format = self.container.format.name.partition(",")[0]
 
-    def _video_stream(self, name: str) -> av.VideoStream:
+    def _video_stream(self, name: str, number: int) -> av.VideoStream:
         videos = [each for each in self.container.streams.video if not each.disposition & Disposition.attached_pic]
         if not videos or self.container.format.name == "tty":  # FFmpeg would play a text file as a terminal
             sound = self.container.streams.audio
             raise VideoError(name, "the file has no video stream" + (", only audio." if sound else "."))
-        stream: av.VideoStream = videos[0]
+        if number >= len(videos):
+            raise VideoError(name, f"there is no video stream {number}: the file has {len(videos)}, numbered from 0.")
+        stream: av.VideoStream = videos[number]
         if stream.codec_context is None:
             raise VideoError(name, "FFmpeg has no decoder for its video codec.")
         check_clip_size(name, (1, stream.codec_context.height, stream.codec_context.width, 3))

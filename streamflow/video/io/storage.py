@@ -6,9 +6,12 @@ import io
 import mmap
 import os
 import stat
+import uuid
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from streamflow.errors import StreamflowError, UsageError, VideoError, redact
@@ -41,6 +44,7 @@ class Storage(ABC):
     size: int
     lasting = True  # whether a later process may meet it again, so that its index belongs on disk
     remote = False
+    stream = 0  # which of its video streams is meant
 
     @abstractmethod
     def read(self, offset: int, count: int) -> bytes:
@@ -160,6 +164,20 @@ def read_at(descriptor: int, offset: int, count: int) -> bytes:
             break
         data += more
     return data
+
+
+def write_cached(path: Path, data: bytes) -> None:
+    """Write a file of the cache folder, whole or not at all."""
+    temporary = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.write_bytes(data)
+        temporary.replace(path)
+    except BaseException as error:
+        with suppress(OSError):
+            temporary.unlink()
+        if not isinstance(error, OSError):  # a read-only or full cache folder only costs the next process a scan
+            raise
 
 
 def unreadable(name: str, error: Exception) -> StreamflowError:

@@ -4,9 +4,13 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from typing import TypeVar
 
 from streamflow.errors import VideoError
+from streamflow.video.io.archive import find_member, split_member
+from streamflow.video.io.remote.member import MemberOrigin
 from streamflow.video.io.remote.origin import Origin
 from streamflow.video.io.remote.session import OUTSIDE_PIPELINES, Piece, Version, current_session, fetched_of
 from streamflow.video.io.remote.urls import unsigned
@@ -139,7 +143,14 @@ class RemoteFile(Storage):
         return new[0]
 
 
+def _locate(archive: str, member: str) -> tuple[Version, ByteSpan]:
+    with closing(RemoteFile(archive)) as file:
+        return file.version, find_member(file, member)
+
+
 def _origin_of(url: str) -> Origin:
+    if parts := split_member(url):
+        return MemberOrigin(_origin_of(parts[0]), parts[1], partial(_locate, *parts))
     # Both are slow to import, and most pipelines need neither.
     if url.lower().startswith(("http://", "https://")):
         from streamflow.video.io.remote.http import HttpOrigin
