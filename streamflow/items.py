@@ -1,16 +1,24 @@
 """What the consumer receives: a clip, or a batch of clips."""
 
 import dataclasses
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
-IGNORED_LABEL = -100  # the `ignore_index` of torch's losses
-ORIGINAL = "original"  # extras under this key differ in size and are for drawing on, so they stay a list on the host
+from streamflow.errors import UsageError
+from streamflow.geometry import ClipGeometry
 
+IGNORED_LABEL = -100  # the `ignore_index` of torch's losses
+BLANK_SEED = "padding"
+ORIGINAL = "original"  # extras under this key differ in size and are for drawing on, so they stay a list on the host
+AUDIO, AUDIO_VALID = "audio", "audio_valid"  # keys in `extras`
+
+_ON_THE_HOST = frozenset({"meta", "captured_at", "pathways", "_draws", "_geometry"})
+_ROW_FIELDS = ("meta", "last", "captured_at", "_draws", "_geometry")  # those that a `Batch` can do without
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 
 Array = Any  # a NumPy array or a torch tensor
@@ -29,6 +37,67 @@ def _measure(item: "Clip | Batch", measure: Callable[[Any], tuple[int, int]]) ->
     return count, nbytes + measure(item.extras)[1] if item.extras else nbytes
 
 
+def generator_for(seed: str) -> np.random.Generator:
+    return np.random.default_rng(np.frombuffer(hashlib.sha256(seed.encode()).digest(), "<u4"))
+
+
+class Draws:
+    """A sample's random numbers, which all copies of its clip share. Until they are needed, the seed stands in."""
+
+    def __init__(self, seed: str) -> None:
+        self.seed = seed
+        self.generator: np.random.Generator | None = None
+
+
+def seed_of(draws: Draws | str) -> str:
+    return draws if isinstance(draws, str) else draws.seed
+
+
+def _shared(draws: Draws | str) -> Draws:
+    return Draws(draws) if isinstance(draws, str) else draws
+
+
+class _Meta:
+    """Holds any mapping or None, and makes a dict of it when it is read: a dataset parses only the rows in use."""
+
+    def __get__(self, item: Any, owner: type | None = None) -> Any:
+        if item is None:
+            return None
+        meta = vars(item).get("meta")
+        if isinstance(item, Clip) and type(meta) is not dict:
+            meta = vars(item)["meta"] = dict(meta or ())
+        elif isinstance(item, Batch) and type(meta) is not list:
+            rows = [None] * len(item) if meta is None else meta
+            meta = vars(item)["meta"] = [row if type(row) is dict else dict(row or ()) for row in rows]
+        return meta
+
+    def __set__(self, item: Any, meta: Any) -> None:
+        item.__dict__["meta"] = meta
+
+
+def _geometry_of(known: "ClipGeometry | str | None", size: tuple[int, ...] | None) -> ClipGeometry:
+    """`known` is a text if the way has been lost. `size` is that of the frames, if they still look like pictures."""
+    if isinstance(known, ClipGeometry) and size not in (None, known.size):
+        known = lost_geometry(known, size)
+    if isinstance(known, str):
+        raise UsageError(known)
+    if known is None and size is None:
+        raise UsageError("these frames are not [T, H, W, C], so they have no geometry")
+    return known or ClipGeometry.identity(*size or ())
+
+
+def lost_geometry(known: ClipGeometry, size: Any) -> str:
+    return (
+        f"your own code has made frames of {known.size[1]}×{known.size[0]} into {size[1]}×{size[0]}, and the geometry "
+        "can't tell how. Use resize() and crop(), or move the annotations before that step"
+    )
+
+
+def _picture_size(frames: Array, layout: str) -> tuple[int, ...] | None:
+    shape = dict(zip(layout, frames.shape, strict=True)) if getattr(frames, "ndim", 0) == len(layout) else None
+    return (shape["H"], shape["W"]) if shape and shape["C"] <= 4 else None
+
+
 @dataclass(eq=False, repr=False)
 class Clip:
     """Frames of one video or camera, `[T, H, W, C]`. Padding has `valid` false, and index and time -1."""
@@ -42,6 +111,13 @@ class Clip:
     label: Any = None
     first: bool = False
     extras: dict[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    meta: Any = _Meta()  # a dict: the rest of the dataset's row
+    last: bool = False  # of its video
+    captured_at: float | None = None  # when a camera took its newest frame, in Unix seconds
+    pathways: tuple[str, ...] = ()  # the extras that hold frames too
+    _draws: Draws | str = ""
+    _geometry: ClipGeometry | str | None = None
 
     def __post_init__(self) -> None:
         if self.times is None:
@@ -51,9 +127,23 @@ class Clip:
         if self.valid is None:
             self.valid = np.ones(len(self.frames), bool)
 
+    @property
+    def rng(self) -> np.random.Generator:
+        """Random numbers that depend on the seed, the epoch and the sample alone. Outside a pipeline, unseeded ones."""
+        draws = self._draws = _shared(self._draws)
+        if draws.generator is None:
+            draws.generator = generator_for(draws.seed) if draws.seed else np.random.default_rng()
+        return draws.generator
+
+    @property
+    def geometry(self) -> ClipGeometry:
+        """The way from the source picture to these frames, for points, boxes and masks."""
+        return _geometry_of(self._geometry, _picture_size(self.frames, "THWC"))
+
     def replace(self, **changes: Any) -> Self:
         """Return a clip with these fields changed."""
-        return dataclasses.replace(self, **changes)
+        self._draws = _shared(self._draws)
+        return dataclasses.replace(self, **{"meta": vars(self).get("meta"), **changes})
 
     def to(self, device: Any, non_blocking: bool = False) -> Self:
         """Return the clip with its arrays as torch tensors on `device`."""
@@ -80,10 +170,32 @@ class Batch:
     extras: dict[str, Any] = field(default_factory=dict)
     layout: str = "BTHWC"
     pathways: tuple[str, ...] = ()  # the extras that hold frames, in `layout` too
+    _: KW_ONLY
+    meta: Any = _Meta()  # a list of dicts
+    last: Array = None
+    captured_at: Array = None  # it stays on the host. NaN for a row that has none, and None if no row has one
+    _draws: list[Draws | str] | None = None
+    _geometry: list[ClipGeometry | str | None] | None = None
+
+    def __post_init__(self) -> None:
+        if self.last is None:
+            self.last = np.zeros(len(self.paths), bool)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # the first release's pickles lack some fields
+
+    @property
+    def geometry(self) -> list[ClipGeometry]:
+        """Each row's way from its source picture to its frames."""
+        size = _picture_size(self.frames, self.layout)
+        return [_geometry_of(known, size) for known in self._column(self._geometry, None)]
 
     def replace(self, **changes: Any) -> Self:
-        """Return a batch with these fields changed."""
-        return dataclasses.replace(self, **changes)
+        """Return a batch with these fields changed. With other `paths` it has other rows, and forgets their `meta`."""
+        if "paths" in changes and changes["paths"] != self.paths:
+            return dataclasses.replace(self, **dict.fromkeys(_ROW_FIELDS) | changes)
+        return dataclasses.replace(self, **{"meta": vars(self).get("meta"), **changes})
 
     def to(self, device: Any, non_blocking: bool = False) -> Self:
         """Return the batch with its arrays as torch tensors on `device`."""
@@ -96,11 +208,27 @@ class Batch:
             key: arrange(value, self.layout) if key in self.pathways else value for key, value in self.extras.items()
         }
         rows = split_rows((self.labels, extras), len(self))
+        metas, lasts = self._column(vars(self).get("meta"), None), self._column(self.last, False)
+        captured, geometries = self._column(self.captured_at, math.nan), self._column(self._geometry, None)
+        draws = self._draws = list(map(_shared, self._column(self._draws, "")))
+        pathways = tuple(key for key in self.pathways if key in extras)
         for row, (path, (label, own_extras)) in enumerate(zip(self.paths, rows, strict=True)):
             arrays = frames[row], self.times[row], self.indices[row], self.valid[row]
             if getattr(label, "ndim", None) == 0:
                 label = label.item()
-            yield Clip(*arrays, path, int(self.video_ids[row]), label, bool(self.first[row]), own_extras)
+            yield Clip(
+                *(*arrays, path, int(self.video_ids[row]), label, bool(self.first[row]), own_extras),
+                meta=metas[row],
+                last=bool(lasts[row]),
+                captured_at=None if math.isnan(captured[row]) else float(captured[row]),
+                pathways=pathways,
+                _draws=draws[row],
+                _geometry=geometries[row],
+            )
+
+    def _column(self, values: Any, default: Any) -> Any:
+        """Return a field that a program which knows nothing of it may have left out of step with the rows."""
+        return values if values is not None and len(values) == len(self) else [default] * len(self)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -159,7 +287,7 @@ def convert_arrays(value: Any, convert: Callable[[Array], Any]) -> Any:
     if isinstance(value, np.ndarray):
         return convert(value) if value.dtype.kind in "biufc" else value
     if isinstance(value, Clip | Batch):
-        return type(value)(**convert_arrays(vars(value), convert))
+        return _convert_fields(value, convert)
     if isinstance(value, dict):
         return {
             key: part
@@ -172,6 +300,17 @@ def convert_arrays(value: Any, convert: Callable[[Array], Any]) -> Any:
     if isinstance(value, list):
         return [part if type(part) in _PLAIN else convert_arrays(part, convert) for part in value]
     return convert(value) if is_array(value) else value
+
+
+def _convert_fields(item: Clip | Batch, convert: Callable[[Array], Any]) -> Clip | Batch:
+    fields = {key: part for key, part in vars(item).items() if key not in _ON_THE_HOST}
+    twins = [key for key in item.pathways if item.extras.get(key) is item.frames]  # the first camera
+    if twins:
+        fields["extras"] = item.extras | dict.fromkeys(twins)
+    fields = convert_arrays(fields, convert)
+    for key in twins:
+        fields["extras"][key] = fields["frames"]
+    return type(item)(**vars(item) | fields)
 
 
 def as_tensor(array: Array) -> Any:
@@ -218,10 +357,14 @@ def _blank_clips(value: Clip | Batch) -> Clip | Batch:
         indices=value.indices * 0 - 1,
         valid=value.valid & False,
         extras=blank_like(value.extras),
+        meta=blank_like(value.meta),
+        last=value.last & False,
+        captured_at=None,
     )
     if isinstance(blank, Batch):
-        blank.labels = _blank_label(blank.labels)
+        blank.labels, blank._draws = _blank_label(blank.labels), [BLANK_SEED] * len(blank)
     else:
+        blank._draws = BLANK_SEED
         blank.label = _blank_label(blank.label) if getattr(blank.label, "ndim", 0) == 0 else blank_like(blank.label)
     return blank
 

@@ -7,7 +7,9 @@ import streamflow as sf
 
 PACKAGE = Path(sf.__file__).parent
 LAYERS = [
-    {"errors", "forks", "items", "system"},
+    {"errors", "forks", "system"},
+    {"geometry"},
+    {"items"},
     {"engine", "video"},
     {"monitor", "sources"},
     {"stages"},

@@ -1,6 +1,6 @@
 """`clips`: independent clips, in an order that is fixed before any is decoded."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from streamflow.engine.context import StageContext
@@ -14,18 +14,18 @@ from streamflow.sources.dataset.labels import Classes
 from streamflow.sources.dataset.sampled import SampledVideos
 from streamflow.sources.epoch import Clips
 from streamflow.sources.sharding import ShardOption, check_shard
-from streamflow.video.io.inputs import is_video
-from streamflow.video.request import ClipRequest
-from streamflow.video.sampling import Mode, Sampler, WhenShort
+from streamflow.video.request import ClipRequest, request_for
+from streamflow.video.sampling import Chooser, Mode, Sampler, WhenShort
 
 
 def clips(
     videos: Any = None,
-    frames: int = 16,
+    frames: int | tuple[int, int] = 16,
     stride: int = 1,
     *,
     fps: float | None = None,
-    sampling: Mode = "sequential",
+    sampling: Mode | Chooser = "sequential",
+    tolerance_s: float | None = None,
     step: int | None = None,
     tail: Literal["pad", "drop"] = "pad",
     clips_per_video: int = 1,
@@ -39,21 +39,18 @@ def clips(
 ) -> Pipeline:
     """A source of clips of `frames` frames, every `stride`th or `fps` a second, from a file, folder, glob or manifest.
 
-    `step` and `tail` are for "sequential" sampling, and `clips_per_video` is for the others. `shuffle` mixes the
-    files, and then the clips within each `group_size` files. With no `videos` this is a stage for `serve()`, which
-    takes one clip of each video that it is given.
+    `step` and `tail` are for "sequential" sampling, and `clips_per_video` is for the others. "uniform" also takes
+    `frames=(least, most)`. "given" reads each row's `times`, to within `tolerance_s`, or its `indices`. A function
+    `sampling(times, meta, rng)` returns frame numbers. `shuffle` mixes the files, and then the clips within each
+    `group_size` files. With no `videos` this is a stage, which takes one clip of each video or dict that it is given.
     """
-    check_choice("sampling", sampling, get_args(Mode))
-    check_choice("when_short", when_short, get_args(WhenShort))
     check_choice("tail", tail, ("pad", "drop"))
     count = check_count("clips_per_video", clips_per_video)
-    sampler = make_sampler(frames, stride, fps, mode=sampling, clips_per_video=count, when_short=when_short)
+    sampler = _sampler_for(sampling, frames, stride, fps, tolerance_s, clips_per_video=count, when_short=when_short)
     if sampling == "sequential" and count != 1:
         raise UsageError('sampling="sequential" reads every clip: for clips_per_video use "spaced" or "random"')
     if sampling != "sequential" and (step is not None or tail != "pad"):
         raise UsageError('step and tail are for sampling="sequential"')
-    if sampling == "uniform" and (stride != 1 or fps is not None):
-        raise UsageError('sampling="uniform" spreads the frames over the whole video, so it takes no stride or fps')
     seed = check_count("seed", seed, least=0)
     if videos is None:
         if sampling == "sequential" or count != 1:
@@ -78,10 +75,37 @@ class ClipOfEach(Stage):
         return spec.but(item=ClipRequest, shape=None, seed=f"{self.seed}/{spec.seed}", gaps=gaps)
 
     def identity(self, output: Spec) -> dict[str, Any]:
-        return {**asdict(self.sampler), "seed": self.seed}
+        return {**self.sampler.identity(), "seed": self.seed}
 
     def build(self, context: StageContext) -> list[Step]:
-        return [Apply(context.counters, lambda item: ClipRequest(item, self.sampler) if is_video(item) else item)]
+        return [Apply(context.counters, lambda item: request_for(item, self.sampler) or item)]
+
+
+def _sampler_for(
+    sampling: Mode | Chooser, frames: Any, stride: int, fps: float | None, tolerance_s: float | None, **options: Any
+) -> Sampler:
+    check_choice("when_short", options["when_short"], get_args(WhenShort))
+    if tolerance_s is not None and sampling != "given":
+        raise UsageError('tolerance_s is for sampling="given"')
+    if callable(sampling) or sampling == "given":
+        if frames != 16 or stride != 1 or fps is not None:
+            raise UsageError("each row, or your function, names the frames, so clips() takes no frames, stride or fps")
+        if callable(sampling):
+            return Sampler(1, "function", choose=sampling, **options)
+        return Sampler(1, sampling, tolerance_s=tolerance_s and check_positive("tolerance_s", tolerance_s), **options)
+    check_choice("sampling", sampling, get_args(Mode))
+    if isinstance(frames, tuple | list):
+        if sampling != "uniform" or len(frames) != 2 or stride != 1:
+            raise UsageError('frames=(least, most) is for sampling="uniform", with no stride')
+        least = check_count("the least of frames", frames[0])
+        most = check_count("the most of frames", frames[1], least=least)
+        return make_sampler(most, 1, fps, mode=sampling, least_frames=least, **options)
+    if sampling in ("uniform", "segments") and (stride != 1 or fps is not None):
+        raise UsageError(
+            f'sampling="{sampling}" spreads the frames over the whole video, so it takes no stride or fps'
+            + (". For a rate, give frames=(least, most)" if sampling == "uniform" else "")
+        )
+    return make_sampler(frames, stride, fps, mode=sampling, **options)
 
 
 def make_sampler(frames: int, stride: int, fps: float | None, **options: Any) -> Sampler:

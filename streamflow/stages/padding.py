@@ -117,8 +117,9 @@ class _FillHoles(Operator):
         blank = blank_like(self._model[0][0])  # each has arrays of its own
         if not isinstance(blank, Clip):
             return blank
+        last = isinstance(own, Clip) and own.last
         own = own if isinstance(own, Clip) else ClipRequest("", first=False)
-        return blank.replace(path=own.path, video_id=own.video_id, first=own.first)
+        return blank.replace(path=own.path, video_id=own.video_id, first=own.first, last=last)
 
 
 def _later_filler(context: StageContext) -> Callable[[], bool]:

@@ -1,6 +1,6 @@
 """What a source hands to `decode`: a small request for a clip, or pictures that are decoded already."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,19 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamflow.errors import VideoError
-from streamflow.items import IGNORED_LABEL, Clip, blank_like
+from streamflow.errors import UsageError, VideoError, check_count, check_positive
+from streamflow.items import BLANK_SEED, IGNORED_LABEL, Clip, blank_like, is_array
 from streamflow.video.index.model import VideoIndex
-from streamflow.video.io.inputs import VideoInput, describe
+from streamflow.video.io.inputs import VideoInput, describe, is_video
 from streamflow.video.limits import check_clip_size
 from streamflow.video.pixels.picture import Picture
-from streamflow.video.sampling import Numbers, Sampler, Span, time_slack
+from streamflow.video.sampling import MissingFrame, Numbers, Sampler, Span, time_slack
 
 VIEW = "view"  # the key in `extras` for which of several crops a clip is
+CAMERAS = "cameras"  # the key in a row
+
+_VIDEO_KEYS = ("bytes", "video", "path")  # of a dict that stands for a video; the first that it has counts
+_SEGMENT_KEYS = ("start", "end", "start_frame", "end_frame")
 
 
 class VideoSegment(NamedTuple):
-    """A part of a video, by time or by frame. Ends are exclusive."""
+    """A part of a video, by time or by frame. Ends are exclusive, and negative seconds count from the end."""
 
     start_s: float | None = None
     end_s: float | None = None
@@ -32,14 +36,91 @@ class VideoSegment(NamedTuple):
         times, count = index.times, len(index)
         first, end = self.start_frame or 0, count if self.end_frame is None else min(count, self.end_frame)
         if self.start_s:
-            first = int(times.searchsorted(self.start_s - time_slack(times)))
+            first = int(times.searchsorted(self.start_s + index.duration * (self.start_s < 0) - time_slack(times)))
         if self.end_s is not None:
-            end = int(times.searchsorted(self.end_s - time_slack(times)))
+            end = int(times.searchsorted(self.end_s + index.duration * (self.end_s < 0) - time_slack(times)))
         first += self.skip_frames
         if first >= end:
             bounds = ", ".join(f"{key}={value:g}" for key, value in self._asdict().items() if value)
             raise VideoError(name, f"no frame lies within {bounds}: it has {count} frames in {index.duration:.2f} s.")
         return Span(times, first, end, float(times[end]) if end < count else index.duration)
+
+    def shifted(self, by_s: float) -> "VideoSegment":
+        """Return this segment of a recording that starts `by_s` into its file."""
+        if not by_s:
+            return self
+        if self.start_frame or self.end_frame is not None:
+            raise UsageError("a camera's start is in seconds, so its row's start and end must be too")
+        end_s = None if self.end_s is None else self.end_s + by_s
+        return self._replace(start_s=(self.start_s or 0) + by_s, end_s=end_s)
+
+    def for_first_camera(self, meta: Mapping[str, Any] | None) -> "VideoSegment":
+        """Return where a row's segment lies in the file of its first camera, if it has cameras."""
+        cameras = cameras_of(meta)
+        return self.shifted(cameras[0].start_s) if cameras else self
+
+
+class CameraFile(NamedTuple):
+    """One of a sample's cameras. Its recording starts `start_s` into `video`. None leaves a choice to `decode`."""
+
+    name: str
+    video: VideoInput
+    start_s: float = 0.0
+    color: str | None = None
+    stream: int | None = None
+
+
+def cameras_of(meta: Mapping[str, Any] | None) -> list[CameraFile]:
+    if meta is None or CAMERAS not in meta or not isinstance(cameras := meta[CAMERAS], Mapping):
+        return []
+    # A table gives every row the cameras of all rows, with None for those that it lacks.
+    return [_camera(name, camera) for name, camera in cameras.items() if camera is not None]
+
+
+def _camera(name: str, camera: Any) -> CameraFile:
+    given = {key: value for key, value in camera.items() if value is not None} if isinstance(camera, Mapping) else {}
+    video, start = _video_in(camera), given.get("start", 0)
+    try:
+        if video is None or given.keys() - {*_VIDEO_KEYS, "start", "color", "stream"}:
+            raise UsageError("it must be a path, or a dict with path and any of start, color and stream")
+        stream = check_count("stream", given["stream"], least=0) if "stream" in given else None
+        return CameraFile(name, video, check_positive("start", start) if start else 0.0, given.get("color"), stream)
+    except UsageError as error:
+        raise UsageError(f"camera {name!r}: {error}") from None
+
+
+def _video_in(item: Any) -> Any:
+    """Return the video that `item` is, or that it holds as a dict, or None."""
+    if isinstance(item, Mapping):
+        return next((video for key in _VIDEO_KEYS if (video := _video_in(item.get(key))) is not None), None)
+    return item if is_video(item) else bytes_in(item)
+
+
+def bytes_in(array: Any) -> bytes | None:
+    """Return the content of a flat array or tensor of bytes, or None for anything else."""
+    if not is_array(array) or array.ndim != 1 or not str(array.dtype).endswith("uint8"):
+        return None
+    return (array if isinstance(array, np.ndarray) else array.cpu().numpy()).tobytes()
+
+
+def request_for(item: Any, sampler: Sampler | None = None) -> "ClipRequest | None":
+    """Return the request for a video, or for a dict that is a dataset's row, or None if `item` is neither."""
+    video = _video_in(item)
+    if not isinstance(item, Mapping):
+        return None if video is None else ClipRequest(video, sampler)
+    if cameras := cameras_of(item):
+        video = cameras[0].video
+    if video is None:
+        raise UsageError(f'a dict needs a video under "path", "video", "bytes" or "cameras", but has {list(item)[:10]}')
+    bounds = [item.get(key) for key in _SEGMENT_KEYS]
+    for at, (key, bound) in enumerate(zip(_SEGMENT_KEYS, bounds, strict=True)):
+        if bound is not None and bound != 0:
+            bounds[at] = check_count(key, bound) if key.endswith("frame") else check_positive(key, bound)
+    taken = {*_SEGMENT_KEYS, "label", *(key for key in _VIDEO_KEYS if _video_in(item.get(key)) is not None)}
+    if isinstance(item.get("path"), str) and video is not item["path"]:
+        taken.remove("path")  # beside bytes it is their name
+    meta = {key: value for key, value in item.items() if key not in taken}
+    return ClipRequest(video, sampler, VideoSegment(*bounds), label=item.get("label"), meta=meta)  # type: ignore[arg-type]
 
 
 class ClipPlace(NamedTuple):
@@ -70,6 +151,8 @@ class ClipRequest:
     view: int | None = None
     reader_key: Hashable = None  # a hint: clips with one key follow each other in the file
     last: bool = True  # of those with its key
+    meta: Mapping[str, Any] | None = None  # the rest of its row
+    ends_video: bool = True
 
     @property
     def path(self) -> str:
@@ -85,38 +168,51 @@ class ClipRequest:
         sampler, span = self.sampler, self.segment.span(index, self.path)
         if sampler is None:
             return np.arange(span.first, span.end), span.end - span.first
+        if sampler.mode in ("given", "function"):
+            start_s = max(0.0, self.segment.start_s or 0.0) or float(span.times[span.first])
+            try:
+                numbers = sampler.chosen(span, self.meta or {}, seed, start_s)
+            except MissingFrame as error:
+                raise VideoError(self.path, str(error)) from None
+            return numbers, len(numbers)
         if self.place is None:
             numbers = sampler.by_rule(span, index.keyframes, self.number, seed)
         elif sampler.length(span) == self.place.length:
             numbers = sampler.in_order(span, self.place.start, self.place.stop)
         else:
             raise VideoError(self.path, "the file has changed, or could not be read, since this epoch was planned.")
-        if len(numbers) == sampler.frames:
-            return numbers, len(numbers)
+        if len(numbers) == (count := sampler.rows(span)):
+            return numbers, count
         if sampler.when_short == "error" and (self.place is None or self.number == 0):
-            raise VideoError(
-                self.path, f"it is too short: it gives {len(numbers)} of a clip's {sampler.frames} frames."
-            )
-        return sampler.fill(numbers), len(numbers)
+            raise VideoError(self.path, f"it is too short: it gives {len(numbers)} of a clip's {count} frames.")
+        return sampler.fill(numbers, count), len(numbers)
 
-    def clip(self, index: VideoIndex, numbers: Numbers, real: int) -> Clip:
+    def clip(self, index: VideoIndex, numbers: Numbers, real: int, seed: str) -> Clip:
         """Return the clip, all but its frames."""
         times = index.times[numbers]
         if real == len(numbers):
             valid = _all_valid(real).copy()
         else:
             times[numbers < 0], valid = -1, np.arange(len(numbers)) < real
-        return Clip(None, times, numbers, valid, self.path, self.video_id, self.label, self.first, self._extras())
+        meta = self.meta.copy() if type(self.meta) is dict else self.meta
+        return Clip(
+            *(None, times, numbers, valid, self.path, self.video_id, self.label, self.first, self._extras()),
+            meta=meta,
+            last=self.ends_video,
+            _draws=seed,
+        )
 
     def padding(self, shape: tuple[int | None, ...] | None) -> Clip:
         """Return the blank clip that keeps this request's place."""
         count, *sizes = shape or (None, None, None, 3)
-        count = count or (self.sampler.frames if self.sampler else 1)
+        count = count or (self.sampler and self.sampler.count) or 1
         check_clip_size(self.path, full := (count, *(size or 1 for size in sizes)))
         frames = np.broadcast_to(np.uint8(0), full)
         label = IGNORED_LABEL if type(self.label) is int else blank_like(self.label)
         blanks = np.full(count, -1.0), np.full(count, -1), np.zeros(count, bool)
-        return Clip(frames, *blanks, self.path, self.video_id, label, self.first, self._extras())
+        blank = Clip(frames, *blanks, self.path, self.video_id, label, self.first, self._extras(), _draws=BLANK_SEED)
+        blank.meta, blank.last = blank_like(dict(self.meta or ())), self.ends_video and bool(self.path)
+        return blank
 
     def _extras(self) -> dict[str, Any]:
         return {} if self.view is None else {VIEW: self.view}
@@ -136,15 +232,17 @@ class DecodedClip:
     video_id: int = -1
     first: bool = False
     extras: dict[str, Any] = field(default_factory=dict)
+    captured_at: float | None = None
 
     @property
     def nbytes(self) -> int:
         return sum(picture.height * picture.width * 3 // 2 for picture in self.pictures)
 
-    def clip(self) -> Clip:
+    def clip(self, seed: str) -> Clip:
         """Return the clip, all but its frames."""
         arrays = np.array(self.times, np.float64), np.array(self.indices), np.ones(len(self.times), bool)
-        return Clip(None, *arrays, self.path, self.video_id, None, self.first, dict(self.extras))
+        known = self.path, self.video_id, None, self.first, dict(self.extras)
+        return Clip(None, *arrays, *known, captured_at=self.captured_at, _draws=seed)
 
     def __repr__(self) -> str:
         return f"frame {self.indices[-1]} of {self.path}"

@@ -2,18 +2,27 @@
 
 import math
 import random
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streamflow.errors import UsageError
+from streamflow.items import generator_for
+
 Times = NDArray[np.float64]
 Numbers = NDArray[np.intp]
-Mode = Literal["sequential", "random", "keyframe", "uniform", "spaced"]
+Mode = Literal["sequential", "random", "keyframe", "uniform", "spaced", "segments", "given"]
+Chooser = Callable[[Times, dict[str, Any], np.random.Generator], Any]
 WhenShort = Literal["pad", "repeat", "loop", "error"]
 
 _ROUNDING_S = 1.001e-3  # MKV and FLV round times to a millisecond
+
+
+class MissingFrame(LookupError):
+    """A time or a number that names no frame. Whoever knows the file reports it."""
 
 
 def time_slack(times: Times) -> float:
@@ -24,6 +33,55 @@ def time_slack(times: Times) -> float:
 def frames_at_rate(times: Times, *, start_s: float, count: int, fps: float) -> Numbers:
     """Return the frame on screen at each of `count` ticks, `1 / fps` seconds apart."""
     return times.searchsorted(start_s + np.arange(count) / fps + time_slack(times), "right") - 1
+
+
+def nearest_frames(times: Times, seconds: Times, *, end_s: float, tolerance_s: float | None) -> Numbers:
+    """Return the frame nearest to each of `seconds`. Raise `MissingFrame` for one that has none near enough.
+
+    With no tolerance, any time will do from half a frame before the first to `end_s`.
+    """
+    later = times.searchsorted(seconds).clip(0, len(times) - 1)
+    earlier = (later - 1).clip(0)
+    numbers = np.where(seconds - times[earlier] <= times[later] - seconds, earlier, later)
+    gaps = np.abs(times[numbers] - seconds)
+    if tolerance_s is None:
+        wrong = (seconds < times[0] - (end_s - times[0]) / len(times) / 2) | (seconds > end_s + _ROUNDING_S)
+    else:
+        wrong = gaps > tolerance_s + 1e-9
+    if wrong.any():
+        at = int(wrong.argmax())
+        near = f"the nearest is {gaps[at]:.4g} s away, which is past tolerance_s={tolerance_s}"
+        far = f"the frames run from {times[0]:.4f} s to {end_s:.4f} s"
+        raise MissingFrame(f"there is no frame at {seconds[at]:.4f} s: {far if tolerance_s is None else near}.")
+    return numbers
+
+
+def checked_numbers(values: Any, what: str, *, whole: bool) -> Any:
+    """Return a user's list of times, or of `whole` frame numbers, as an array."""
+    try:
+        numbers = np.atleast_1d(np.asarray(list(values) if isinstance(values, range | map) else values))
+    except (TypeError, ValueError):
+        numbers = np.empty(0)
+    sound = numbers.ndim == 1 and len(numbers) and numbers.dtype.kind in "iuf" and np.isfinite(numbers).all()
+    if not sound or (whole and (numbers != np.rint(numbers)).any()):
+        kind = "whole numbers" if whole else "seconds"
+        raise UsageError(f"{what} must be a list of one or more {kind}, not {repr(values)[:80]}")
+    return (
+        numbers.clip(-(2**62), 2**62).astype(np.intp)
+        if whole and numbers.dtype.kind == "f"
+        else numbers.astype(np.intp if whole else np.float64)
+    )
+
+
+def given_times(meta: Mapping[str, Any]) -> Times | None:
+    """Return a row's times, or None if it has frame numbers in their place."""
+    times, indices = (
+        None if isinstance(cell, str) and not cell else cell for cell in map(meta.get, ("times", "indices"))
+    )
+    if (times is None) == (indices is None):
+        found = "both" if times is not None else f"only {list(meta)[:10]}"
+        raise UsageError(f'sampling="given" needs "times" or "indices" in each row, but this one has {found}')
+    return None if times is None else checked_numbers(times, "a row's times", whole=False)
 
 
 class Span(NamedTuple):
@@ -39,12 +97,30 @@ class Span(NamedTuple):
 class Sampler:
     """The shape of a clip in time. A position is a frame of the span, or with `fps` a tick."""
 
-    frames: int
-    mode: Mode = "sequential"
+    frames: int  # the most, with `least_frames`. Nothing, where a row or a function chooses them
+    mode: Mode | Literal["function"] = "sequential"
     stride: int = 1
     fps: float | None = None
     clips_per_video: int = 1
     when_short: WhenShort = "pad"
+    least_frames: int | None = None
+    tolerance_s: float | None = None
+    choose: Chooser | None = None
+
+    @property
+    def count(self) -> int | None:
+        """The frames of every clip, or None if that differs."""
+        return None if self.least_frames or self.mode in ("given", "function") else self.frames
+
+    def identity(self) -> dict[str, Any]:
+        """Return what a saved state must agree with. A function's name may change, so that is left out."""
+        return {
+            key: value for key, value in vars(self).items() if key != "choose" and (key == "fps" or value is not None)
+        }
+
+    def for_specimens(self) -> "Sampler":
+        """Return a sampler that gives a clip of this form from any video."""
+        return replace(self, mode="spaced", when_short="pad", choose=None) if self.count else self
 
     @property
     def reach(self) -> int:
@@ -79,21 +155,52 @@ class Sampler:
 
     def by_rule(self, span: Span, keyframes: NDArray[np.int64], number: int, seed: str) -> Numbers:
         """Return the frames of clip `number`: fewer than `frames` if the span is too short."""
-        if self.mode == "uniform":
-            length = span.end - span.first
-            if length < self.frames:
+        if self.mode in ("uniform", "segments"):
+            length, count = span.end - span.first, self.rows(span)
+            if length < count:
                 return span.first + np.arange(length)
-            shares = (np.arange(self.frames) + (number + 0.5) / self.clips_per_video) / self.frames
+            if self.mode == "segments":
+                chance, edges = random.Random(seed), np.arange(count + 1) * length // count
+                draws = np.array([chance.random() for _ in range(count)])
+                return span.first + edges[:-1] + (draws * np.diff(edges)).astype(np.intp)
+            shares = (np.arange(count) + (number + 0.5) / self.clips_per_video) / count
             return span.first + (shares * length).astype(np.intp)
         rest = span._replace(first=self._start(span, keyframes, number, seed))
         return self.in_order(rest, 0, self.length(rest))
 
-    def fill(self, numbers: Numbers) -> Numbers:
+    def rows(self, span: Span) -> int:
+        """Return the frames that a clip of `span` has, padding included."""
+        if self.least_frames is None:
+            return self.frames
+        length = span.end - span.first
+        at_rate = length if self.fps is None else round((span.end_s - float(span.times[span.first])) * self.fps)
+        return max(self.least_frames, min(at_rate, length, self.frames))
+
+    def chosen(self, span: Span, meta: Mapping[str, Any], seed: str, start_s: float) -> Numbers:
+        """Return the frames that a row, or the user's function, names. Raise `MissingFrame` if one isn't there.
+
+        A row's times count from `start_s`, and frame numbers from the span's first.
+        """
+        times = span.times[span.first : span.end]
+        if self.choose is not None:
+            chosen = self.choose(times, dict(meta), generator_for(f"{seed}/frames"))
+            numbers = checked_numbers(chosen, "what the sampling function returns", whole=True)
+        elif (seconds := given_times(meta)) is not None:
+            return span.first + nearest_frames(times, start_s + seconds, end_s=span.end_s, tolerance_s=self.tolerance_s)
+        else:
+            numbers = checked_numbers(meta["indices"], "a row's indices", whole=True)
+        if (wrong := (numbers < -len(times)) | (numbers >= len(times))).any():
+            part = "it has" if len(times) == len(span.times) else "its segment has"
+            raise MissingFrame(f"there is no frame {numbers[wrong][0]}: {part} {len(times)} frames.")
+        return span.first + numbers % len(times)
+
+    def fill(self, numbers: Numbers, count: int | None = None) -> Numbers:
         """Return `numbers` made up to a whole clip, with -1 for a blank frame."""
+        count = count or self.frames
         if self.when_short == "loop":
-            return np.resize(numbers, self.frames)
+            return np.resize(numbers, count)
         filler = numbers[-1] if self.when_short == "repeat" else -1
-        return np.concatenate([numbers, np.full(self.frames - len(numbers), filler)])
+        return np.concatenate([numbers, np.full(count - len(numbers), filler)])
 
     def _start(self, span: Span, keyframes: NDArray[np.int64], number: int, seed: str) -> int:
         if self.fps is None:

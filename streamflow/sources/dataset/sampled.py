@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -64,11 +64,11 @@ class SampledVideos:
         return len(self.entries)
 
     def describe(self, spec: Spec) -> Spec:
-        return spec.but(item=ClipRequest, shape=(self.sampler.frames, None, None, None), remote=self._remote)
+        return spec.but(item=ClipRequest, shape=(self.sampler.count, None, None, None), remote=self._remote)
 
     def identity(self) -> dict[str, Any]:
         dataset = Renamed(self.fingerprint, partial(self._catalog.fingerprint, signed=True))
-        return {"files": len(self), "dataset": dataset, **asdict(self.sampler)}
+        return {"files": len(self), "dataset": dataset, **self.sampler.identity()}
 
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or self._catalog.fingerprint()
@@ -83,7 +83,7 @@ class SampledVideos:
 
     def specimens(self, **details: Any) -> Iterator[ClipRequest]:
         """Yield a request for a clip of each video, to model padding on."""
-        sampler = replace(self.sampler, mode="spaced", when_short="pad")
+        sampler = self.sampler.for_specimens()
         return (replace(self.request(video_id, **details), sampler=sampler) for video_id in range(len(self)))
 
     def look_up(self, video_id: int) -> tuple[VideoIndex, Span] | None:

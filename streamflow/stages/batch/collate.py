@@ -7,7 +7,22 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from streamflow.errors import UsageError
-from streamflow.items import IGNORED_LABEL, ORIGINAL, Array, Batch, Clip, arrange, as_tensor, is_array, rebuild_tuple
+from streamflow.items import (
+    AUDIO,
+    AUDIO_VALID,
+    BLANK_SEED,
+    IGNORED_LABEL,
+    ORIGINAL,
+    Array,
+    Batch,
+    Clip,
+    arrange,
+    as_tensor,
+    blank_like,
+    is_array,
+    rebuild_tuple,
+    seed_of,
+)
 from streamflow.video.pixels.planes import copy_pixels
 
 ROW_MAJOR = "BTHWC"
@@ -24,7 +39,7 @@ def laid_out(size: int, clip_shape: Sequence[Any], layout: str) -> tuple[int, ..
 
 def collate(items: list[Any], layout: str, allocate: Allocate) -> Any:
     if all(isinstance(item, Clip) for item in items):
-        return batch_of(items, _stack_frames([clip.frames for clip in items], layout, allocate, items), layout)
+        return batch_of(items, _stack_clips([clip.frames for clip in items], items, layout, allocate), layout)
     if layout == ROW_MAJOR:
         return stack(items)
     if not all(is_array(item) and item.ndim == 4 for item in items):
@@ -55,18 +70,80 @@ def looks_channels_first(items: list[Any], layout: str) -> bool:
 def batch_of(clips: list[Clip], frames: Array, layout: str) -> Batch:
     keys = dict.fromkeys(key for clip in clips for key in clip.extras)
     columns = {key: [clip.extras.get(key) for clip in clips] for key in keys}
+    pathways = tuple(dict.fromkeys(key for clip in clips for key in clip.pathways if key in clip.extras))
+    count = frames.shape[layout.index("T")]
+    captured = [clip.captured_at for clip in clips]
     return Batch(
         frames,
-        times=_stack_arrays([clip.times for clip in clips]),
-        indices=_stack_arrays([clip.indices for clip in clips]),
-        valid=_stack_arrays([clip.valid for clip in clips]),
+        times=_stack_padded([clip.times for clip in clips], -1, count),
+        indices=_stack_padded([clip.indices for clip in clips], -1, count),
+        valid=_stack_padded([clip.valid for clip in clips], False, count),
         paths=[clip.path for clip in clips],
         video_ids=np.array([clip.video_id for clip in clips]),
         labels=_stack_labels([clip.label for clip in clips]),
         first=np.array([clip.first for clip in clips]),
-        extras={key: column if key == ORIGINAL else stack(column, ragged=True) for key, column in columns.items()},
+        extras={
+            key: _stack_pathway(key, clips, frames, layout) if key in pathways else _stack_extra(key, column)
+            for key, column in columns.items()
+        },
         layout=layout,
+        pathways=pathways,
+        meta=tuple(vars(clip).get("meta") for clip in clips),
+        last=np.array([clip.last for clip in clips]),
+        captured_at=np.array(captured, np.float64) if any(captured) else None,
+        _draws=[clip._draws for clip in clips],
+        _geometry=[None if _is_blank(clip) else clip._geometry for clip in clips],
     )
+
+
+def _stack_extra(key: str, column: list[Any]) -> Any:
+    is_sound = key in (AUDIO, AUDIO_VALID) and all(is_array(each) and each.ndim for each in column)
+    if is_sound and len({tuple(each.shape[:-1]) for each in column}) == 1:
+        return _stack_padded(column, 0)
+    return column if key == ORIGINAL else stack(column, ragged=True)
+
+
+def _stack_pathway(key: str, clips: list[Clip], frames: Array, layout: str) -> Array:
+    real = [clip for clip in clips if not _is_blank(clip)] or [clip for clip in clips if key in clip.extras]
+    if lacking := [clip.path for clip in real if key not in clip.extras]:
+        raise UsageError(f"{lacking[0]} has no camera {key!r}, so it can't be in one batch with samples that have")
+    if all(clip.extras[key] is clip.frames for clip in real):
+        return frames
+    return _stack_clips([clip.extras.get(key, real[0].extras[key][:0]) for clip in clips], clips, layout, np.empty)
+
+
+def _is_blank(clip: Clip) -> bool:
+    return seed_of(clip._draws) == BLANK_SEED
+
+
+def _stack_clips(arrays: list[Array], clips: list[Clip], layout: str, allocate: Allocate) -> Array:
+    """Stack frames. Shorter clips are filled up with zeros, and padding takes the form of the real clips."""
+    if all(array.ndim == 4 for array in arrays) and len({(tuple(array.shape), array.dtype) for array in arrays}) > 1:
+        real = [array for array, clip in zip(arrays, clips, strict=True) if not _is_blank(clip)] or arrays[:1]
+        longest = max(real, key=len)
+        arrays = [
+            blank_like(longest) if _is_blank(clip) else _padded(array, 0, len(longest), 0)
+            for array, clip in zip(arrays, clips, strict=True)
+        ]
+    return _stack_frames(arrays, layout, allocate, clips)
+
+
+def _stack_padded(arrays: list[Array], fill: Any, count: int | None = None) -> Array:
+    """Stack arrays, and if their last axes differ, make those `count` long, or as long as the longest."""
+    lengths = {array.shape[-1] for array in arrays}
+    if len(lengths) > 1:
+        arrays = [_padded(array, array.ndim - 1, count or max(lengths), fill) for array in arrays]
+    return _stack_arrays(arrays)
+
+
+def _padded(array: Array, axis: int, length: int, fill: Any) -> Array:
+    before = (slice(None),) * axis
+    if array.shape[axis] >= length:
+        return array[(*before, slice(length))]
+    shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
+    padded = np.full(shape, fill, array.dtype) if isinstance(array, np.ndarray) else array.new_full(shape, fill)
+    padded[(*before, slice(array.shape[axis]))] = array
+    return padded
 
 
 def stack(values: list[Any], *, ragged: bool = False) -> Any:
@@ -124,5 +201,7 @@ def _check_alike(arrays: list[Array], clips: Sequence[Clip]) -> None:
     for at, array in enumerate(arrays):
         if array.shape != arrays[0].shape:
             one, other = (f"{list(arrays[row].shape)}{f' of {clips[row].path}' if clips else ''}" for row in (0, at))
-            cure = "Put resize() before batch()" if clips else "Give batch() a collate function"
+            cure = (
+                "Put resize() before batch(), with one size or buckets" if clips else "Give batch() a collate function"
+            )
             raise UsageError(f"{one} and {other} can't be in one batch. {cure}")

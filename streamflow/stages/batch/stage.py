@@ -88,7 +88,7 @@ class Batching(Stage):
         assert batch is not None
         timeout_s = 0.0 if spec.serving and self.timeout_s is None else self.timeout_s
         return [
-            *keep_facts(spec),
+            *keep_facts(spec, fields=False),
             *fill_holes(context, for_batch=True),
             _Gather(spec, batch.size, self.drop_last, timeout_s),
             FinishRows(context.counters, self.layout) if self.in_place else self._collating(context),

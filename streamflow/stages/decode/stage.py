@@ -22,6 +22,7 @@ from streamflow.stages.batch.rows import BatchShape, RowSupply
 from streamflow.stages.decode.fetch import fetching_step
 from streamflow.stages.decode.work import DECODED_BY, DecodeWork, Parallelism
 from streamflow.stages.device import deliver_from_gpu, resolve_gpu, scope_of
+from streamflow.stages.user.facts import SAMPLE
 from streamflow.system import usable_cores
 from streamflow.video import native
 from streamflow.video.cuda.ordering import empty_frames
@@ -99,7 +100,9 @@ class Decode(Stage):
                 lambda blank: blank.replace(frames=move(blank.frames, gpu))
             )
         shape = spec.shape[0] if spec.shape else None, None, None, self.frames.channels
-        return spec.but(item=Clip, shape=shape, holes=spec.holes or self.max_skips is not None)
+        return spec.but(
+            item=Clip, shape=shape, facts=spec.facts | {SAMPLE}, holes=spec.holes or self.max_skips is not None
+        )
 
     def identity(self, output: Spec) -> dict[str, Any]:
         return {"color": self.frames.color} | ({"quality": "fast"} if self.frames.quality == "fast" else {})

@@ -9,19 +9,19 @@ import numpy as np
 
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
-from streamflow.items import Clip, is_array
+from streamflow.items import Clip, is_array, seed_of
 from streamflow.stages.decode.fetch import FetchedRequest
 from streamflow.stages.pixels.work import transform_item
+from streamflow.stages.user.facts import extras_among
 from streamflow.video.decode.clip_reader import ClipReader, convert_clip
 from streamflow.video.decode.reader import Reader
 from streamflow.video.decode.reader_pool import ReaderPool
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import load_index
-from streamflow.video.io.inputs import is_video
 from streamflow.video.io.remote.session import RemoteSession
 from streamflow.video.pixels.plan import Seconds
-from streamflow.video.request import ClipRequest, DecodedClip
+from streamflow.video.request import ClipRequest, DecodedClip, request_for
 
 Tallies = defaultdict[str, float]
 
@@ -109,9 +109,13 @@ class DecodeWork(Work):
             if isinstance(item, DecodedClip):
                 return Outcome(convert_clip(item, settings, task.seed, seconds, task.out))
             if not isinstance(item, Clip) and not (is_array(item) and item.ndim in (3, 4)):
-                raise UsageError(f"decode() takes a video's path or bytes, or frames, not a {type(item).__name__}")
+                raise UsageError(
+                    f"decode() takes a video's path or bytes, or frames, not a {type(item).__name__}"
+                )
             if not isinstance(item, Clip):
-                item = Clip(np.asarray(item if item.ndim == 4 else item[None]), extras=dict(task.facts or {}))
+                item = Clip(np.asarray(item if item.ndim == 4 else item[None]), extras=extras_among(task.facts))
+            if not seed_of(item._draws):
+                item = item.replace(_draws=task.seed)
             return Outcome(transform_item(_in_color(item, settings), settings, task, seconds))
         except Exception as error:
             return Outcome(error=error)
@@ -203,6 +207,4 @@ def _in_color(clip: Clip, settings: FrameSettings) -> Clip:
 
 
 def _as_request(item: Any) -> ClipRequest | None:
-    if isinstance(item, ClipRequest):
-        return item
-    return ClipRequest(item) if is_video(item) else None
+    return item if isinstance(item, ClipRequest) else request_for(item)

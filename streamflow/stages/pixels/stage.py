@@ -8,11 +8,10 @@ from streamflow.engine.context import StageContext
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Step
-from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError, check_choice, check_count
 from streamflow.stages.checks import need_decoded
-from streamflow.stages.pixels.work import PixelWork
+from streamflow.stages.pixels.work import PixelStep, PixelWork
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.limits import MAX_FRAME_PIXELS
 from streamflow.video.pixels.convert import INTERPOLATIONS
@@ -112,7 +111,7 @@ class PixelTransform(Stage):
         return asdict(self.transform)  # type: ignore[call-overload, no-any-return]
 
     def build(self, context: StageContext) -> list[Step]:
-        return [WorkerStep(context, PixelWork(self.frames), workers="auto")]
+        return [PixelStep(context, PixelWork(self.frames), workers="auto")]
 
 
 def _size(height: int | None, width: int | None) -> Size:

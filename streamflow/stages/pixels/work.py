@@ -1,18 +1,39 @@
 """Pixel stages on frames that are converted already, as after a stage of the user's."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamflow.engine.envelope import Envelope
+from streamflow.engine.runtime.worker_step import WorkerStep
+from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import UsageError
-from streamflow.items import ORIGINAL, Clip, is_array
+from streamflow.geometry import ClipGeometry
+from streamflow.items import ORIGINAL, Array, Clip, is_array, lost_geometry
+from streamflow.stages.user.facts import SAMPLE, extras_among
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.limits import check_clip_size
 from streamflow.video.pixels.geometry import Canvas
-from streamflow.video.pixels.plan import PixelPlan, Seconds
+from streamflow.video.pixels.plan import PixelPlan, PixelStage, Seconds
 from streamflow.video.request import VIEW
+
+
+class _Moved(NamedTuple):
+    """Bare frames of a sample, and the geometry that its envelope must remember for them."""
+
+    frames: Array
+    geometry: ClipGeometry | str
+
+
+class PixelStep(WorkerStep):
+    def _hand_on(self, job: Job, chunk: list[Envelope]) -> bool:
+        if job.outcome is not None and isinstance(moved := job.outcome.value, _Moved):
+            facts = job.envelope.facts or {}
+            job.envelope.facts = facts | {SAMPLE: facts[SAMPLE] | {"_geometry": moved.geometry}}
+            job.outcome.value = moved.frames
+        return super()._hand_on(job, chunk)
 
 
 class PixelWork(Work):
@@ -37,15 +58,36 @@ def transform_item(item: Any, settings: FrameSettings, task: Task, seconds: Seco
         raise UsageError(f"pixel stages take a Clip, or an array [T, H, W, C] or [H, W, C], not {found}")
     single = frames.ndim == 3
     frames = np.asarray(frames[None] if single else frames)
-    clip = item if isinstance(item, Clip) else Clip(frames, extras=dict(task.facts or {}))
-    view = clip.extras.get(VIEW, 0)
-    plan = PixelPlan(settings.stages, Canvas(frames.shape[1], frames.shape[2], view=view), task.seed)
-    check_clip_size(clip.path, shape := (len(frames), *plan.result[:2], frames.shape[3]))
-    result = np.empty(shape, frames.dtype)
-    plan.apply(frames, result, seconds)
+    known = (task.facts or {}).get(SAMPLE, {})
+    clip = item if isinstance(item, Clip) else Clip(frames, extras=extras_among(task.facts), **known)
+    result, plan = _transform(frames, clip, settings.stages, task.seed, seconds)
     extras = plan.placement(clip.extras) if settings.records_placement else {}
     if settings.keeps_original:
         extras[ORIGINAL] = frames
-    if clip is item or extras:
-        return clip.replace(frames=result, extras=clip.extras | extras)
-    return result[0] if single else result
+    geometry = _followed(clip._geometry, plan.geometry)
+    if clip is not item and not extras:
+        return _Moved(result[0] if single else result, geometry) if known else result[0] if single else result
+    for key in clip.pathways:
+        if (pathway := clip.extras.get(key)) is clip.frames:
+            extras[key] = result
+        elif pathway is not None:
+            pathway = np.asarray(pathway)
+            is_depth = pathway.dtype == np.uint16 != frames.dtype
+            stages = settings.stages_by_nearest() if is_depth else settings.stages
+            extras[key] = _transform(pathway, clip, stages, task.seed, seconds)[0]
+    return clip.replace(frames=result, extras=clip.extras | extras, _geometry=geometry)
+
+
+def _transform(
+    frames: Array, clip: Clip, stages: tuple[PixelStage, ...], seed: str, seconds: Seconds
+) -> tuple[Array, PixelPlan]:
+    plan = PixelPlan(stages, Canvas(frames.shape[1], frames.shape[2], view=clip.extras.get(VIEW, 0)), seed)
+    check_clip_size(clip.path, shape := (len(frames), *plan.result[:2], frames.shape[3]))
+    plan.apply(frames, result := np.empty(shape, frames.dtype), seconds)
+    return result, plan
+
+
+def _followed(so_far: ClipGeometry | str | None, more: ClipGeometry) -> ClipGeometry | str:
+    if not isinstance(so_far, ClipGeometry):
+        return so_far or more
+    return so_far.then(more) if so_far.size == more.source_size else lost_geometry(so_far, more.source_size)

@@ -37,6 +37,7 @@ class PendingClip:
         self._channels = settings.channels
         self.to_cache, self.plan = settings.plans(canvas, seed)
         clip.frames = self._allocate(self.plan.result[:2]) if out is None else out
+        clip._geometry = self.to_cache.geometry.then(self.plan.geometry) if self.to_cache else self.plan.geometry
         if settings.records_placement:
             clip.extras.update(self.plan.placement(self.to_cache.placement({}) if self.to_cache else {}))
         self.outputs: list[Output] = []
@@ -64,7 +65,8 @@ def convert_clip(
     decoded: DecodedClip, settings: FrameSettings, seed: str, seconds: Seconds, out: Pixels | None
 ) -> Clip:
     first = decoded.pictures[0]
-    pending = PendingClip(decoded.clip(), Canvas(first.height, first.width, first.pixel_aspect), settings, seed, out)
+    canvas = Canvas(first.height, first.width, first.pixel_aspect)
+    pending = PendingClip(decoded.clip(seed), canvas, settings, seed, out)
     start = perf_counter()
     for _, viewport, color, rows in pending.outputs:
         viewport.clear_bars(rows)
@@ -99,11 +101,12 @@ class ClipReader:
         """Return the request's clip, whose frames are there once `read` has returned."""
         index = self._reader.index
         canvas = Canvas(index.height, index.width, index.pixel_aspect, request.view or 0)
-        if request.sampler and request.sampler.frames > len(index):  # even its frame numbers may be too many
+        if request.sampler and (count := request.sampler.least_frames or request.sampler.frames) > len(index):
+            # even its frame numbers may be too many
             size = self._settings.plans(canvas, seed)[1].result[:2]
-            check_clip_size(request.path, (request.sampler.frames, *size, self._settings.channels))
+            check_clip_size(request.path, (count, *size, self._settings.channels))
         numbers, real = request.resolve(index, seed)
-        pending = self.pending_clip(request.clip(index, numbers, real), canvas, self._settings, seed, out)
+        pending = self.pending_clip(request.clip(index, numbers, real, seed), canvas, self._settings, seed, out)
         self._clips.append(pending)
         self.nbytes += pending.nbytes
         if pending.to_cache is not None:

@@ -1,6 +1,6 @@
 """What the frames of every clip should look like."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from streamflow.video.cache.frames import FrameCache
 from streamflow.video.pixels.geometry import Canvas
@@ -27,6 +27,15 @@ class FrameSettings:
     @property
     def channels(self) -> int:
         return 1 if self.color == "gray" else 3
+
+    def stages_by_nearest(self) -> tuple[PixelStage, ...]:
+        """Return the stages for a depth camera, in which a blend of two depths would be a place where nothing is."""
+        return tuple(
+            stage._replace(transform=replace(stage.transform, interpolation="nearest"))  # type: ignore[type-var]
+            if stage.transform.scales
+            else stage
+            for stage in self.stages
+        )
 
     def plans(self, canvas: Canvas, seed: str) -> tuple[PixelPlan | None, PixelPlan]:
         """Return the plan of the stages before the cache, if there is one, and that of the other stages."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamflow.geometry import AxisMap, ClipGeometry
 from streamflow.video.pixels.convert import resize_frames
 from streamflow.video.pixels.geometry import Canvas, Cut, Mirror, Pad, Scale, Step, Transform, after
 from streamflow.video.pixels.planes import Pixels, copy_pixels
@@ -41,6 +42,7 @@ class PixelPlan:
                 self._add(name, step)
                 canvas = after(canvas, step)
         self.result = canvas
+        self._geometry: ClipGeometry | None = None
 
     def _add(self, name: str, step: Step) -> None:
         self.steps.append((name, step))
@@ -61,23 +63,40 @@ class PixelPlan:
         """The same for frames that have had the first pass."""
         _carry_out(self.second_pass, frames, out, seconds)
 
+    @property
+    def geometry(self) -> ClipGeometry:
+        if self._geometry is None:
+            canvas = self.source
+            x, y = (AxisMap(length, length, 1.0, 0.0, 0.0, length) for length in (canvas.width, canvas.height))
+            for _, step in self.steps:
+                result = after(canvas, step)
+                (across, down), (left, top) = _movement(step, canvas)
+                x = x.then(AxisMap(canvas.width, result.width, across, left, 0.0, result.width))
+                y = y.then(AxisMap(canvas.height, result.height, down, top, 0.0, result.height))
+                canvas = result
+            self._geometry = ClipGeometry(x, y)
+        return self._geometry
+
     def placement(self, extras: dict[str, Any]) -> dict[str, Any]:
         """Return the scale and offset, each (x, y), that take a point of the source to the result."""
         scale = np.array(extras.get(SCALE, (1, 1)), np.float64)
         offset = np.array(extras.get(OFFSET, (0, 0)), np.float64)
         canvas = self.source
         for _, step in self.steps:
-            if isinstance(step, Cut):
-                offset -= step.region[1], step.region[0]
-            elif isinstance(step, Pad):
-                offset += step.left, step.top
-            elif isinstance(step, Scale):
-                factor = step.size[1] / canvas.width, step.size[0] / canvas.height
-                scale, offset = scale * factor, offset * factor
-            else:
-                scale[0], offset[0] = -scale[0], canvas.width - offset[0]
-            canvas = after(canvas, step)
+            factor, shift = _movement(step, canvas)
+            scale, offset, canvas = scale * factor, offset * factor + shift, after(canvas, step)
         return {SCALE: scale.astype(np.float32), OFFSET: offset.astype(np.float32)}
+
+
+def _movement(step: Step, canvas: Canvas) -> tuple[tuple[float, float], tuple[float, float]]:
+    """Return what `step` multiplies a point (x, y) by, and what it then adds."""
+    if isinstance(step, Cut):
+        return (1, 1), (-step.region[1], -step.region[0])
+    if isinstance(step, Pad):
+        return (1, 1), (step.left, step.top)
+    if isinstance(step, Scale):
+        return (step.size[1] / canvas.width, step.size[0] / canvas.height), (0, 0)
+    return (-1, 1), (canvas.width, 0)
 
 
 def _carry_out(steps: list[tuple[str, Step]], frames: Pixels, out: Pixels, seconds: Seconds) -> None:
