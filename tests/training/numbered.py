@@ -42,6 +42,9 @@ def summary(item):
     """Return plain data that differs if anything in an item does."""
     if not hasattr(item, "valid"):
         return np.asarray(item).tolist()
-    fields = {key: np.asarray(value).tolist() for key, value in vars(item).items() if key not in ("frames", "extras")}
+    names = ("times", "indices", "valid", "path", "paths", "video_id", "video_ids", "label", "labels", "first")
+    fields = {
+        key: np.asarray(value).tolist() for key, value in vars(item).items() if key in (*names, "layout", "pathways")
+    }
     frames = np.asarray(item.frames)
     return fields | {"frames": [list(frames.shape), zlib.crc32(frames.tobytes())]}

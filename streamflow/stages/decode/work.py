@@ -109,9 +109,7 @@ class DecodeWork(Work):
             if isinstance(item, DecodedClip):
                 return Outcome(convert_clip(item, settings, task.seed, seconds, task.out))
             if not isinstance(item, Clip) and not (is_array(item) and item.ndim in (3, 4)):
-                raise UsageError(
-                    f"decode() takes a video's path or bytes, or frames, not a {type(item).__name__}"
-                )
+                raise UsageError(f"decode() takes a video's path or bytes, or frames, not a {type(item).__name__}")
             if not isinstance(item, Clip):
                 item = Clip(np.asarray(item if item.ndim == 4 else item[None]), extras=extras_among(task.facts))
             if not seed_of(item._draws):
