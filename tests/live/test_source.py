@@ -234,3 +234,25 @@ async def test_pipelines_share_a_loop_and_leave_the_host_as_it_was(short, small)
         assert host() == before
     assert max(map(number_of, mine)) < 1000 <= min(map(number_of, theirs))
     assert asyncio.all_tasks() == tasks
+
+
+@pytest.mark.parametrize(
+    "stages", [sf.resize(30, 40, fit="pad"), sf.crop(20, 22) | sf.resize(8, 8, keep_original=True)]
+)
+def test_a_cameras_thread_converts_as_a_worker_does(stages, short):
+    fused = sf.live({"a": short}, when_full="drop_oldest", buffer=40) | sf.decode("bgr") | stages
+    plain = sf.live({"a": short}, when_full="drop_oldest", buffer=40) | sf.decode("bgr", workers=1) | stages
+    assert "live + decode" in fused.explain()
+    assert "live + decode" not in plain.explain()
+    for one, other in zip(list(fused), list(plain), strict=True):
+        assert np.array_equal(one.frames, other.frames)
+        assert (one.first, one.indices, one.extras.keys()) == (other.first, other.indices, other.extras.keys())
+        assert np.array_equal(one.extras["offset"], other.extras["offset"])
+    assert fused.stats()["decode"].frames == fused.stats()["resize"].frames == 40
+    assert fused.stats()["resize"].busy_s > 0
+
+
+def test_an_error_in_a_cameras_conversion_reaches_the_consumer(short):
+    with pytest.raises(sf.UsageError, match="doesn't fit") as caught:
+        list(sf.live({"a": short}) | sf.decode() | sf.crop(500, 500))
+    assert "In stage 'decode'" in caught.value.__notes__[0]
