@@ -28,7 +28,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "scale": (256, 256),
         "length": 180.0,
         "seconds": 2.0,
-        "repeats": 2,
+        "repeats": 3,
         "gil_seconds": 0,
     },
     "overhead": {
@@ -39,7 +39,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "workers": [1, 4],
         "step": [0.0, 0.005],
         "seconds": 1.0,
-        "repeats": 2,
+        "repeats": 3,
         "gil_seconds": 0,
         "warmup": 0.2,
     },

@@ -45,7 +45,8 @@ class Sample:
         many moments, and weights every loader's turns alike.
         """
         turns = np.array(self.turns, float).reshape(-1, 2)
-        if self.unbroken or not len(turns):
+        # The last turn lasts until a burst has come. If that is much of the run, fading would leave too little.
+        if self.unbroken or not len(turns) or turns[-1, 1] > _FADE * turns[:, 1].sum():
             return turns
         place = (np.arange(len(turns)) + 0.5) / len(turns)
         return np.asarray(turns * np.minimum(1, np.minimum(place, 1 - place) / _FADE)[:, None])

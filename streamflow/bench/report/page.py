@@ -18,12 +18,17 @@ h1 { font-size: 26px; margin: 0 } h2 { font-size: 19px } h3, summary { font-size
 summary { cursor: pointer; margin: 14px 0 } header p, .notes, dt, th { color: #5b6575 } header p { margin: 4px 0 0 }
 ul { padding-left: 20px } li, dd { overflow-wrap: anywhere } .notes { font-size: 13px; margin: 8px 0 }
 .answer { font-size: 17px; overflow-wrap: anywhere }
-.plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 460px), 1fr)); gap: 8px 24px }
+.plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 400px), 520px)); gap: 8px 24px }
 .plots svg { width: 100%; height: auto }
 .scroll { overflow-x: auto } table { border-collapse: collapse; min-width: 60%; font-size: 13px }
 td, th { padding: 5px 10px; border-bottom: 1px solid #e4e7ec; text-align: right; font-variant-numeric: tabular-nums }
 td { white-space: nowrap } th { font-weight: 500 } .name { text-align: left } tbody tr:hover { background: #f5f6f8 }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: 6px 16px; font-size: 13px } dd { margin: 0 }
+td:first-child, th:first-child { position: sticky; left: 0; background: #fff }
+@media (max-width: 600px) {
+  main { padding: 16px 6px } section { padding: 2px 10px 12px } h1 { font-size: 22px } .answer { font-size: 16px }
+  dl { grid-template-columns: 1fr; gap: 2px } dt { margin-top: 8px } td, th { padding: 5px 6px }
+}
 """
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from streamflow.bench.report.verdict import limit_for
 from streamflow.bench.results import Results, Row, best_rows
 
-WIDTH, LEFT, RIGHT, TOP, ROW = 560, 176, 68, 48, 24
+WIDTH, LEFT, RIGHT, TOP, ROW = 420, 158, 58, 48, 24
 INK, MUTED, GRID, OURS, PEER, WAIT = "#1c2330", "#5b6575", "#e4e7ec", "#2166c9", "#9aa4b2", "#dd6b20"
 LINES = ("#dd6b20", "#1a9850", "#8e44ad", "#c0392b", "#8c6d31", "#d6409f", "#0f9aa8", "#5b6575", "#a3a800")
 
@@ -85,7 +85,7 @@ def sweep_curve(name: str, rows: list[Row]) -> Plot:
     rows = [row for row in rows if row.counts and (row.races or row.role == "limit")]
     values, loaders = sorted({row.numbers[name] for row in rows}), list(dict.fromkeys(row.loader for row in rows))
     ticks = _ticks(max(row.rate + row.deviation for row in rows))
-    left, right, top, bottom = 72, WIDTH - 170, 40, max(230, 50 + 18 * len(loaders))
+    left, right, top, bottom = 48, WIDTH - 150, 40, max(230, 50 + 18 * len(loaders))
     xs = {
         value: left + 14 + place * (right - left - 28) / max(1, len(values) - 1) for place, value in enumerate(values)
     }
@@ -113,7 +113,7 @@ def sweep_curve(name: str, rows: list[Row]) -> Plot:
                 f'<circle cx="{at:.1f}" cy="{y(row.rate):.1f}" r="3.5" fill="{colour}"><title>{hint}</title></circle>'
             )
         key = top + 4 + 18 * place
-        marks += [_line(right + 12, key, right + 30, key, colour, style), _text(right + 36, key + 4, _cut(loader, 20))]
+        marks += [_line(right + 12, key, right + 30, key, colour, style), _text(right + 36, key + 4, _cut(loader, 16))]
     return Plot(
         f"{rows[0].unit.capitalize()}/s by {name.replace('_', ' ')}, at the best of the rest", bottom + 30, marks
     )
