@@ -104,6 +104,7 @@ def with_packets(index, **changes):
         lambda index: replace(index, keyframes=index.keyframes + 1),
         lambda index: replace(index, times=index.times[::-1]),
         lambda index: replace(index, width=2**31),
+        lambda index: replace(index, duration=1e308),
         lambda index: replace(index, decoder=replace(index.decoder, name="aac")),
     ],
 )

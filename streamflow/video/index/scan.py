@@ -57,7 +57,7 @@ def build_index(storage: Storage, unchecked: VideoIndex | None = None) -> VideoI
         check_index(index, storage.size)
     except StreamflowError:
         raise
-    except (av.FFmpegError, ValueError, OverflowError) as error:
+    except (av.FFmpegError, ValueError, OverflowError, IndexError) as error:
         rule_out_low_memory(error)
         raise VideoError(storage.name, f"it is damaged ({getattr(error, 'strerror', None) or error}).") from error
     return index

@@ -13,6 +13,7 @@ from streamflow.video.limits import MAX_FRAME_PIXELS
 _C_INT = 2**31
 _LARGEST_PACKET = _C_INT - 1024  # FFmpeg adds padding
 _DEEPEST_REORDER = 16
+_LONGEST_S = 1e12
 
 
 def check_index(index: VideoIndex, file_size: int) -> None:
@@ -48,7 +49,7 @@ def _times_are_sound(index: VideoIndex) -> bool:
         _is_array(times, np.float64)
         and len(times) > 0
         and _positive(index.rate, index.duration)
-        and bool(times[0] == 0 and (times[1:] > times[:-1]).all() and times[-1] <= index.duration)
+        and bool(times[0] == 0 and (times[1:] > times[:-1]).all() and times[-1] <= index.duration <= _LONGEST_S)
     )
 
 
