@@ -10,6 +10,8 @@ from typing import Any
 from streamflow.engine.context import Settings
 from streamflow.engine.plan import Node, Stage, describe
 from streamflow.engine.runtime.worker_step import shares_memory
+from streamflow.sources.buckets import BucketedClips
+from streamflow.sources.dataset.sampled import DatasetSource
 from streamflow.sources.epoch import Clips
 from streamflow.sources.iterable import Source
 from streamflow.sources.live.source import Live
@@ -25,14 +27,18 @@ from streamflow.stages.pixels.stage import PixelTransform
 from streamflow.stages.window import Window
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.limits import MAX_CLIP_BYTES
+from streamflow.video.pixels.deep import DEEP_COLORS
+from streamflow.video.pixels.geometry import ResizeToBucket
 from streamflow.video.pixels.plan import SCALE, PixelStage
 from streamflow.video.request import DecodedClip
 
 
 def fuse(line: list[Node], settings: Settings) -> list[Node]:
+    line = _plan_by_stream(line)
     line = _repeat_clips_for_views(line)
     line = _make_windows_in_cameras(line)
     line = _tell_source_of_batch(line)
+    line = _group_by_bucket(line)
     line = _join_pixel_stages(line, settings.fuses)
     line = _convert_in_cameras(line) if settings.fuses else line
     line = _pin_batches(line)
@@ -51,6 +57,39 @@ def _absorb(node: Node, other: Node, **changes: Any) -> Node:
 
 def _describe_again(line: list[Node], stages: list[Stage]) -> list[Node]:
     return describe(stages, line[0].input)
+
+
+def _plan_by_stream(line: list[Node]) -> list[Node]:
+    """The source measures the video stream that will be decoded."""
+    source, *stages = (node.stage for node in line)
+    stream = next((stage.frames.stream for stage in stages if isinstance(stage, Decode)), 0)
+    if not stream or not isinstance(source, DatasetSource):
+        return line
+    return _describe_again(line, [replace(source, dataset=source.dataset.of_stream(stream)), *stages])
+
+
+def _group_by_bucket(line: list[Node]) -> list[Node]:
+    """The source puts videos of one bucket together, since positions are fixed before anything is decoded."""
+    source, *stages = (node.stage for node in line)
+    before = list(itertools.takewhile(lambda stage: not isinstance(stage, Batching), stages))
+    sizing = [stage for stage in before if isinstance(stage, PixelTransform) and stage.kind != "flip"]
+    found = next((stage for stage in sizing if isinstance(stage.transform, ResizeToBucket)), None)
+    if found is None or len(before) == len(stages) or sizing[-1].transform.output_size((None, None))[0]:
+        return line
+    batching, resize = stages[len(before)], found.transform
+    assert isinstance(batching, Batching) and isinstance(resize, ResizeToBucket)
+    if batching.size == 1 or len(set(resize.buckets)) == 1:
+        return line
+    if not isinstance(source, Clips) or batching.size is None or batching.timeout_s is not None:
+        raise found.refuse("batches of one bucket need clips() of a dataset, and a batch() with no time-out")
+    if moving := [stage for stage in before if stage.kind in ("filter", "flat_map", "window")]:
+        raise found.refuse(f"{moving[0].title!r} would move clips into the batch of another bucket")
+    if found is not sizing[0] or line[len(before)].output.unordered:
+        raise found.refuse(
+            "a bucket is chosen by the video's own shape, so no crop, resize or ordered=False may precede"
+        )
+    grouped = BucketedClips(source, resize, batching.size, batching.drop_last, name=source.name)
+    return _describe_again(line, [grouped, *stages])
 
 
 def _repeat_clips_for_views(line: list[Node]) -> list[Node]:
@@ -151,6 +190,8 @@ def _with_cache(host: Node, cache: Cache) -> FrameSettings:
     if host.stage.gpu is not None:
         raise cache.refuse("it keeps frames on the host. Give decode() no device, and put to_device() after batch()")
     frames = host.stage.frames
+    if frames.color in DEEP_COLORS:
+        raise cache.refuse(f"it stores 8 bits, and {frames.color!r} has 16")
     if frames.cache is not None:
         raise cache.refuse("there is a cache before it already")
     for stage in frames.stages:

@@ -32,7 +32,7 @@ _SCALED_ALREADY = (
 def normalize(mean: Channels = 0.0, std: Channels = 1.0, *, dtype: Any = None, name: str | None = None) -> Pipeline:
     """Turn frames and pathways into `(frames / 255 - mean) / std`, as float32 or the torch `dtype`.
 
-    Put it after `to_device`, so that bytes cross the bus and not floats.
+    16-bit frames are divided by 65,535. Put it after `to_device`, so that bytes cross the bus and not floats.
     """
     means, deviations = np.atleast_1d(np.asarray(mean, np.float64)), np.atleast_1d(np.asarray(std, np.float64))
     if means.ndim > 1 or deviations.ndim > 1 or len({len(means), len(deviations)} - {1}) > 1:
@@ -85,6 +85,10 @@ class Normalize(Stage):
         return blank.replace(frames=frames if self.dtype is None else as_tensor(frames).to(self.dtype))
 
 
+def _is_deep(frames: Array) -> bool:
+    return str(frames.dtype).endswith("uint16")
+
+
 class _Normalize(Work):
     label = "normalizing"
     always_returns = True
@@ -106,12 +110,15 @@ class _Normalize(Work):
 
     def run(self, task: Task) -> Any:
         item = task.value
-        if isinstance(item, Batch):
-            axis = item.layout.index("C")
-            pathways = {key: self._normalize(item.extras[key], axis) for key in item.pathways}
-            return item.replace(frames=self._normalize(item.frames, axis), extras=item.extras | pathways)
-        if isinstance(item, Clip):
-            return item.replace(frames=self._normalize(item.frames, -1))
+        if isinstance(item, Batch | Clip):
+            axis = item.layout.index("C") if isinstance(item, Batch) else -1
+            frames, extras = self._normalize(item.frames, axis), dict(item.extras)
+            for key in extras.keys() & set(item.pathways):
+                if extras[key] is item.frames:
+                    extras[key] = frames
+                elif _is_deep(item.frames) or not _is_deep(extras[key]):  # depth beside colour keeps its units
+                    extras[key] = self._normalize(extras[key], axis)
+            return item.replace(frames=frames, extras=extras)
         if not is_array(item):
             raise UsageError(f"normalize() takes a Batch, a Clip or an array, not a {type(item).__name__}")
         return self._normalize(item, -1)
@@ -121,6 +128,8 @@ class _Normalize(Work):
             raise UsageError(f"mean and std are for {len(self._gain)} channels, but frames have {frames.shape[axis]}")
         shape = [1] * frames.ndim
         shape[axis] = -1
+        if _is_deep(frames):
+            frames = (frames.astype(np.float32) if isinstance(frames, np.ndarray) else frames.float()) / 257
         if isinstance(frames, np.ndarray) and self._dtype is None:
             result = np.multiply(frames, self._gain.reshape(shape), dtype=np.float32)
             return np.add(result, self._bias.reshape(shape), out=result)

@@ -17,7 +17,7 @@ from streamflow.engine.spec import Spec
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
-from streamflow.items import ORIGINAL, Clip
+from streamflow.items import AUDIO, AUDIO_VALID, ORIGINAL, Clip
 from streamflow.stages.batch.collate import stack
 
 Row = tuple[Clip, int]  # one frame
@@ -152,6 +152,8 @@ class _Join(Work):
             for field in ("frames", "times", "indices", "valid")
         }
         extras = dict(last.extras)
-        if ORIGINAL in extras:
-            extras[ORIGINAL] = stack([clip.extras[ORIGINAL][row] for clip, row in rows])
+        if AUDIO in extras and AUDIO_VALID in extras:
+            raise UsageError("window() regroups frames, and not their sound. Use clips(frames=, step=), which slides")
+        for key in extras.keys() & {ORIGINAL, *last.pathways}:
+            extras[key] = stack([clip.extras[key][row] for clip, row in rows])
         return last.replace(**fields, first=task.value.first, extras=extras)

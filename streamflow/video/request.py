@@ -187,6 +187,18 @@ class ClipRequest:
             raise VideoError(self.path, f"it is too short: it gives {len(numbers)} of a clip's {count} frames.")
         return sampler.fill(numbers, count), len(numbers)
 
+    def sound_span(self, index: VideoIndex, numbers: Numbers) -> tuple[float, float, float]:
+        """Return when the sound of a clip with these real frames starts, how long it is, and when its segment ends."""
+        sampler, edges, first = self.sampler, index.times, int(numbers.min())
+        start_s, end_s = float(edges[first]), self.segment.span(index, self.path).end_s
+        steady = sampler is not None and sampler.mode in ("sequential", "random", "keyframe", "spaced")
+        if sampler and steady and sampler.fps:
+            return start_s, sampler.frames / sampler.fps, end_s
+        after = first + sampler.frames * sampler.stride if sampler and steady else int(numbers.max()) + 1
+        true_s = (edges[after] if after < len(index) else index.duration + (after - len(index)) / index.rate) - start_s
+        usual_s = (after - first) / index.rate  # which rounded timestamps must not make differ from clip to clip
+        return start_s, usual_s if abs(true_s - usual_s) < 0.002 else float(true_s), end_s
+
     def clip(self, index: VideoIndex, numbers: Numbers, real: int, seed: str) -> Clip:
         """Return the clip, all but its frames."""
         times = index.times[numbers]
@@ -232,7 +244,6 @@ class DecodedClip:
     video_id: int = -1
     first: bool = False
     extras: dict[str, Any] = field(default_factory=dict)
-    captured_at: float | None = None
 
     @property
     def nbytes(self) -> int:
@@ -242,7 +253,7 @@ class DecodedClip:
         """Return the clip, all but its frames."""
         arrays = np.array(self.times, np.float64), np.array(self.indices), np.ones(len(self.times), bool)
         known = self.path, self.video_id, None, self.first, dict(self.extras)
-        return Clip(None, *arrays, *known, captured_at=self.captured_at, _draws=seed)
+        return Clip(None, *arrays, *known, _draws=seed)
 
     def __repr__(self) -> str:
         return f"frame {self.indices[-1]} of {self.path}"

@@ -66,11 +66,9 @@ def checked_numbers(values: Any, what: str, *, whole: bool) -> Any:
     if not sound or (whole and (numbers != np.rint(numbers)).any()):
         kind = "whole numbers" if whole else "seconds"
         raise UsageError(f"{what} must be a list of one or more {kind}, not {repr(values)[:80]}")
-    return (
-        numbers.clip(-(2**62), 2**62).astype(np.intp)
-        if whole and numbers.dtype.kind == "f"
-        else numbers.astype(np.intp if whole else np.float64)
-    )
+    if whole and numbers.dtype.kind == "f":
+        numbers = numbers.clip(-(2**62), 2**62)
+    return numbers.astype(np.intp if whole else np.float64)
 
 
 def given_times(meta: Mapping[str, Any]) -> Times | None:

@@ -4,29 +4,39 @@ import operator
 import warnings
 from collections.abc import Iterable
 from functools import partial
-from typing import Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamflow.errors import VideoWarning
+from streamflow.errors import UsageError, VideoError, VideoWarning, check_choice, check_count, check_positive
 from streamflow.forks import ForkSafeLock
+from streamflow.items import Array
 from streamflow.video.decode.output import Output
 from streamflow.video.decode.reader import Reader
+from streamflow.video.decode.settings import ALL_COLORS, FrameSettings
 from streamflow.video.io.inputs import VideoInput
 from streamflow.video.limits import check_clip_size
+from streamflow.video.pixels.geometry import Scale
 from streamflow.video.pixels.viewport import Viewport
+from streamflow.video.request import bytes_in
+from streamflow.video.sampling import MissingFrame, checked_numbers, nearest_frames
 
 
 class Video:
-    """The exact frames of a video, given as a path, a URL, bytes or a binary file object.
+    """The exact frames of a video, given as a path, a URL, bytes (also in an array or a tensor) or a binary file.
 
-    `threads` is the number of frames that are decoded at once.
+    `threads` is the number of frames that are decoded at once. `stream` and `hdr` are as for `decode`.
     """
 
-    def __init__(self, source: VideoInput, *, threads: int = 1) -> None:
-        self._reader = Reader(source, threads=threads)
-        self._reopen = partial(Video, source, threads=threads)
+    def __init__(
+        self, source: VideoInput | Array, *, threads: int = 1, stream: int = 0, hdr: Literal["keep", "tonemap"] = "keep"
+    ) -> None:
+        check_choice("hdr", hdr, ("keep", "tonemap"))
+        source = source if (content := bytes_in(source)) is None else content
+        stream = check_count("stream", stream, least=0)
+        self._reader = Reader(source, threads=threads, stream=stream, tonemap=hdr == "tonemap")
+        self._reopen = partial(Video, source, threads=threads, stream=stream, hdr=hdr)
         self._lock = ForkSafeLock()
         self._warned = False
         try:
@@ -61,16 +71,62 @@ class Video:
         """Seconds to the end of the last frame."""
         return self._reader.index.duration
 
-    def read(self, indices: Iterable[int]) -> NDArray[np.uint8]:
-        """Return uint8 RGB [T, H, W, 3]. `indices` may come in any order, repeat, and count from the end."""
+    @property
+    def codec(self) -> str:
+        return self._reader.index.codec
+
+    @property
+    def start_time(self) -> float:
+        """The first frame's time on the container's own clock, in seconds. `times` count from it."""
+        with self._lock:
+            return self._reader.clock.start_s
+
+    def __getitem__(self, key: int | slice | Iterable[int]) -> NDArray[Any]:
+        """Return one RGB frame [H, W, 3], or for a slice or a list several."""
+        if isinstance(key, slice):
+            return self.read(range(len(self))[key])
+        return self.read(key) if isinstance(key, Iterable) and getattr(key, "ndim", 1) else self.read([key])[0]  # type: ignore[list-item]
+
+    def read_at(
+        self,
+        seconds: float | Iterable[float],
+        *,
+        tolerance_s: float | None = None,
+        size: tuple[int, int] | None = None,
+        color: str = "rgb",
+    ) -> NDArray[Any]:
+        """Return the frames nearest to these times, or for one time one frame. Raise `VideoError` if there is none."""
+        several = isinstance(seconds, Iterable) and getattr(seconds, "ndim", 1)
+        asked = list(seconds) if several else [seconds]  # type: ignore[arg-type]
+        times = checked_numbers(asked, "seconds", whole=False) if asked else np.empty(0)
+        tolerance_s = tolerance_s and check_positive("tolerance_s", tolerance_s)
+        try:
+            numbers = nearest_frames(self.times, times, end_s=self.duration, tolerance_s=tolerance_s)
+        except MissingFrame as error:
+            raise VideoError(self._reader.name, str(error)) from None
+        frames = self.read(numbers, size=size, color=color)
+        return frames if several else frames[0]
+
+    def read(self, indices: Iterable[int], *, size: tuple[int, int] | None = None, color: str = "rgb") -> NDArray[Any]:
+        """Return [T, H, W, C], at `size` (height, width) if given, in a `color` of `decode`.
+
+        `indices` may come in any order, repeat, and count from the end.
+        """
+        check_choice("color", color, ALL_COLORS)
+        viewport, settings = Viewport.whole(self.height, self.width), FrameSettings(color)
+        if size is not None:
+            if np.shape(size) != (2,):
+                raise UsageError(f"size must be (height, width), not {size!r}")
+            scale = Scale((check_count("the height", size[0]), check_count("the width", size[1])), "area")
+            viewport = viewport.then(scale) or viewport
         numbers, count = [operator.index(index) for index in indices], len(self)
         for number in numbers:
             if not -count <= number < count:
                 raise IndexError(f"{self._reader.name} has {count} frames, so there is no frame {number}.")
-        shape = (len(numbers), self.height, self.width, 3)
+        shape = (len(numbers), *viewport.result, settings.channels)
         check_clip_size(self._reader.name, shape)
-        frames = np.empty(shape, np.uint8)
-        output = Output(np.array(numbers, np.int64) % count, Viewport.whole(self.height, self.width), "rgb", frames)
+        frames = np.empty(shape, settings.dtype)
+        output = Output(np.array(numbers, np.int64) % count, viewport, color, frames)
         with self._lock:
             self._reader.read_into([output])
         self._warn()

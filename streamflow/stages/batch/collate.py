@@ -72,7 +72,6 @@ def batch_of(clips: list[Clip], frames: Array, layout: str) -> Batch:
     columns = {key: [clip.extras.get(key) for clip in clips] for key in keys}
     pathways = tuple(dict.fromkeys(key for clip in clips for key in clip.pathways if key in clip.extras))
     count = frames.shape[layout.index("T")]
-    captured = [clip.captured_at for clip in clips]
     return Batch(
         frames,
         times=_stack_padded([clip.times for clip in clips], -1, count),
@@ -90,7 +89,6 @@ def batch_of(clips: list[Clip], frames: Array, layout: str) -> Batch:
         pathways=pathways,
         meta=tuple(vars(clip).get("meta") for clip in clips),
         last=np.array([clip.last for clip in clips]),
-        captured_at=np.array(captured, np.float64) if any(captured) else None,
         _draws=[clip._draws for clip in clips],
         _geometry=[None if _is_blank(clip) else clip._geometry for clip in clips],
     )

@@ -3,10 +3,12 @@
 from typing import Any
 
 from streamflow.engine.workers.work import Outcome, Task
+from streamflow.errors import UsageError
 from streamflow.stages.decode.work import DecodeWork
 from streamflow.stages.device import move_arrays
 from streamflow.video.cuda.reader import GpuClipReader, GpuReader
 from streamflow.video.decode.reader import Reader
+from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.pixels.plan import Seconds
 from streamflow.video.request import ClipRequest
 
@@ -19,7 +21,10 @@ class GpuDecodeWork(DecodeWork):
         super().__init__(*arguments, **options)
         self._device = device
 
-    def _open(self, request: ClipRequest) -> Reader:
+    def _read_cameras(self, *_: Any, **__: Any) -> Outcome:
+        raise UsageError("samples with cameras are decoded on the CPU: give decode() no device, and add to_device()")
+
+    def _open(self, request: ClipRequest, settings: FrameSettings) -> Reader:
         return GpuReader(request.video, self._device)
 
     def _warnings(self, reader: Reader) -> list[tuple[str, Warning]]:

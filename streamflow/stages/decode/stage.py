@@ -3,8 +3,10 @@
 import functools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
+
+import numpy as np
 
 from streamflow.engine.context import StageContext
 from streamflow.engine.pipeline import Pipeline
@@ -17,7 +19,7 @@ from streamflow.engine.stats import diagnosis
 from streamflow.engine.stats.counters import MAX_REMEMBERED_FILES, PipelineCounters
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.errors import UsageError, VideoError, check_choice, check_count
-from streamflow.items import Clip, move
+from streamflow.items import AUDIO, AUDIO_VALID, Clip, move
 from streamflow.stages.batch.rows import BatchShape, RowSupply
 from streamflow.stages.decode.fetch import fetching_step
 from streamflow.stages.decode.work import DECODED_BY, DecodeWork, Parallelism
@@ -28,10 +30,10 @@ from streamflow.video import native
 from streamflow.video.cuda.ordering import empty_frames
 from streamflow.video.decode.reader import BACKENDS
 from streamflow.video.decode.reader_pool import ReaderPool
-from streamflow.video.decode.settings import FrameSettings
+from streamflow.video.decode.settings import ALL_COLORS, FrameSettings
 from streamflow.video.io.remote.session import RemoteSession
-from streamflow.video.pixels.convert import COLORS
 from streamflow.video.request import DecodedClip
+from streamflow.video.sound.reading import SoundFormat
 
 _JOBS_PER_WORKER = 4
 _GPU_WORKERS = 8  # each keeps one of a card's decoders busy, and the largest have seven or eight
@@ -41,7 +43,7 @@ _log = logging.getLogger("streamflow")
 
 
 def decode(
-    color: Literal["rgb", "bgr", "gray"] = "rgb",
+    color: Literal["rgb", "bgr", "gray", "rgb16", "gray16"] = "rgb",
     *,
     workers: Workers = "auto",
     executor: Executor = "thread",
@@ -50,6 +52,10 @@ def decode(
     backend: Literal["pyav", "opencv"] = "pyav",
     quality: Literal["exact", "fast"] = "exact",
     device: Any = None,
+    hdr: Literal["keep", "tonemap"] = "keep",
+    stream: int = 0,
+    audio: int | None = None,
+    audio_channels: int = 1,
     name: str | None = None,
 ) -> Pipeline:
     """Turn each request of a source into a `Clip` of uint8 frames `[T, H, W, C]`.
@@ -57,8 +63,11 @@ def decode(
     With `on_error="skip"` a clip that can't be read becomes padding, for up to `max_skips` files an epoch.
     `quality="fast"` leaves out the deblocking filter of H.264 and HEVC, so its frames are not exact.
     With `device="cuda"` the GPU decodes and does the pixel stages, and `frames` is a tensor there.
+    "rgb16" and "gray16" give uint16. `hdr="tonemap"` gives HLG and PQ video as SDR. `stream` picks a video stream.
+    `audio` is a sample rate: it adds `extras["audio"]`, float32 `[channels, samples]`, and `extras["audio_valid"]`.
     """
-    check_choice("color", color, tuple(COLORS))
+    check_choice("color", color, ALL_COLORS)
+    check_choice("hdr", hdr, ("keep", "tonemap"))
     check_choice("on_error", on_error, ("raise", "skip"))
     check_choice("backend", backend, tuple(BACKENDS))
     check_choice("quality", quality, ("exact", "fast"))
@@ -72,8 +81,37 @@ def decode(
         if backend != "pyav" or quality != "exact":
             raise UsageError('a GPU decodes with neither backend="opencv" nor quality="fast"')
         workers = _GPU_WORKERS if workers == "auto" else workers
-    frames = FrameSettings(color, backend, quality)
+    sound = _sound_format(audio, audio_channels)
+    frames = FrameSettings(color, backend, quality, hdr == "tonemap", check_count("stream", stream, least=0), sound)
+    if frames.only_for_files and gpu is not None:
+        raise UsageError(f"{frames.only_for_files} is for the CPU: give decode() no device, and add to_device()")
+    if backend == "opencv" and replace(frames, audio=None).only_for_files:
+        raise UsageError(f'backend="opencv" has no {frames.only_for_files}')
     return Pipeline(Decode(frames, workers, executor, budget if on_error == "skip" else None, gpu, name=name))
+
+
+def _sound_format(rate: int | None, channels: int) -> SoundFormat | None:
+    if rate is None:
+        if channels != 1:
+            raise UsageError("audio_channels needs audio=, the sample rate")
+        return None
+    if (
+        check_count("audio, the sample rate,", rate, least=1000) > 384_000
+        or check_count("audio_channels", channels) > 8
+    ):
+        raise UsageError("sound has up to 384,000 samples a second, and up to 8 channels")
+    return SoundFormat(int(rate), int(channels))
+
+
+def _in_form(frames: FrameSettings, blank: Clip) -> Clip:
+    """Give padding the form of these settings' clips, for a run that has no real one."""
+    blank = blank.replace(frames=np.broadcast_to(frames.dtype(0), blank.frames.shape))
+    if frames.audio is not None:
+        blank.extras = blank.extras | {
+            AUDIO: np.zeros((frames.audio.channels, 1), np.float32),
+            AUDIO_VALID: np.zeros(1, bool),
+        }
+    return blank
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,13 +137,19 @@ class Decode(Stage):
             spec = spec.but(scope=scope_of(gpu)).converted_by(
                 lambda blank: blank.replace(frames=move(blank.frames, gpu))
             )
+        if self.frames.only_for_files:
+            if spec.item is DecodedClip:
+                raise self.refuse(f"{self.frames.only_for_files} is for files, and not for a live source")
+            spec = spec.converted_by(functools.partial(_in_form, self.frames))
         shape = spec.shape[0] if spec.shape else None, None, None, self.frames.channels
         return spec.but(
             item=Clip, shape=shape, facts=spec.facts | {SAMPLE}, holes=spec.holes or self.max_skips is not None
         )
 
     def identity(self, output: Spec) -> dict[str, Any]:
-        return {"color": self.frames.color} | ({"quality": "fast"} if self.frames.quality == "fast" else {})
+        frames = self.frames
+        unusual = {"quality": frames.quality == "fast" and "fast", "tonemap": frames.tonemap, "stream": frames.stream}
+        return {"color": frames.color} | {key: value for key, value in unusual.items() if value}
 
     def build(self, context: StageContext) -> list[Step]:
         run, spec, scheduling = context.run, context.input, context.input.scheduling
@@ -135,7 +179,10 @@ class Decode(Stage):
             step.reserve_row = RowSupply(self.rows, functools.partial(empty_frames, gpu)).reserve
         elif self.rows is not None:
             own, backend = run.resources.keep("batch buffers", self.buffers), step.backend
-            step.reserve_row = RowSupply(self.rows, lambda shape: (backend.row_buffers() or own).empty(shape)).reserve
+            dtype = self.frames.dtype
+            step.reserve_row = RowSupply(
+                self.rows, lambda shape: (backend.row_buffers() or own).empty(shape, dtype)
+            ).reserve
         if self.rows is not None:
             step.remarks.append("writes into the batch")
         step.remarks.append(native.describe() if gpu is None else f"NVDEC on {gpu}")

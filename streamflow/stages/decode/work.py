@@ -10,6 +10,7 @@ import numpy as np
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.items import Clip, is_array, seed_of
+from streamflow.stages.decode.cameras import read_cameras
 from streamflow.stages.decode.fetch import FetchedRequest
 from streamflow.stages.pixels.work import transform_item
 from streamflow.stages.user.facts import extras_among
@@ -20,14 +21,14 @@ from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import load_index
 from streamflow.video.io.remote.session import RemoteSession
+from streamflow.video.pixels.deep import LUMA
 from streamflow.video.pixels.plan import Seconds
-from streamflow.video.request import ClipRequest, DecodedClip, request_for
+from streamflow.video.request import CAMERAS, CameraFile, ClipRequest, DecodedClip, cameras_of, request_for
 
 Tallies = defaultdict[str, float]
 
 DECODED_BY = "decoded by "  # starts the name of a tally
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # of red, green and blue, by BT.601
 _MOST_FRAME_THREADS = 16
 _SKIP_HINT = 'Pass on_error="skip" to decode() to go on past such files.'
 
@@ -71,12 +72,18 @@ class DecodeWork(Work):
         outcomes: Outcomes = [None] * len(tasks)
         if request is None:
             outcomes[0] = self._without_reading(tasks[0], seconds)
+        elif request.meta is not None and (cameras := cameras_of(request.meta)):
+            with self._session.using([request.fetched] if isinstance(request, FetchedRequest) else []):
+                outcomes[0] = self._read_cameras(request, cameras, tasks[0], seconds, tallies)
         else:
             # Tasks that travel together only to save a trip may be of other files. They wait for the next call.
             together = {0: request} | {
                 at: task.value
                 for at, task in enumerate(tasks)
-                if at and isinstance(task.value, ClipRequest) and task.value.video == request.video
+                if at
+                and isinstance(task.value, ClipRequest)
+                and task.value.video == request.video
+                and (task.value.meta is None or CAMERAS not in task.value.meta)
             }
             with self._session.using([each.fetched for each in together.values() if isinstance(each, FetchedRequest)]):
                 for at, outcome in self._read_with_fallback(together, tasks, seconds, tallies).items():
@@ -110,6 +117,8 @@ class DecodeWork(Work):
                 return Outcome(convert_clip(item, settings, task.seed, seconds, task.out))
             if not isinstance(item, Clip) and not (is_array(item) and item.ndim in (3, 4)):
                 raise UsageError(f"decode() takes a video's path or bytes, or frames, not a {type(item).__name__}")
+            if settings.only_for_files:
+                raise UsageError(f"{settings.only_for_files} of decode() is for videos, and these are frames already")
             if not isinstance(item, Clip):
                 item = Clip(np.asarray(item if item.ndim == 4 else item[None]), extras=extras_among(task.facts))
             if not seed_of(item._draws):
@@ -130,10 +139,24 @@ class DecodeWork(Work):
         try:
             return self._read({0: requests[0]}, tasks, seconds, tallies, fill_cache=False)
         except VideoError as error:
-            if self._skips:
-                return {0: Outcome(requests[0], skipped=(error.path, error.cause))}
-            error.add_note(_SKIP_HINT)
-            return {0: Outcome(error=error)}
+            return {0: self._unreadable(requests[0], error)}
+
+    def _unreadable(self, request: ClipRequest, error: VideoError) -> Outcome:
+        if self._skips:
+            return Outcome(request, skipped=(error.path, error.cause))
+        error.add_note(_SKIP_HINT)
+        return Outcome(error=error)
+
+    def _read_cameras(
+        self, request: ClipRequest, cameras: list[CameraFile], task: Task, seconds: Seconds, tallies: Tallies
+    ) -> Outcome:
+        def read(one: ClipRequest, task: Task, settings: FrameSettings) -> Outcome:
+            return self._read({0: one}, [task], seconds, tallies, fill_cache=False, settings=settings)[0]
+
+        try:
+            return read_cameras(request, cameras, task, self.settings, read)
+        except VideoError as error:
+            return self._unreadable(request, error)
 
     def _read(
         self,
@@ -143,17 +166,23 @@ class DecodeWork(Work):
         tallies: Tallies,
         *,
         fill_cache: bool,
+        settings: FrameSettings | None = None,
     ) -> dict[int, Outcome]:
         self._check_stop()
-        request = requests[0]
+        request, settings = requests[0], settings or self.settings
         key = None if request.reader_key is None else (request.reader_key, str(request.video))
         kept = self.readers.take(key) if key else None
         decoded, read_s = (kept.decoded, kept.read_seconds) if kept else (0, 0.0)
-        reader = kept or self._open(request)
+        reader = kept or self._open(request, settings)
         try:
-            clips, outcomes = self.clip_reader(reader, self.settings, seconds), {}
+            clips, outcomes = self.clip_reader(reader, settings, seconds), {}
             for at, request in requests.items():
-                outcomes[at] = Outcome(clips.add(request, tasks[at].seed, tasks[at].out))
+                try:
+                    outcomes[at] = Outcome(clips.add(request, tasks[at].seed, tasks[at].out))
+                except Exception:
+                    if not at:
+                        raise
+                    break  # it fails again in a call of its own, in its own place
                 if clips.nbytes * self.parallelism.workers >= self.parallelism.max_bytes:
                     break
             clips.read(final=request.last, fill_cache=fill_cache, check_stop=self._check_stop)
@@ -174,16 +203,23 @@ class DecodeWork(Work):
             self.readers.put(key, reader)
         return outcomes
 
-    def _open(self, request: ClipRequest) -> Reader:
+    def _open(self, request: ClipRequest, settings: FrameSettings) -> Reader:
         threads, parallelism = 1, self.parallelism
         if parallelism.workers > 1 and (
             parallelism.frames_ahead is not None or (parallelism.inputs or parallelism.workers) < parallelism.workers
         ):
-            index = load_index(request.video)
+            index = load_index(request.video, settings.stream)
             threads = parallelism.frame_threads(
                 index, self.frame_bytes or index.height * index.width * self.settings.channels
             )
-        return Reader(request.video, threads=threads, backend=self.settings.backend, quality=self.settings.quality)
+        return Reader(
+            request.video,
+            threads=threads,
+            backend=settings.backend,
+            quality=settings.quality,
+            stream=settings.stream,
+            tonemap=settings.tonemap,
+        )
 
     def _warnings(self, reader: Reader) -> list[tuple[str, Warning]]:
         return [(reader.name, VideoWarning(text)) for text in reader.take_warnings()]
@@ -200,7 +236,7 @@ def _in_color(clip: Clip, settings: FrameSettings) -> Clip:
     frames = np.asarray(clip.frames)[..., :3]
     if settings.channels == 3:
         return clip.replace(frames=np.broadcast_to(frames, (*frames.shape[:-1], 3)))
-    gray = frames @ _LUMA
+    gray = frames @ LUMA
     return clip.replace(frames=(gray if frames.dtype.kind == "f" else gray.round()).astype(frames.dtype)[..., None])
 
 

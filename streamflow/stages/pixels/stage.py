@@ -1,8 +1,11 @@
 """`resize`, `crop` and `flip`, whose work the decoder's worker does where it can."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, get_args
+
+import numpy as np
 
 from streamflow.engine.context import StageContext
 from streamflow.engine.pipeline import Pipeline
@@ -15,7 +18,17 @@ from streamflow.stages.pixels.work import PixelStep, PixelWork
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.limits import MAX_FRAME_PIXELS
 from streamflow.video.pixels.convert import INTERPOLATIONS
-from streamflow.video.pixels.geometry import Crop, CropMode, Flip, Resize, Size, Transform
+from streamflow.video.pixels.geometry import (
+    Crop,
+    CropMode,
+    Fit,
+    Flip,
+    Resize,
+    ResizeToBucket,
+    ResizeToBudget,
+    Size,
+    Transform,
+)
 from streamflow.video.pixels.plan import OFFSET, SCALE
 
 Interpolation = Literal["area", "bilinear", "fast_bilinear", "bicubic", "nearest"]
@@ -25,27 +38,40 @@ def resize(
     height: int | None = None,
     width: int | None = None,
     interpolation: Interpolation = "area",
-    fit: Literal["stretch", "pad"] = "stretch",
+    fit: Fit = "stretch",
     *,
     short_side: int | None = None,
+    max_pixels: int | None = None,
+    multiple_of: int = 1,
+    buckets: Sequence[tuple[int, int]] | None = None,
     keep_original: bool = False,
     name: str | None = None,
 ) -> Pipeline:
     """Scale frames to `height` × `width`, or keep their shape and scale them to `short_side`.
 
+    `max_pixels` shrinks larger frames, and `multiple_of` rounds their sides. Of `buckets`, each (height, width), a clip
+    gets the one with the nearest aspect, and each batch has one. `fit="crop"` fills the size and cuts off the rest.
     `fit="pad"` keeps the shape between black bars. It, and `keep_original`, record `scale` and `offset` in `extras`:
     a point (x, y) of the result lies at `(point - offset) / scale` in the original.
     """
     check_choice("interpolation", interpolation, tuple(INTERPOLATIONS))
-    check_choice("fit", fit, ("stretch", "pad"))
-    if short_side is None:
-        return Pipeline(
-            PixelTransform(Resize(_size(height, width), None, interpolation, fit, keep_original), name=name)
-        )
-    if height is not None or width is not None or fit == "pad":
-        raise UsageError("give resize() either short_side, or a height and a width")
-    side = check_count("short_side", short_side)
-    return Pipeline(PixelTransform(Resize(None, side, interpolation, fit, keep_original), name=name))
+    check_choice("fit", fit, get_args(Fit))
+    side = None if short_side is None else check_count("short_side", short_side)
+    unit, common = check_count("multiple_of", multiple_of), (interpolation, fit, keep_original)
+    sized, budgeted = height is not None or width is not None, max_pixels is not None or unit > 1
+    if sized + bool(side or budgeted) + (buckets is not None) > 1 or (side and not budgeted and fit != "stretch"):
+        raise UsageError("give resize() either short_side, or a height and a width, or max_pixels, or buckets")
+    transform: Resize
+    if buckets is not None:
+        if not isinstance(buckets, Sequence) or not buckets or any(np.shape(size) != (2,) for size in buckets):
+            raise UsageError(f"buckets must be a list of (height, width), not {buckets!r}")
+        transform = ResizeToBucket(None, None, *common, tuple(_size(*size) for size in buckets))
+    elif budgeted:
+        budget = None if max_pixels is None else check_count("max_pixels", max_pixels, least=unit**2)
+        transform = ResizeToBudget(None, side, *common, budget, unit)
+    else:
+        transform = Resize(None if side else _size(height, width), side, *common)
+    return Pipeline(PixelTransform(transform, name=name))
 
 
 def crop(

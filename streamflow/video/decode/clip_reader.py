@@ -10,7 +10,7 @@ from time import perf_counter
 import av
 import numpy as np
 
-from streamflow.items import ORIGINAL, Clip
+from streamflow.items import AUDIO, AUDIO_VALID, ORIGINAL, Clip
 from streamflow.video.cache.filling import frames_to_fill
 from streamflow.video.cache.frames import CacheEntry
 from streamflow.video.decode.output import Output
@@ -34,7 +34,7 @@ class PendingClip:
     def __init__(self, clip: Clip, canvas: Canvas, settings: FrameSettings, seed: str, out: Pixels | None) -> None:
         self.clip = clip
         self.nbytes = 0
-        self._channels = settings.channels
+        self._channels, self._dtype = settings.channels, settings.dtype
         self.to_cache, self.plan = settings.plans(canvas, seed)
         clip.frames = self._allocate(self.plan.result[:2]) if out is None else out
         clip._geometry = self.to_cache.geometry.then(self.plan.geometry) if self.to_cache else self.plan.geometry
@@ -58,7 +58,7 @@ class PendingClip:
     def _allocate(self, size: Size, make: Callable[..., Pixels] = np.empty) -> Pixels:
         check_clip_size(self.clip.path, shape := (len(self.clip.valid), *size, self._channels))
         self.nbytes += math.prod(shape)
-        return make(shape, np.uint8)
+        return make(shape, self._dtype)
 
 
 def convert_clip(
@@ -109,6 +109,12 @@ class ClipReader:
         pending = self.pending_clip(request.clip(index, numbers, real, seed), canvas, self._settings, seed, out)
         self._clips.append(pending)
         self.nbytes += pending.nbytes
+        if (format := self._settings.audio) is not None:
+            start_s, length_s, end_s = request.sound_span(index, numbers[:real])
+            samples, valid, _ = self._reader.sound(start_s, round(length_s * format.rate), format)
+            past = round((end_s - start_s) * format.rate)
+            samples[:, past:], valid[past:] = 0, False
+            pending.clip.extras.update({AUDIO: samples, AUDIO_VALID: valid})
         if pending.to_cache is not None:
             self._entry = self._entry or self._open_entry(request, pending.to_cache)
             self._requests.append(request)
@@ -194,6 +200,7 @@ class ClipReader:
         transforms = [stage.transform for stage in settings.stages[: settings.cached_stages]]
         key = f"{settings.color} {settings.backend} av {av.__version__} {transforms}"
         key += "" if settings.quality == "exact" else f" {settings.quality}"
+        key += " tonemap" * settings.tonemap
         path = local_path(request.video)
         shape = (*plan.result[:2], settings.channels)
         crop = f" {tuple(reader.index.crop)}" if reader.index.crop else ""

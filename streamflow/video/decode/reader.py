@@ -1,8 +1,10 @@
 """The one reader under every file source."""
 
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from itertools import pairwise
 from typing import Self
 
@@ -15,20 +17,37 @@ from streamflow.video.decode.opencv import OpenCVFrames
 from streamflow.video.decode.output import Output
 from streamflow.video.decode.pyav import PyAVFrames
 from streamflow.video.decode.spans import byte_spans
+from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import index_of
 from streamflow.video.io.inputs import VideoInput, describe, open_storage
+from streamflow.video.pixels.deep import DEEP_COLORS, ToneCurve
 from streamflow.video.pixels.draw import draw
 from streamflow.video.pixels.picture import Picture
+from streamflow.video.sound.clock import FileClock, clock_of
+from streamflow.video.sound.reading import Sound, SoundFormat, read_sound
 
 BACKENDS: dict[str, type[PyAVFrames | OpenCVFrames]] = {"pyav": PyAVFrames, "opencv": OpenCVFrames}
 QUALITIES = ("exact", "fast")
 _CONCEALED = "the video is damaged; the decoder hid the damage as a player would."
+_SOUND_LOST = "some of its sound is damaged, and is given as silence that is not valid."
+_REDUCED = 'its values have 16 bits, as those of depth do, and are reduced to 8. The color "gray16" keeps them.'
+
+_tone_curves: weakref.WeakKeyDictionary[VideoIndex, ToneCurve | None] = weakref.WeakKeyDictionary()
 
 
 class Reader(ProcessBound):
     """Gives the frames of one video by number. For one thread at a time."""
 
-    def __init__(self, source: VideoInput, *, threads: int = 1, backend: str = "pyav", quality: str = "exact") -> None:
+    def __init__(
+        self,
+        source: VideoInput,
+        *,
+        threads: int = 1,
+        backend: str = "pyav",
+        quality: str = "exact",
+        stream: int = 0,
+        tonemap: bool = False,
+    ) -> None:
         if backend not in BACKENDS:
             raise UsageError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
         if threads < 1:
@@ -37,7 +56,7 @@ class Reader(ProcessBound):
         self.name = describe(source)
         self._backend_name, self._threads, self._quality = backend, threads, quality
         self._backend: PyAVFrames | OpenCVFrames | None = None
-        self._storage = open_storage(source)
+        self._storage = open_storage(source, stream)
         try:
             self.identity, self.former_identity = self._storage.identity, self._storage.former_identity
             self.index = index_of(self._storage)
@@ -51,6 +70,8 @@ class Reader(ProcessBound):
         self._open_seconds = time.perf_counter() - began
         self.open_cpu_seconds = time.thread_time() - cpu_began
         self._warned: set[str] = set()
+        self._tonemap = tonemap
+        self._notes: list[str] = []  # losses that come of how it was read
         self._calls = 0
         self._closed = False
 
@@ -61,7 +82,7 @@ class Reader(ProcessBound):
     def decoding_path(self) -> str:
         """What `read_into` decodes with, and why if that is not the native core."""
         if self._native.refusal is None:
-            return "the native core"
+            return "the native core" if self._backend is None else "PyAV, since the native core gives only 8 bits"
         return f"{'OpenCV' if self._backend_name == 'opencv' else 'PyAV'}, since {self._native.refusal}"
 
     @property
@@ -98,8 +119,33 @@ class Reader(ProcessBound):
             self._storage.expect(byte_spans(self.index, numbers, final=final))
         for output in outputs:
             output.viewport.clear_bars(output.rows)
+        if self._tonemap and self._tone_curve() is not None:
+            self._native.refusal = "it is tone-mapped"
+        if outputs and outputs[0].color in DEEP_COLORS:
+            return self._draw_pictures(outputs, final, check_stop)
+        if self.index.decoder.pix_fmt in ("gray16le", "gray16be") and _REDUCED not in self._notes:
+            self._notes.append(_REDUCED)
         seconds = None if self._native.refusal else self._native.read_into(outputs, final, check_stop)
         return self._draw_pictures(outputs, final, check_stop) if seconds is None else seconds
+
+    def _tone_curve(self) -> ToneCurve | None:
+        if self.index not in _tone_curves:  # from the first frame, since no other need carry the video's peak
+            with closing(PyAVFrames(self._storage, self.index, 1, "exact")) as frames:
+                _tone_curves[self.index] = ToneCurve.of(self.index.picture(next(frames.frames([0], True))))
+        return _tone_curves[self.index]
+
+    @property
+    def clock(self) -> FileClock:
+        self._begin_call(ends_pictures=False)
+        return clock_of(self._storage, self.index)
+
+    def sound(self, start_s: float, count: int, format: SoundFormat) -> Sound:
+        """Return `count` samples from `start_s`, which is a time like the frames' own."""
+        self._begin_call(ends_pictures=False)
+        sound = read_sound(self._storage, self.index, start_s, count, format)
+        if sound.damaged and _SOUND_LOST not in self._notes:
+            self._notes.append(_SOUND_LOST)
+        return sound
 
     def _draw_pictures(self, outputs: Sequence[Output], final: bool, check_stop: Callable[[], None]) -> float:
         places: defaultdict[int, list[tuple[Output, int]]] = defaultdict(list)
@@ -108,12 +154,13 @@ class Reader(ProcessBound):
                 if number >= 0:
                     places[number].append((output, row))
         wanted, seconds = sorted(places), 0.0
+        curve = self._tone_curve() if self._tonemap else None
         for number, picture in zip(wanted, self.pictures(wanted, final=final), strict=True):
             check_stop()
             began = time.perf_counter()
             for (_, viewport, color, rows), row in places[number]:
                 try:
-                    draw(picture, viewport, color, rows, row)
+                    draw(picture, viewport, color, rows, row, curve)
                 except StreamflowError as error:
                     raise VideoError(self.name, str(error)) from None
             seconds += time.perf_counter() - began
@@ -146,15 +193,15 @@ class Reader(ProcessBound):
             self._backend = BACKENDS[self._backend_name](self._storage, self.index, threads, self._quality)
         return self._backend
 
-    def _begin_call(self) -> None:
+    def _begin_call(self, *, ends_pictures: bool = True) -> None:
         if self._closed:
             raise UsageError(f"{self.name} is closed.")
-        self._calls += 1
+        self._calls += ends_pictures
 
     def take_warnings(self) -> list[str]:
         """Return what has turned out to be wrong with the file since the last call."""
         known = self.index.losses or ((_CONCEALED,) if self.met_damage else ())
-        new = [loss for loss in known if loss not in self._warned]
+        new = [loss for loss in (*known, *self._notes) if loss not in self._warned]
         self._warned.update(new)
         return [f"{self.name}: {' '.join(new)}"] if new else []
 

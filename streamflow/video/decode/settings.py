@@ -1,10 +1,19 @@
 """What the frames of every clip should look like."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
+
+from streamflow.errors import check_choice
 from streamflow.video.cache.frames import FrameCache
+from streamflow.video.pixels.convert import COLORS
+from streamflow.video.pixels.deep import DEEP_COLORS
 from streamflow.video.pixels.geometry import Canvas
 from streamflow.video.pixels.plan import PixelPlan, PixelStage
+from streamflow.video.sound.reading import SoundFormat
+
+ALL_COLORS = (*COLORS, *DEEP_COLORS)
 
 _KEPT_PLANS = 256
 
@@ -16,6 +25,9 @@ class FrameSettings:
     color: str = "rgb"
     backend: str = "pyav"
     quality: str = "exact"
+    tonemap: bool = False
+    stream: int = 0
+    audio: SoundFormat | None = None
     stages: tuple[PixelStage, ...] = ()
     cache: FrameCache | None = None
     cache_name: str = ""
@@ -23,10 +35,37 @@ class FrameSettings:
     records_placement: bool = False
     keeps_original: bool = False
     _fixed_plans: dict[Canvas, tuple[PixelPlan | None, PixelPlan]] = field(default_factory=dict, init=False, repr=False)
+    _of_cameras: dict[Any, "FrameSettings"] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def channels(self) -> int:
-        return 1 if self.color == "gray" else 3
+        return 1 if self.color in ("gray", "gray16") else 3
+
+    @property
+    def dtype(self) -> Any:
+        return np.uint16 if self.color in DEEP_COLORS else np.uint8
+
+    @property
+    def only_for_files(self) -> str | None:
+        """The first option in use that needs a file, decoded on the CPU."""
+        uses = {
+            repr(self.color): self.color in DEEP_COLORS,
+            "hdr=": self.tonemap,
+            "stream=": self.stream,
+            "audio=": self.audio,
+        }
+        return next((option for option, used in uses.items() if used), None)
+
+    def for_camera(self, color: str | None, stream: int | None) -> "FrameSettings":
+        """Return the settings for a sample's further camera, which gives frames alone."""
+        check_choice("a camera's color", color := color or self.color, ALL_COLORS)
+        if (color, stream) not in self._of_cameras:
+            own = replace(self, color=color, stream=self.stream if stream is None else stream, audio=None)
+            own = replace(own, records_placement=False, keeps_original=False)
+            if color in DEEP_COLORS and color != self.color:
+                own = replace(own, stages=self.stages_by_nearest(), cache=None, cached_stages=0)
+            self._of_cameras[color, stream] = own
+        return self._of_cameras[color, stream]
 
     def stages_by_nearest(self) -> tuple[PixelStage, ...]:
         """Return the stages for a depth camera, in which a blend of two depths would be a place where nothing is."""

@@ -132,12 +132,12 @@ class Demuxer(ProcessBound):
         """Give zeros from now on, so that a container with a whole index lists its packets without any reading."""
         self._cursor.blank = True
 
-    def packets(self) -> Iterator[Packet]:
-        """Yield the video's packets from the current position. An empty one holds no frame, and is left out."""
+    def packets(self, stream: Any = None) -> Iterator[Packet]:
+        """Yield the packets of the video, or of another `stream`, from the current position, but for empty ones."""
         # Ogg's demuxer fails on a packet of any stream that it dislikes, such as empty sound, and is then past it.
         for _ in range(self.size if self.format == "ogg" else 1):
             try:
-                for packet in self.container.demux(self.stream):
+                for packet in self.container.demux(self.stream if stream is None else stream):
                     self._cursor.raise_failure()
                     if packet.size:
                         yield packet

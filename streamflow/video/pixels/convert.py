@@ -163,7 +163,7 @@ class Converter:
         if len(self._scalers) > _KEPT_SCALERS:
             del self._scalers[next(iter(self._scalers))]
         height, width = size
-        color_range = ColorRange.JPEG if format == "gray" else None
+        color_range = ColorRange.JPEG if format.startswith("gray") else None
         try:
             return scaler.reformat(
                 frame, width, height, format, interpolation=flags, dst_color_range=color_range, threads=1

@@ -12,6 +12,7 @@ from streamflow.video.pixels.planes import Region
 Size = tuple[int, int]
 KnownSize = tuple[int | None, int | None]
 CropMode = Literal["center", "random", "random_resized", "three"]
+Fit = Literal["stretch", "pad", "crop"]
 
 _RESIZED_CROP_TRIES = 10
 
@@ -72,7 +73,7 @@ class Resize(Transform):
     size: Size | None
     short_side: int | None
     interpolation: str
-    fit: Literal["stretch", "pad"]
+    fit: Fit
     keep_original: bool
 
     @property
@@ -83,17 +84,52 @@ class Resize(Transform):
         return self.size or (None, None)
 
     def steps(self, canvas: Canvas, seed: str) -> list[Step]:
-        if self.size is not None and self.fit == "stretch":
-            return [Scale(self.size, self.interpolation)]
+        size = self.size_for(canvas)
+        if self.fit == "stretch":
+            return [Scale(size, self.interpolation)]
         height, width = canvas.height, canvas.width * canvas.pixel_aspect
-        if self.size is None:
-            factor = (self.short_side or 0) / min(height, width)
-        else:
-            factor = min(self.size[0] / height, self.size[1] / width)
-        scale = Scale((max(1, round(height * factor)), max(1, round(width * factor))), self.interpolation)
-        if self.size is None:
-            return [scale]
-        return [scale, Pad(self.size, (self.size[0] - scale.size[0]) // 2, (self.size[1] - scale.size[1]) // 2)]
+        factor = (min if self.fit == "pad" else max)(size[0] / height, size[1] / width)
+        scale = Scale(_scaled(height, width, factor), self.interpolation)
+        top, left = abs(size[0] - scale.size[0]) // 2, abs(size[1] - scale.size[1]) // 2
+        return [scale, Pad(size, top, left) if self.fit == "pad" else Cut((top, left, *size))]
+
+    def size_for(self, canvas: Canvas) -> Size:
+        height, width = canvas.height, canvas.width * canvas.pixel_aspect
+        return self.size or _scaled(height, width, (self.short_side or 0) / min(height, width))
+
+
+def _scaled(height: float, width: float, factor: float) -> Size:
+    return max(1, round(height * factor)), max(1, round(width * factor))
+
+
+# These two are classes of their own, since the frame cache is keyed by the repr of a `Resize`.
+@dataclass(frozen=True)
+class ResizeToBudget(Resize):
+    max_pixels: int | None
+    multiple_of: int
+
+    def size_for(self, canvas: Canvas) -> Size:
+        unit, budget = self.multiple_of, (self.max_pixels or 2**62) // self.multiple_of**2
+        shown = super().size_for(canvas) if self.short_side else (canvas.height, canvas.width * canvas.pixel_aspect)
+        rows, columns = _scaled(*shown, 1 / unit)
+        if rows * columns > budget:
+            excess = math.sqrt(shown[0] * shown[1] / (self.max_pixels or 1))
+            rows, columns = (min(budget, max(1, math.floor(side / excess / unit))) for side in shown)
+        return rows * unit, columns * unit
+
+
+@dataclass(frozen=True)
+class ResizeToBucket(Resize):
+    buckets: tuple[Size, ...]
+
+    def bucket(self, canvas: Canvas) -> int:
+        """Return the first of the buckets whose aspect is nearest."""
+        aspect = canvas.width * canvas.pixel_aspect / canvas.height
+        distances = [abs(math.log(width / height / aspect)) for height, width in self.buckets]
+        return distances.index(min(distances))
+
+    def size_for(self, canvas: Canvas) -> Size:
+        return self.buckets[self.bucket(canvas)]
 
 
 @dataclass(frozen=True)

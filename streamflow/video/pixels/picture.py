@@ -34,11 +34,12 @@ class Orientation(NamedTuple):
 class Picture:
     """A frame as the decoder gave it, and the upright size at which its video is shown."""
 
-    __slots__ = ("frame", "height", "orientation", "pixel_aspect", "width")
+    __slots__ = ("frame", "height", "orientation", "pixel_aspect", "primaries", "transfer", "width")
 
     def __init__(
         self, frame: av.VideoFrame, orientation: Orientation, height: int, width: int, pixel_aspect: float
     ) -> None:
+        self.transfer, self.primaries = frame.color_trc, frame.color_primaries
         # PyAV clears these two during a conversion and then restores them, which races between two threads.
         frame.color_trc = frame.color_primaries = _UNSPECIFIED
         frame.colorspace = _KNOWN_MATRICES.get(frame.colorspace, _UNSPECIFIED)

@@ -9,6 +9,7 @@ import numpy as np
 
 from streamflow.geometry import AxisMap, ClipGeometry
 from streamflow.video.pixels.convert import resize_frames
+from streamflow.video.pixels.deep import resize_deep
 from streamflow.video.pixels.geometry import Canvas, Cut, Mirror, Pad, Scale, Step, Transform, after
 from streamflow.video.pixels.planes import Pixels, copy_pixels
 from streamflow.video.pixels.viewport import Viewport
@@ -79,8 +80,8 @@ class PixelPlan:
 
     def placement(self, extras: dict[str, Any]) -> dict[str, Any]:
         """Return the scale and offset, each (x, y), that take a point of the source to the result."""
-        scale = np.array(extras.get(SCALE, (1, 1)), np.float64)
-        offset = np.array(extras.get(OFFSET, (0, 0)), np.float64)
+        scale = np.asarray(extras.get(SCALE, (1, 1))).astype(np.float64)
+        offset = np.asarray(extras.get(OFFSET, (0, 0))).astype(np.float64)
         canvas = self.source
         for _, step in self.steps:
             factor, shift = _movement(step, canvas)
@@ -121,4 +122,5 @@ def _take(step: Step, frames: Pixels) -> Pixels:
         padded = np.zeros((len(frames), *step.size, frames.shape[3]), frames.dtype)
         padded[:, step.top : step.top + frames.shape[1], step.left : step.left + frames.shape[2]] = frames
         return padded
-    return frames if step.size == frames.shape[1:3] else resize_frames(frames, step.size, step.interpolation)
+    resize = resize_deep if frames.dtype == np.uint16 else resize_frames
+    return frames if step.size == frames.shape[1:3] else resize(frames, step.size, step.interpolation)

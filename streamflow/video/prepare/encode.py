@@ -3,8 +3,10 @@
 import math
 import os
 import threading
+from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 import av
@@ -17,10 +19,13 @@ from streamflow.errors import StreamflowError, UsageError, VideoError
 from streamflow.video.decode.reader import Reader
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.pixels.convert import Converter
+from streamflow.video.sound.reading import SoundFormat
 
 _FINEST_CLOCK = 1_000_000
 _QUALITY_FRAMES = 12
 _BT709 = 1
+_AAC_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
+_SOUND_AT_ONCE_S = 8  # the muxer waits no longer than 10 s for a stream
 _TO_YUV = int(Interpolation.AREA) | int(Interpolation.ACCURATE_RND) | int(Interpolation.FULL_CHR_H_INP)
 # Without CABAC, the loop filter or B-frames, a frame costs little and needs none that comes after it.
 _X264 = {"preset": "veryfast", "tune": "fastdecode"}
@@ -35,6 +40,10 @@ class PrepareSettings:
     size: tuple[int, int] | None = None
     keyframe_every: int = 4
     crf: int = 22
+    audio: bool = field(default=False, repr=False)  # keep the sound, as AAC
+
+    def __str__(self) -> str:
+        return repr(self) + " with sound" * self.audio  # stored with each copy, so without sound it must stay as it is
 
     def __post_init__(self) -> None:
         if self.short_side < 2 or self.short_side % 2:
@@ -141,6 +150,9 @@ def _encode(
         encoder.time_base = stream.time_base = Fraction(1, clock)
         encoder.thread_count, encoder.thread_type = threads, "FRAME"  # slices would be slower to decode
 
+        sound = _write_sound(reader, container) if settings.audio and reader.clock.sound else iter(())
+        sound_s = next(sound, math.inf)
+
         def write(frame: av.VideoFrame | None) -> None:
             for packet in stream.encode(frame):
                 packet.duration = lengths[packet.pts]
@@ -162,8 +174,27 @@ def _encode(
             )
             frame.pts, frame.time_base, frame.pict_type = ticks[number], encoder.time_base, PictureType.NONE
             write(frame)
+            while sound_s < index.times[number]:
+                sound_s = next(sound, math.inf)
         write(None)
+        deque(sound, maxlen=0)
     return samples
+
+
+def _write_sound(reader: Reader, container: av.container.OutputContainer) -> Iterator[float]:
+    """Add a sound stream that starts with the first frame. Yield how many seconds are written, from 0 on."""
+    rate, channels = reader.clock.sound or (0, 0)
+    format = SoundFormat(rate if rate in _AAC_RATES else _AAC_RATES[-1], 1 if channels == 1 else 2)
+    layout, total = "mono" if format.channels == 1 else "stereo", round(reader.index.duration * format.rate)
+    stream = container.add_stream("aac", rate=format.rate, layout=layout)
+    stream.bit_rate = min(64_000, 3 * format.rate) * format.channels
+    for first in range(0, total, count := _SOUND_AT_ONCE_S * format.rate):
+        yield first / format.rate
+        samples = reader.sound(first / format.rate, min(count, total - first), format).samples
+        frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
+        frame.sample_rate, frame.pts, frame.time_base = format.rate, first, Fraction(1, format.rate)
+        container.mux(stream.encode(frame))
+    container.mux(stream.encode(None))
 
 
 def _compare(source: str, index: VideoIndex, output: str, samples: dict[int, NDArray[np.uint8]]) -> float:

@@ -1,0 +1,1 @@
+"""The sound that goes with a video's frames."""

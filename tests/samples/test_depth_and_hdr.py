@@ -1,0 +1,79 @@
+import subprocess
+
+import numpy as np
+import pytest
+
+import streamflow as sf
+from tests.conftest import need_program
+from tests.footage import draw_frame, frame_numbers
+from tests.samples.media import make_lossless
+
+DEPTHS = (np.arange(3 * 32 * 48).reshape(3, 32, 48) * 13).astype(np.uint16)
+
+
+@pytest.mark.parametrize(("format", "values"), [("gray16le", DEPTHS), ("gray12le", DEPTHS % 4096)])
+def test_gray16_gives_a_depth_videos_own_values(format, values, tmp_path):
+    path = make_lossless(tmp_path / "depth.mkv", values, format=format)
+    clips = sf.clips(path, 3) | sf.decode("gray16")
+    assert np.array_equal(next(iter(clips)).frames[..., 0], values)
+    (batch,) = clips | sf.resize(16, 24, "nearest") | sf.flip(1) | sf.batch(1)
+    assert np.array_equal(batch.frames[0, ..., 0], values[:, 1::2, 1::2][..., ::-1])
+    (batch,) = clips | sf.map(lambda clip: clip) | sf.resize(16, 24) | sf.batch(1) | sf.normalize()
+    means = values.reshape(3, 16, 2, 24, 2).mean(axis=(2, 4))
+    assert np.abs(batch.frames[0, ..., 0] * 65535 - means).max() < 2
+
+
+def test_reducing_depth_to_8_bits_warns(tmp_path):
+    with pytest.warns(sf.VideoWarning, match="gray16"):
+        list(sf.clips(make_lossless(tmp_path / "depth.mkv", DEPTHS), 3) | sf.decode("gray"))
+
+
+def test_rgb16_keeps_each_of_10_bits(tmp_path):
+    ramp = np.broadcast_to(np.arange(1024, dtype=np.uint16)[:, None], (2, 16, 1024, 3)).copy()
+    with sf.Video(make_lossless(tmp_path / "a.mkv", ramp, format="gbrp10le")) as video:
+        assert np.array_equal(np.rint(video.read([1], color="rgb16") / 65535 * 1023), ramp[1:])
+
+
+@pytest.mark.parametrize("transfer", ["arib-std-b67", "smpte2084"])
+def test_tone_mapping_agrees_with_the_ffmpeg_command(transfer, tmp_path):
+    def ffmpeg(arguments):
+        return subprocess.run(
+            [need_program("ffmpeg"), "-v", "error", *arguments.split()], capture_output=True, check=True, cwd=tmp_path
+        ).stdout
+
+    tags = f"-color_trc {transfer} -color_primaries bt2020 -colorspace bt2020nc -color_range tv"
+    (tmp_path / "in").write_bytes((draw_frame(0x5A5) * 0.8).astype(np.uint8).tobytes())
+    ffmpeg(f"-f rawvideo -pix_fmt rgb24 -s 96x64 -i in -pix_fmt yuv420p10le {tags} -c:v ffv1 a.mkv")
+    filters = "zscale=t=linear:npl=100,format=gbrpf32le,zscale=p=bt709,tonemap=hable:desat=0,zscale=t=bt709,format=gbrp"
+    wanted = np.frombuffer(ffmpeg(f"-i a.mkv -vf {filters} -pix_fmt rgb24 -f rawvideo -"), np.uint8).reshape(64, 96, 3)
+    mapped, kept = (next(iter(sf.clips(tmp_path / "a.mkv", 1) | sf.decode(hdr=hdr))) for hdr in ("tonemap", "keep"))
+    assert np.abs(mapped.frames[0] - wanted.astype(int)).mean() < 1.5
+    assert np.abs(kept.frames[0] - wanted.astype(int)).mean() > 10
+
+
+@pytest.fixture
+def two_streams(tmp_path):
+    first, second = (
+        [draw_frame(n, size)[..., 0].copy() for n in numbers]
+        for numbers, size in [(range(4), (32, 32)), (range(50, 56), (48, 64))]
+    )
+    return make_lossless(tmp_path / "two.mkv", first, second, format="gray")
+
+
+def test_a_video_opens_the_stream_that_is_asked_for(two_streams):
+    with sf.Video(two_streams) as first, sf.Video(two_streams, stream=1, hdr="tonemap") as second:
+        assert (frame_numbers(first[:]), frame_numbers(second[:])) == ([0, 1, 2, 3], list(range(50, 56)))
+    with pytest.raises(sf.VideoError, match="stream"):
+        sf.Video(two_streams, stream=2)
+
+
+def test_an_epoch_is_planned_by_the_stream_that_is_decoded(two_streams):
+    clips = sf.clips(two_streams, 2) | sf.decode(stream=1)
+    assert len(clips) == 3 and [frame_numbers(clip.frames) for clip in clips] == [[50, 51], [52, 53], [54, 55]]
+
+
+def test_what_cannot_take_16_bits_says_so(two_streams, tmp_path):
+    with pytest.raises(sf.UsageError, match="8 bits"):
+        (sf.clips(two_streams) | sf.decode("gray16") | sf.cache(tmp_path)).explain()
+    with pytest.raises(sf.UsageError, match="live source"):
+        (sf.live(str(two_streams)) | sf.decode("rgb16")).explain()
