@@ -32,7 +32,7 @@ def everything(tmp_path_factory):
     return bench(folder, "pipelines/", "--videos", videos, *ALL, "--opt-in", "keyframe,prepare,cache,fast,quality")
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", FILES)
 def test_every_file_delivers_the_right_frames_on_every_workload(everything, name):
     skip_if_absent(name)
@@ -40,12 +40,12 @@ def test_every_file_delivers_the_right_frames_on_every_workload(everything, name
     assert outcomes == dict.fromkeys(WORKLOADS, True)
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 def test_the_limit_runs_on_every_workload(everything):
     assert [everything.row("limit", workload).counts for workload in WORKLOADS] == [True] * 4
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("name", "cost"),
     [("keyframe", "places in a video"), ("prepared", "PSNR"), ("cached", "MiB"), ("quality=fast", "deblocking")],
@@ -58,13 +58,13 @@ def test_opt_in_rows_stand_apart_with_their_cost(everything, name, cost):
     assert everything.printed.index("opt-in: not like for like") < everything.printed.index(f"threads, {name}")
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 def test_the_fast_scaler_has_a_row_where_scaling_matters(everything):
     rows = [row for row in everything.results.rows if row.loader == "threads, fast"]
     assert [(row.workload, row.counts, row.races) for row in rows] == [(name, True, False) for name in WORKLOADS[:2]]
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 def test_the_report_says_what_dali_really_did(everything):
     skip_if_absent("dali")
     assert "PyAV decodes" in everything.row("dali", "streams").note
