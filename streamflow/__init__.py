@@ -23,6 +23,7 @@ from streamflow.stages.tensors import model, normalize, pathway
 from streamflow.stages.user.flat_map import flat_map
 from streamflow.stages.user.functions import filter, map, stateful
 from streamflow.stages.window import window
+from streamflow.trainers import TrainerMixin
 from streamflow.video import Video
 
 _Plan.fuse = _fuse
@@ -33,6 +34,7 @@ __all__ = [
     "OverloadedError",
     "Pipeline",
     "StreamflowError",
+    "TrainerMixin",
     "UsageError",
     "Video",
     "VideoError",

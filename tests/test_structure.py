@@ -14,7 +14,7 @@ LAYERS = [
     {"items"},
     {"engine", "video"},
     {"monitor", "sources"},
-    {"stages"},
+    {"stages", "trainers"},
     {"bench"},
     {"cli"},
 ]

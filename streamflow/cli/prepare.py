@@ -6,14 +6,16 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamflow.cli import terminal
 from streamflow.cli.terminal import counted, in_bytes, positive, say, say_field, say_list
 from streamflow.errors import StreamflowError, UsageError, redact
+from streamflow.sources.dataset.catalog import Catalog, Entry
 from streamflow.sources.dataset.files import is_url
-from streamflow.sources.dataset.manifest import OWN_MANIFEST, UNFINISHED_MANIFEST, manifest_text
+from streamflow.sources.dataset.formats.manifest import OWN_MANIFEST, UNFINISHED_MANIFEST, manifest_text
 from streamflow.video.prepare.dataset import PrepareReport, PrepareSettings, measure_speedup, prepare_videos, psnr_db
+from streamflow.video.request import CAMERAS, cameras_of
 
 JSON_VERSION = 1
 
@@ -34,17 +36,24 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         (parser, "--crf", default.crf, "x264's quality: lower is better and larger"),
     ):
         group.add_argument(flag, type=positive, default=value, metavar="N", help=f"{meaning} (default: {value})")
+    parser.add_argument("--audio", action="store_true", help="keep the sound, which is otherwise left out")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     settings = PrepareSettings(
-        short_side=arguments.short_side, size=arguments.size, keyframe_every=arguments.keyframe_every, crf=arguments.crf
+        short_side=arguments.short_side,
+        size=arguments.size,
+        keyframe_every=arguments.keyframe_every,
+        crf=arguments.crf,
+        audio=arguments.audio,
     )
     out = os.path.expanduser(arguments.out)
     manifest = os.path.join(out, OWN_MANIFEST)
     _check_apart(out, arguments.videos)
     catalog = terminal.catalog_of(arguments)
+    rows = [_Row.of(catalog, number) for number in range(len(catalog.entries))]
+    paths = [path for row in rows for path in row.files]
     try:
         with terminal.progress_bar("Encoding") as bar:
 
@@ -54,20 +63,39 @@ def run(arguments: argparse.Namespace) -> int:
                 bar.total = total
                 bar.update(done - bar.n)
 
-            paths = (entry.path for entry in catalog.entries)
             report = prepare_videos(paths, out, settings, workers=arguments.workers, on_progress=show_progress)
     except KeyboardInterrupt:
         say("Stopped. Run the same command again to go on.", file=sys.stderr)
         raise
     skip = len(os.path.join(out, ""))
-    rows = [(report.outputs[path][skip:], *rest) for path, *rest in catalog.entries if path in report.outputs]
-    _write(manifest, manifest_text(rows, catalog.classes))
+    copies = {path: copy[skip:] for path, copy in report.outputs.items()}
+    listed = [row.with_copies(copies) for row in rows if all(path in copies for path in row.files)]
+    _write(manifest, manifest_text(listed, catalog.classes))
     result = _result(report, manifest)
     if arguments.json:
         print(json.dumps(result, indent=2))
     else:
         _show(result)
     return 1 if report.failures else 0
+
+
+class _Row(NamedTuple):
+    entry: Entry
+    meta: dict[str, Any]
+    files: list[str]  # its own, and then those of its cameras
+
+    @classmethod
+    def of(cls, catalog: Catalog, number: int) -> "_Row":
+        entry, meta = catalog.entries[number], dict(catalog.meta(number) or {})
+        own = entry.path if catalog.contents is None else catalog.contents[number] or entry.path
+        return cls(entry, meta, [own, *(str(camera.video) for camera in cameras_of(meta))])
+
+    def with_copies(self, copies: dict[str, str]) -> tuple[Any, ...]:
+        cameras = {
+            camera.name: {"path": copies[str(camera.video)], "start": camera.start_s, "color": camera.color}
+            for camera in cameras_of(self.meta)
+        }
+        return copies[self.files[0]], *self.entry[1:], self.meta | ({CAMERAS: cameras} if cameras else {}) or None
 
 
 def _size(text: str) -> tuple[int, int]:

@@ -6,6 +6,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from statistics import median
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from streamflow.cli.terminal import add_dataset_arguments, catalog_of, counted, progress_bar, say, say_field, say_list
 from streamflow.errors import VideoError, redact
+from streamflow.sources.dataset import extents
 from streamflow.sources.dataset.catalog import Catalog, Entry
 from streamflow.system import usable_cores
 from streamflow.video import Reader, VideoIndex
@@ -31,20 +33,24 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     catalog = catalog_of(arguments)
-    entries: dict[str, list[Entry]] = defaultdict(list)
-    for entry in catalog.entries:
-        entries[entry.path].append(entry)
+    entries: dict[str, list[int]] = defaultdict(list)
+    for row, entry in enumerate(catalog.entries):
+        entries[entry.path].append(row)
+    measured = np.zeros(len(catalog.entries), extents.EXTENT)
     stop = threading.Event()
     pool = ThreadPoolExecutor(arguments.workers or usable_cores(), thread_name_prefix="streamflow-probe")
     files = []
     try:
         with progress_bar("Probing", len(entries)) as bar:
-            for file in pool.map(lambda rows: _probe(rows, arguments.decode, stop), entries.values()):
+            for file in pool.map(
+                lambda rows: _probe(catalog, rows, measured, arguments.decode, stop), entries.values()
+            ):
                 files.append(file)
                 bar.update()
     finally:
         stop.set()
         pool.shutdown(cancel_futures=True)
+        extents.keep(measured)
 
     videos = [file for file in files if "error" not in file]
     broken = [file for file in files if "error" in file]
@@ -56,10 +62,15 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if broken else 0
 
 
-def _probe(entries: Sequence[Entry], decode: bool, stop: threading.Event) -> dict[str, Any]:
+def _probe(
+    catalog: Catalog, rows: Sequence[int], measured: extents.Extents, decode: bool, stop: threading.Event
+) -> dict[str, Any]:
+    entries = [catalog.entries[row] for row in rows]
     path = entries[0].path
+    parts = [catalog.part(row) for row in rows]
+    keys = [extents.extent_key(*part) if len(measured) >= extents.LEAST_KEPT else 0 for part in parts]
     try:
-        with Reader(path) as reader:
+        with Reader(parts[0][0]) as reader:
             index = reader.index
             # One frame always: a file can have a sound index over data that no decoder accepts.
             for _ in reader.pictures(range(len(index) if decode else 1), final=True):
@@ -68,6 +79,9 @@ def _probe(entries: Sequence[Entry], decode: bool, stop: threading.Event) -> dic
             warnings = [text.removeprefix(f"{reader.name}: ") for text in reader.take_warnings()]
     except VideoError as error:
         return {"path": redact(path), "error": error.cause}
+    for row, key, (_, segment) in zip(rows, keys, parts, strict=True):
+        with suppress(VideoError):
+            measured[row] = key, *extents.extent_of(segment.span(index, path))
     steps = np.diff(index.times)
     gaps = np.diff(index.keyframes, append=len(index))
     return {

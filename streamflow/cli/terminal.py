@@ -1,27 +1,52 @@
 """What the commands share: the dataset arguments, the progress bar, and plain output."""
 
 import argparse
+import json
 import sys
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from streamflow.errors import redact
+from streamflow.errors import UsageError, redact
 from streamflow.sources.dataset.catalog import Catalog, find_videos
 
 
 def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("videos", nargs="+", metavar="VIDEOS", help="files, folders, globs, manifests or URLs")
+    parser.add_argument(
+        "videos", nargs="+", metavar="VIDEOS", help="files, folders, globs, manifests, tables, shards or URLs"
+    )
     parser.add_argument(
         "--classes", metavar="FILE", help="class names, one on each line, in the order of their numbers"
     )
+    parser.add_argument("--root", metavar="FOLDER", help="where a manifest's videos are (default: beside it)")
+    parser.add_argument("--columns", metavar="NAMES", help="as path=id,label=verb, or each column: path,frames,label")
+    parser.add_argument("--where", action="append", metavar="COLUMN=VALUE", help="only these rows; may be repeated")
     parser.add_argument("--workers", type=positive, metavar="N", help="videos at once (default: one for each core)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def catalog_of(arguments: argparse.Namespace) -> Catalog:
     videos = arguments.videos
-    return find_videos(videos[0] if len(videos) == 1 else videos, classes=arguments.classes)
+    options = {"classes": arguments.classes, "root": arguments.root, "columns": _columns(arguments.columns)}
+    where: dict[str, list[str]] = {}
+    for text in arguments.where or ():
+        if "=" not in text:
+            raise UsageError(f"--where takes COLUMN=VALUE, such as split=train, not {text!r}")
+        where.setdefault(text.partition("=")[0], []).append(text.partition("=")[2])
+    return find_videos(videos[0] if len(videos) == 1 else videos, where=where or None, **options)
+
+
+def _columns(text: str | None) -> Any:
+    """Read `--columns`, also in the JSON form that messages suggest for `columns=`."""
+    if text is None:
+        return None
+    if text.startswith(("[", "{")):
+        try:
+            return json.loads(text.replace(": None", ": null"))
+        except ValueError as error:
+            raise UsageError(f"--columns: this is not JSON ({error})") from None
+    parts = [part.strip().partition("=") for part in text.split(",")]
+    return {name: column or None for name, _, column in parts} if "=" in text else [part[0] for part in parts]
 
 
 def positive(text: str) -> int:

@@ -1,5 +1,7 @@
 """`clips`: independent clips, in an order that is fixed before any is decoded."""
 
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -10,6 +12,7 @@ from streamflow.engine.runtime.steps import Apply, Step
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError, check_choice, check_count, check_positive
 from streamflow.sources.dataset.catalog import find_videos
+from streamflow.sources.dataset.choice import Weights, Where
 from streamflow.sources.dataset.labels import Classes
 from streamflow.sources.dataset.sampled import SampledVideos
 from streamflow.sources.epoch import Clips
@@ -34,7 +37,12 @@ def clips(
     group_size: int = 8,
     seed: int = 0,
     shard: ShardOption = "auto",
+    shard_by: Literal["clip", "video"] = "clip",
     classes: Classes | None = None,
+    columns: Mapping[str, str | None] | Sequence[str] | None = None,
+    root: str | os.PathLike[str] | None = None,
+    where: Where | None = None,
+    weights: Weights | None = None,
     name: str | None = None,
 ) -> Pipeline:
     """A source of clips of `frames` frames, every `stride`th or `fps` a second, from a file, folder, glob or manifest.
@@ -43,7 +51,11 @@ def clips(
     `frames=(least, most)`. "given" reads each row's `times`, to within `tolerance_s`, or its `indices`. A function
     `sampling(times, meta, rng)` returns frame numbers. `shuffle` mixes the files, and then the clips within each
     `group_size` files. With no `videos` this is a stage, which takes one clip of each video or dict that it is given.
+
+    `columns` and `root` say how to read a manifest or table, `where` chooses its rows, and `weights` draws them
+    unevenly. `shard_by="video"` keeps each video on one rank.
     """
+    check_choice("shard_by", shard_by, ("clip", "video"))
     check_choice("tail", tail, ("pad", "drop"))
     count = check_count("clips_per_video", clips_per_video)
     sampler = _sampler_for(sampling, frames, stride, fps, tolerance_s, clips_per_video=count, when_short=when_short)
@@ -53,14 +65,18 @@ def clips(
         raise UsageError('step and tail are for sampling="sequential"')
     seed = check_count("seed", seed, least=0)
     if videos is None:
+        if any(option is not None for option in (columns, root, where, weights)):
+            raise UsageError("columns, root, where and weights are for a dataset, and clips() was given no videos")
         if sampling == "sequential" or count != 1:
             raise UsageError('with no videos, clips() takes one clip of each: choose a sampling such as "uniform"')
         return Pipeline(ClipOfEach(sampler, seed, name=name))
     step = sampler.frames * sampler.stride if step is None else check_count("step", step)
     options = step, tail == "pad", bool(shuffle), check_count("group_size", group_size), seed, check_shard(shard)
-    return Pipeline(
-        Clips(SampledVideos(find_videos(videos, classes=classes), sampler, origin=videos), *options, name=name)
+    by_video = shard_by == "video"
+    catalog = find_videos(
+        videos, classes=classes, columns=columns, root=root, where=where, weights=weights, may_be_empty=by_video
     )
+    return Pipeline(Clips(SampledVideos(catalog, sampler, origin=videos), *options, by_video, name=name))
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from streamflow.engine.runtime.feeds import FiniteFeed, MemoryFeed
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Scheduling, Spec
 from streamflow.sources.dataset.sampled import DatasetSource, advise_on_indexing
-from streamflow.sources.sharding import Shard, ShardOption, describe_epoch, permutation
+from streamflow.sources.sharding import Shard, ShardOption, deal, describe_epoch, permutation, weighted_draws
 from streamflow.video.request import VIEW, ClipPlace, ClipRequest
 
 _MOST_PLANNED_TOGETHER = 128  # clips
@@ -34,13 +34,14 @@ class Clips(DatasetSource):
     group_size: int
     seed: int
     shard: ShardOption
+    by_video: bool = False  # no video is cut between ranks
     views: int = 1  # how many times it gives each clip
 
     def describe(self, spec: Spec) -> Spec:
         spec = self.dataset.describe(describe_epoch(spec, self.shard, self.seed))
         epoch = Epoch(self, spec)
         return spec.but(
-            count=lambda: Shard.of(spec).size(epoch.total()),
+            count=epoch.size,
             repeatable=True,
             facts=frozenset([VIEW] * (self.views > 1)),
             gaps=epoch.gaps(),
@@ -48,7 +49,7 @@ class Clips(DatasetSource):
         )
 
     def identity(self, output: Spec) -> dict[str, Any]:
-        own = {key: getattr(self, key) for key in ("step", "keep_tail", "shuffle", "seed")}
+        own = {key: getattr(self, key) for key in ("step", "keep_tail", "shuffle", "seed", "by_video")}
         return self.dataset.identity() | own | {"group_size": self.group_size if self.shuffle else None}
 
     def build(self, context: StageContext) -> list[Step]:
@@ -80,9 +81,28 @@ class Epoch:
         self._overlapping = source.views > 1 or source.step < self._sampler.reach
 
     def total(self) -> int:
-        if self.in_order:
-            return sum(map(self._count, self._dataset.lengths(self._spec)))
-        return len(self._dataset) * self._count(0)
+        return sum(self._counts(self._order(mixed=False))) if self.in_order else len(self._dataset) * self._count(0)
+
+    def size(self) -> int:
+        """Return the number of items that every rank gives, padding included."""
+        if not self._source.by_video or self._shard.world == 1:
+            return self._shard.size(self.total())
+        return self._own_videos()[1] if self.in_order else self._shard.size(len(self._dataset)) * self._count(0)
+
+    def _order(self, *, mixed: bool = True) -> Sequence[int]:
+        shuffle, weights = mixed and self._source.shuffle, self._dataset.weights
+        if weights is None:
+            return permutation(len(self._dataset), self._seed if shuffle else None)
+        return weighted_draws(weights, self._seed, shuffle=shuffle)
+
+    def _counts(self, order: Sequence[int]) -> list[int]:
+        lengths, which = np.unique(self._dataset.lengths(self._spec), return_inverse=True)
+        counts = np.array([self._count(length) for length in lengths.tolist()], np.int64)
+        return list(counts[which[np.asarray(order, np.intp)]].tolist())
+
+    def _own_videos(self) -> tuple[Sequence[int], int]:
+        order, (rank, world) = self._order(), self._shard
+        return deal(order, self._counts(order), self._shard) if self.in_order else (order[rank::world], self.size())
 
     def gaps(self) -> str | None:
         if self._views > 1:
@@ -92,7 +112,7 @@ class Epoch:
         return None
 
     def scheduling(self) -> Scheduling:
-        files = len(self._dataset)
+        files = max(1, len(self._dataset))
         together = _MOST_PLANNED_TOGETHER if self.in_order else self._group_size * self._count(0)
         if self._in_runs:
             frames_per_step = self._source.step * (1 if self._sampler.fps is None else 30 / self._sampler.fps)
@@ -104,21 +124,31 @@ class Epoch:
         return Scheduling(lookahead, each, parallel_inputs=files)
 
     def envelopes(self, start: int) -> Iterator[Envelope | None]:
+        order, part, size = self._order(), range(2**62), 0
         if self._shard.world > 1:
-            yield from self._dataset.agree_on_lengths(self._spec.epoch) if self.in_order else ()
-            total = self.total()
-            part, size = self._shard.part(total), self._shard.size(total)
-        else:
-            part, size = range(2**62), 0
+            yield from self._dataset.agree_on_lengths(self._spec) if self.in_order else ()
+            if self._source.by_video:
+                order, size = self._own_videos()
+            else:
+                total = self.total()
+                part, size = self._shard.part(total), self._shard.size(total)
+        # A video that is drawn twice must give other clips, so its place in the epoch goes into its seed.
+        weighted, first = (
+            self._dataset.weights is not None,
+            part.start or self._source.by_video * self._shard.rank * size,
+        )
         position, lane, video_id = start, None, None
-        for bunch in self._bunches(part.start + start, part.stop):
+        for bunch in self._bunches(order, part.start + start, part.stop):
             if not bunch:
                 yield None
             for request, affinity in zip(bunch, self._affinities(bunch), strict=True):
                 envelope = Envelope(request, position, time.monotonic())
                 envelope.seed, envelope.affinity = f"{self._seed}/{request.video_id}/{request.number}", affinity
+                if weighted:
+                    envelope.seed += f"/{(first + position) // self._views}"
                 if self._in_runs:
-                    lane = envelope.lane = lane if request.video_id == video_id else Lane(None)
+                    goes_on = request.video_id == video_id and not (weighted and request.first)
+                    lane = envelope.lane = lane if goes_on else Lane(None)
                 position, video_id = position + 1, request.video_id
                 yield envelope
         for padded in range(position, size):
@@ -131,12 +161,18 @@ class Epoch:
         clips = self._sampler.count_in_order(max(1, length), step=self._source.step, keep_tail=self._source.keep_tail)
         return clips * self._views
 
-    def _bunches(self, start: int, stop: int) -> Iterator[list[ClipRequest]]:
+    def _bunches(self, order: Sequence[int], start: int, stop: int) -> Iterator[list[ClipRequest]]:
         """Yield the epoch's clips from `start` to `stop`, a few that were planned together at a time."""
-        shuffle, size, dataset = self._source.shuffle, self._group_size, self._dataset
-        order = permutation(len(dataset), self._seed if shuffle else None)
-        groups_skipped = 0 if self.in_order else start // (size * self._count(0))
-        at = groups_skipped * size * self._count(0)
+        size, dataset = self._group_size, self._dataset
+        if not self.in_order:
+            groups_skipped = start // (size * self._count(0))
+            at = groups_skipped * size * self._count(0)
+        elif self._shard.world > 1:
+            before = np.cumsum([0, *self._counts(order)])[::size]
+            groups_skipped = int(before.searchsorted(start, "right")) - 1
+            at = int(before[groups_skipped])
+        else:
+            groups_skipped = at = 0
         opens_each = self.in_order and self._shard.world == 1
         coming = dataset.opened_ahead(order) if opens_each else iter(order[groups_skipped * size :])
         for first in range(groups_skipped * size, len(order), size):
@@ -163,9 +199,12 @@ class Epoch:
         if self._source.shuffle and len(members) > len(ids):
             members = [members[at] for at in permutation(len(members), f"{self._seed}/group/{first}")]
         runs = self._runs(ids[0], lengths[0], len(members)) if self._in_runs else []
-        for video_id, length, number in members:
+        ends = {member[0]: at for at, member in enumerate(members)} if len(members) > len(ids) else None
+        for at, (video_id, length, number) in enumerate(members):
             for view in range(self._views) if self._views > 1 else [None]:
                 request = self._dataset.request(video_id, number=number, view=view)
+                if (ends and ends[video_id] != at) or view not in (None, self._views - 1):
+                    request.ends_video = False
                 if self.in_order:
                     request.place, request.first = ClipPlace(number * self._source.step, length, length), number == 0
                 if runs:
@@ -175,7 +214,7 @@ class Epoch:
 
     def _runs(self, video_id: int, length: int, count: int) -> list[int]:
         """Cut a video's clips into runs that workers can read side by side. Return each clip's run, and then -1."""
-        found = self._dataset.look_up(video_id)
+        found = self._dataset.look_up(video_id) if length else None
         if found is None or self._sampler.length(found[1]) != length:
             return [*range(count), -1]
         (index, span), runs = found, []

@@ -1,12 +1,14 @@
 """Which part of an epoch is this rank's, and the order that all ranks agree on."""
 
 import hashlib
+import heapq
 import sys
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError, check_count
@@ -76,6 +78,30 @@ def permutation(count: int, seed: str | None) -> Sequence[int]:
     """Return the numbers below `count`, shuffled unless `seed` is None."""
     if seed is None:
         return range(count)
+    return memoryview(_generator(seed).permutation(count))  # it gives plain ints, and a list would be 5 times as large
+
+
+def weighted_draws(weights: NDArray[np.float64], seed: str, *, shuffle: bool) -> Sequence[int]:
+    """Draw as many rows as there are. Each comes as often as its weight says, rounded up or down by chance."""
+    generator, count = _generator(f"{seed}/draws"), len(weights)
+    rows = generator.permutation(count)
+    rows = rows[weights[rows] > 0]
+    ticks = (np.arange(count) + generator.random_sample()) / count
+    drawn = rows[np.minimum(np.cumsum(weights[rows]).searchsorted(ticks, "right"), len(rows) - 1)]
+    return memoryview(generator.permutation(drawn) if shuffle else np.sort(drawn))
+
+
+def deal(order: Sequence[int], counts: Sequence[int], shard: Shard) -> tuple[list[int], int]:
+    """Give each video to the rank that has the fewest clips so far. Return this rank's, and the most that any has."""
+    loads, own = [(0, rank) for rank in range(shard.world)], []
+    for video_id, count in zip(order, counts, strict=True):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + count, rank))
+        if rank == shard.rank:
+            own.append(video_id)
+    return own, max(loads)[0]
+
+
+def _generator(seed: str) -> np.random.RandomState:
     # NumPy keeps the draws of RandomState the same in every version, which saved states rely on.
-    words = np.frombuffer(hashlib.sha256(seed.encode()).digest(), "<u4")
-    return np.random.RandomState(words).permutation(count).tolist()  # type: ignore[no-any-return]
+    return np.random.RandomState(np.frombuffer(hashlib.sha256(seed.encode()).digest(), "<u4"))

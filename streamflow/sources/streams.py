@@ -2,9 +2,10 @@
 
 import heapq
 import itertools
+import os
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from streamflow.engine.spec import Scheduling, Spec
 from streamflow.errors import check_count
 from streamflow.sources.clips import make_sampler
 from streamflow.sources.dataset.catalog import find_videos
+from streamflow.sources.dataset.choice import Where
 from streamflow.sources.dataset.labels import Classes
 from streamflow.sources.dataset.sampled import DatasetSource, SampledVideos, advise_on_indexing
 from streamflow.sources.sharding import Shard, ShardOption, check_shard, describe_epoch, permutation
@@ -38,6 +40,9 @@ def streams(
     seed: int = 0,
     shard: ShardOption = "auto",
     classes: Classes | None = None,
+    columns: Mapping[str, str | None] | Sequence[str] | None = None,
+    root: str | os.PathLike[str] | None = None,
+    where: Where | None = None,
     name: str | None = None,
 ) -> Pipeline:
     """A source for stateful models: `slots` videos are read side by side, `frames` at a time.
@@ -49,7 +54,8 @@ def streams(
     skipped = check_count("start_frame", start_frame, least=0)
     most = None if max_frames is None else check_count("max_frames", max_frames)
     options = bool(random_start), most, bool(shuffle), check_count("seed", seed, least=0), check_shard(shard)
-    dataset = SampledVideos(find_videos(videos, classes=classes), sampler, skipped, origin=videos)
+    catalog = find_videos(videos, classes=classes, columns=columns, root=root, where=where)
+    dataset = SampledVideos(catalog, sampler, skipped, origin=videos)
     return Pipeline(Streams(dataset, check_count("slots", slots), skipped, *options, name=name))
 
 
@@ -119,7 +125,7 @@ class Streams(DatasetSource):
     def _envelopes(self, spec: Spec, start: int) -> Iterator[Envelope | None]:
         shard, seed = Shard.of(spec), spec.seed
         if shard.world > 1:
-            yield from self.dataset.agree_on_lengths(spec.epoch)
+            yield from self.dataset.agree_on_lengths(spec)
         visits = self._visits(shard, seed, fresh=shard.world == 1)
         coming = next(visits, None)
         current: dict[int, tuple[Visit, Lane]] = {}
@@ -151,6 +157,7 @@ class Streams(DatasetSource):
             place=place,
             reader_key=lane.name,
             last=number == visit.steps - 1,
+            ends_video=number == visit.steps - 1,
         )
         envelope = Envelope(request, position, time.monotonic())
         envelope.seed, envelope.lane, envelope.affinity = (

@@ -34,6 +34,7 @@ from streamflow.video.request import DecodedClip
 
 
 def fuse(line: list[Node], settings: Settings) -> list[Node]:
+    _index_where_decoding_is(line)
     line = _plan_by_stream(line)
     line = _repeat_clips_for_views(line)
     line = _make_windows_in_cameras(line)
@@ -90,6 +91,13 @@ def _group_by_bucket(line: list[Node]) -> list[Node]:
         )
     grouped = BucketedClips(source, resize, batching.size, batching.drop_last, name=source.name)
     return _describe_again(line, [grouped, *stages])
+
+
+def _index_where_decoding_is(line: list[Node]) -> None:
+    """A program that decodes in other processes, to outlive a deadly file, must not open that file to plan."""
+    apart = any(isinstance(node.stage, Decode) and node.stage.executor == "process" for node in line)
+    if apart and isinstance(source := line[0].stage, DatasetSource):
+        source.dataset.isolate_indexing()
 
 
 def _repeat_clips_for_views(line: list[Node]) -> list[Node]:

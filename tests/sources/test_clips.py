@@ -149,7 +149,7 @@ def test_one_decode_gives_a_clip_its_slow_pathway_and_the_label(videos):
 @pytest.mark.parametrize("sampling", RULES)
 def test_sampling_by_rule_opens_no_file_ahead_of_need(videos, sampling, monkeypatch):
     monkeypatch.setattr(
-        "streamflow.sources.dataset.sampled.load_index", lambda path: pytest.fail(f"{path} was indexed")
+        "streamflow.sources.dataset.sampled.load_index", lambda path, _: pytest.fail(f"{path} was indexed")
     )
     source = sf.clips(videos[:2] + [(f"absent/{n}.mp4", 0) for n in range(2000)], 4, sampling=sampling, shard=(0, 2))
     loader = source | sf.decode() | sf.batch(2)

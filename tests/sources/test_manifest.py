@@ -7,7 +7,7 @@ import pytest
 
 from streamflow.errors import UsageError
 from streamflow.sources.dataset.catalog import Entry, find_videos
-from streamflow.sources.dataset.manifest import manifest_text
+from streamflow.sources.dataset.formats.manifest import manifest_text
 from tests.sources.test_catalog import in_an_empty_folder, touch  # noqa: F401
 
 PLAIN = "path,label,start,end\nv/a one.mp4,playing guitar,0.5,2\nv/café.mkv,archery,61,62.25\n"
@@ -163,7 +163,7 @@ def test_classes_say_whether_digits_are_names():
         ("path;start\na.mp4;1,250\n", "line 2: start '1,250' could be 1.250 or 1250"),
         ("path,start_frame\na.mp4,1.000\n", "line 2: start_frame must be a whole number"),
         ("path,start,end\na.mp4,NaN,2\n", "line 2: start must be"),
-        ("a.mp4 1 -5 -1\n", "line 1: start must be 0 or more"),
+        ("path,start,end\na.mp4,-5,-1\n", "line 2: start must be 0 or more"),
         ("a.mp4 1 5 4\n", "line 1: the segment is empty"),
         ("a.mp4 1 2 3 4\n", "line 1: there are 5 values"),
         ("label,youtube_id\ncat,abc\n", "line 2: no video named 'abc'"),

@@ -1,20 +1,25 @@
-"""From whatever `videos` is (a file, folder, glob, manifest or list) to one ordered list of labelled files."""
+"""From whatever `videos` is (a file, folder, glob, manifest, table or list) to one ordered list of labelled files."""
 
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
-from streamflow.errors import UsageError, redact
-from streamflow.sources.dataset import files
-from streamflow.sources.dataset.fields import WHOLE_VIDEO, Listing
-from streamflow.sources.dataset.labels import Classes, class_names, class_numbers, classes_of
-from streamflow.sources.dataset.manifest import add_record, own_manifest_in, read_manifest
-from streamflow.video.io.remote.urls import unsigned
+import numpy as np
+from numpy.typing import NDArray
 
-_SPREADSHEETS = frozenset({"numbers", "ods", "parquet", "xls", "xlsx"})
+from streamflow.errors import UsageError, redact
+from streamflow.sources.dataset import choice, files, labels
+from streamflow.sources.dataset.fields import check_columns
+from streamflow.sources.dataset.gather import gather
+from streamflow.sources.dataset.listing import Lazy, Listing, Options, RowMeta, joined, taken
+from streamflow.sources.dataset.locate import finished_meta
+from streamflow.video.io.inputs import StoredVideo, VideoInput
+from streamflow.video.io.remote.urls import unsigned
+from streamflow.video.request import VideoSegment
 
 
 class Entry(NamedTuple):
@@ -34,129 +39,175 @@ class Catalog:
 
     entries: Sequence[Entry] = field(repr=False)
     classes: tuple[str, ...] | None = None
+    metas: Sequence[Any] | None = field(default=None, repr=False)
+    contents: Sequence[Any] | None = field(default=None, repr=False)  # of the rows whose path is only a name
+    weights: NDArray[np.float64] | None = field(default=None, repr=False)  # they add up to 1
+    remote: bool = False
+    digest: str | None = None  # of a dataset that is too large to go through
+    formerly: dict[str, Any] = field(default_factory=dict)  # what the first release read in another way
+
+    def video(self, row: int, path: str) -> VideoInput:
+        """Return what to open for the row that has this path."""
+        content = None if self.contents is None else self.contents[row]
+        return path if content is None else StoredVideo(path, content)
+
+    def part(self, row: int, skip_frames: int = 0) -> tuple[VideoInput, VideoSegment]:
+        """Return the video, and the part of it, whose length is the row's."""
+        entry = self.entries[row]
+        segment = VideoSegment(*entry[2:], skip_frames)
+        return self.video(row, entry.path), segment if self.metas is None else segment.for_first_camera(self.metas[row])
+
+    def meta(self, row: int) -> Mapping[str, Any] | None:
+        return None if self.metas is None else RowMeta(self.metas, row)
 
     def fingerprint(self, *, signed: bool = False) -> str:
         """Return a digest of the files, labels and segments that stays the same when the whole dataset moves.
 
         `signed` gives that of the first release, in which a URL with no extension kept a part of its signature.
         """
-        here = files.as_prefix(os.getcwd())
-        paths = [_full_name(entry[0], here, signed) for entry in self.entries]
+        if self.digest and not signed:
+            return self.digest
+        here, entries, former = files.as_prefix(os.getcwd()), list(self.entries), self.formerly if signed else {}
+        paths = [_full_name(entry[0], here, signed) for entry in entries]
         shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  (commonpath refuses URLs beside files)
         digest = hashlib.sha256("\0".join([path[shared:] for path in paths]).encode(errors="surrogatepass"))
-        columns = [[entry[column] for entry in self.entries] for column in range(1, len(Entry._fields))]
-        digest.update(json.dumps([self.classes, columns], default=_plain_value, skipkeys=True).encode())
+        columns = [[entry[column] for entry in entries] for column in range(1, len(Entry._fields))]
+        columns[0] = [None] * len(entries) if former.get("unlabelled") else columns[0]
+        digest.update(
+            json.dumps([former.get("classes", self.classes), columns], default=_plain_value, skipkeys=True).encode()
+        )
         return digest.hexdigest()[:32]
 
 
-def find_videos(videos: Any, *, classes: Classes | None = None) -> Catalog:
-    """Return the catalog of a file, URL, folder, glob or manifest, or of a list of those, of tuples or of dicts.
+def find_videos(
+    videos: Any,
+    *,
+    classes: labels.Classes | None = None,
+    columns: Any = None,
+    root: str | os.PathLike[str] | None = None,
+    where: choice.Where | None = None,
+    weights: choice.Weights | None = None,
+    may_be_empty: bool = False,
+) -> Catalog:
+    """Return the catalog of a file, URL, folder, glob, manifest or table, or of a list of those, of tuples or of dicts.
 
     Class names become their positions in `classes`, which by default are the sorted names. No video is opened.
     """
     if isinstance(videos, Catalog):
-        if classes is not None and class_names(classes) != videos.classes:
+        if classes is not None and labels.class_names(classes) != videos.classes:
             raise UsageError("this catalog's labels are already numbered: pass classes= to find_videos()")
         return videos
-    names = None if classes is None else class_names(classes)
-    if isinstance(videos, str | os.PathLike):
-        listings = list(_expand(os.fspath(videos), names))
-    elif isinstance(videos, Mapping):
-        listings = list(_expand_list([videos], names))
-    elif isinstance(videos, Iterable) and not isinstance(videos, bytes | bytearray) and not hasattr(videos, "read"):
-        listings = list(_expand_list(sorted(videos, key=str) if isinstance(videos, Set) else videos, names))
-    else:
-        raise UsageError(f"videos must be a file, folder, glob, manifest or list, not {type(videos).__name__}")
-    if not any(listing.paths for listing in listings):
-        raise UsageError("the list of videos is empty")
+    names = None if classes is None else labels.class_names(classes)
+    options = Options(names, check_columns(columns), _checked_root(root), choice.wanted_columns(where, weights))
+    found, items = gather(videos, options)
+    found = [(place, listing) for place, listing in found if listing.paths]
+    listings = [listing for _, listing in found]
+    if not listings:
+        if may_be_empty:
+            return Catalog([], names)
+        raise UsageError('the list of videos is empty. If that means that all are done, pass shard_by="video"')
 
-    names = names or classes_of(listings)
-    entries: list[Entry] = []
+    names, formerly = _name_classes(listings, classes, names)
+    chosen = [None if where is None else choice.chosen_rows(listing, where) for listing in listings]
+    if where is not None and not any(rows is None or len(rows) for rows in chosen):
+        if may_be_empty:
+            return Catalog([], names)
+        raise choice.nothing_chosen(listings[0], where)
+    # The classes are those of all rows, so that their numbers are the same in every split.
+    names = names or labels.classes_of(listings)
+    for listing, rows in zip(listings, chosen, strict=True):
+        if listing.needs_labels:
+            labels.require_all_labels_or_none(listing, rows)
+        if names is not None:
+            listing.labels = labels.class_numbers(listing, names, rows)
+        listing.labels = [list(label) if type(label) is labels.Several else label for label in listing.labels]
+
+    def of_chosen_rows(column_of: Any) -> Sequence[Any]:
+        columns = zip(map(column_of, listings), chosen, strict=True)
+        return joined([column if rows is None else taken(column, rows) for column, rows in columns])
+
+    shares = None
+    if weights is not None:
+        parts = [
+            (place, listing, np.arange(len(listing.paths)) if rows is None else rows)
+            for (place, listing), rows in zip(found, chosen, strict=True)
+        ]
+        shares = choice.row_weights(weights, parts, items)
+    return Catalog(
+        of_chosen_rows(_entries),
+        names,
+        of_chosen_rows(_metas) if any(listing.metas for listing in listings) else None,
+        of_chosen_rows(_contents) if any(listing.contents for listing in listings) else None,
+        shares,
+        any(map(_is_remote, listings)),
+        _quick_digest(listings, chosen, names),
+        formerly,
+    )
+
+
+def _checked_root(root: Any) -> str | None:
+    if root is None:
+        return None
+    if not isinstance(root, str | os.PathLike):
+        raise UsageError(f"root= is the folder that holds the videos, not {root!r:.80}")
+    if not files.is_url(root := os.fsdecode(root)) and not os.path.isdir(root := os.path.expanduser(root)):
+        raise UsageError(f"root={root!r}: there is no such folder")
+    return files.as_prefix(root)
+
+
+def _name_classes(
+    listings: list[Listing], classes: labels.Classes | None, names: tuple[str, ...] | None
+) -> tuple[tuple[str, ...] | None, dict[str, Any]]:
+    """Write as names the labels that are numbers in a table of classes. Return the classes, and `Catalog.formerly`."""
+    formerly: dict[str, Any] = {}
     for listing in listings:
-        labels = listing.labels if names is None else class_numbers(listing, names)
-        rows = zip(listing.paths, labels, listing.segments, strict=True)
-        entries += [tuple.__new__(Entry, (path, label, *segment)) for path, label, segment in rows]
-    return Catalog(entries, names)
+        if listing.classes and listing.needs_labels:  # a Hugging Face dataset's own
+            formerly["classes"] = names
+            if names is None or set(listing.classes) <= set(names):
+                labels.name_labels(listing, dict(enumerate(listing.classes)))
+    if numbered := labels.numbered_classes(classes, listings):
+        formerly["classes"], names = names, labels.class_names(list(numbered.values()))
+        for listing in listings:
+            labels.name_labels(listing, numbered)
+    if names and all([labels.label_by_folder(listing, names) for listing in listings]):  # noqa: C419  (each must run)
+        formerly["unlabelled"] = True
+    return names, formerly
 
 
-def _expand_list(items: Iterable[Any], classes: tuple[str, ...] | None) -> Iterator[Listing]:
-    rows = Listing("videos", unit="item")
-    for place, item in enumerate(items):
-        if isinstance(item, Entry):
-            rows.add(place, item.path, item.label, item[2:])
-        else:
-            add_record(rows, place, item)
-        if _is_one_video(name := rows.paths[-1]):
-            continue
-        label, segment = rows.labels.pop(), rows.segments.pop()
-        del rows.paths[-1], rows.places[-1]
-        yield rows
-        for listing in _expand(name, classes):
-            if label is not None:
-                listing.labels = [label] * len(listing.paths)
-            if segment != WHOLE_VIDEO:
-                listing.segments = [segment] * len(listing.paths)
-            yield listing
-        rows = Listing("videos", unit="item")
-    yield rows
+def _entries(listing: Listing) -> Sequence[Entry]:
+    if not isinstance(listing.paths, list):
+        return Lazy(len(listing.paths), partial(_entry, listing.paths, listing.label_of_each_row(), listing.segments))
+    rows = zip(listing.paths, listing.labels, listing.segments, strict=True)
+    return [tuple.__new__(Entry, (path, label, *segment)) for path, label, segment in rows]
 
 
-def _is_one_video(name: str) -> bool:
-    """Return whether an item of a list is plainly one video. It may be missing: decoding reports that."""
-    if not files.is_video_name(name) or name[0] == "~":
-        return False
-    if not files.is_pattern(name) or files.is_http(name):
-        return True
-    if files.is_url(name):
-        return "*" not in name
-    return os.path.lexists(name) or not ("*" in name or "?" in name or files.expand_pattern(name)[1])
+def _entry(paths: Sequence[str], labels: Sequence[Any], segments: Sequence[Any], row: int) -> Entry:
+    return Entry(paths[row], labels[row], *segments[row])
 
 
-def _expand(name: str, classes: tuple[str, ...] | None) -> Iterator[Listing]:
-    if not name or "\0" in name:
-        raise UsageError(f"videos must be a file, folder, glob, manifest or list, not {name!r}")
-    remote = files.is_url(name)
-    if remote:
-        is_glob = "*" in name and not files.is_http(name)
-        is_file = files.is_http(name) or files.is_video_name(name)
-        is_folder = not is_glob and not is_file and files.is_remote_folder(name)
-    else:
-        name = name if os.path.lexists(name) else os.path.expanduser(name)
-        is_glob = files.is_pattern(name) and not os.path.lexists(name)
-        is_folder = os.path.isdir(name)
-
-    if is_glob:
-        root, matches = files.expand_pattern(name)
-        if not matches:
-            raise UsageError(redact(f"{name}: no video matches this pattern{_looked_in(name)}"))
-        if files.extension(name) in files.MANIFEST_EXTENSIONS:
-            yield from (read_manifest(root + match, classes) for match in matches)
-        else:
-            yield _labelled_by_folder(root, matches)
-    elif is_folder:
-        if manifest := own_manifest_in(name):
-            yield read_manifest(manifest, classes)
-        elif found := files.videos_in(name):
-            yield _labelled_by_folder(files.as_prefix(name), found)
-        else:
-            raise UsageError(redact(f"{name}: there are no videos (.mp4, .mkv, .avi and so on) in this folder"))
-    elif not remote and not os.path.lexists(name):
-        raise UsageError(f"{name}: there is no such file or folder{_looked_in(name)}")
-    elif files.extension(name) in files.MANIFEST_EXTENSIONS:
-        yield read_manifest(name, classes)
-    elif files.extension(name) in _SPREADSHEETS:
-        raise UsageError(redact(f"{name}: a manifest must be text. Save this one as CSV"))
-    else:
-        yield Listing(name, [name], [None], [WHOLE_VIDEO])
+def _metas(listing: Listing) -> Sequence[Any]:
+    rows = len(listing.paths)
+    return Lazy(rows, partial(finished_meta, listing.metas, listing.folder)) if listing.metas else [None] * rows
 
 
-def _looked_in(name: str) -> str:
-    return "" if files.is_url(name) or os.path.isabs(name) else f" (the working folder is {os.getcwd()})"
+def _contents(listing: Listing) -> Sequence[Any]:
+    return listing.contents or [None] * len(listing.paths)
 
 
-def _labelled_by_folder(root: str, names: list[str]) -> Listing:
-    labels = [name[:slash] if (slash := name.find("/")) > 0 else None for name in names]
-    return Listing(root, [root + name for name in names], labels, [WHOLE_VIDEO] * len(names))
+def _is_remote(listing: Listing) -> bool:
+    if listing.remote is None:
+        return not listing.contents and any("://" in path and files.is_url(path) for path in listing.paths)
+    return listing.remote
+
+
+def _quick_digest(listings: list[Listing], chosen: list[Any], classes: tuple[str, ...] | None) -> str | None:
+    if not any(listing.digest for listing in listings):
+        return None
+    digest = hashlib.sha256(json.dumps(classes).encode())
+    for listing, rows in zip(listings, chosen, strict=True):
+        digest.update((listing.digest or Catalog(_entries(listing)).fingerprint()).encode())
+        digest.update(b"" if rows is None else rows.astype("<i8").tobytes())
+    return digest.hexdigest()[:32]
 
 
 def _full_name(path: str, here: str, signed: bool) -> str:

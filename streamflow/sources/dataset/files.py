@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from streamflow.errors import UsageError, redact
+from streamflow.video.io.frame_folder import is_frame_name
 
 VIDEO_EXTENSIONS = frozenset(
     "264 265 3g2 3gp asf avi divx dv f4v flv gif h264 h265 hevc ivf m2t m2ts m2v m4v mjpeg mjpg mkv mov mp4 "  # noqa: SIM905
@@ -51,7 +52,40 @@ def as_prefix(folder: str) -> str:
 
 def videos_in(folder: str) -> list[str]:
     """Return the videos anywhere under `folder`, relative to it and sorted."""
-    return sorted(name for name in _files_in(folder) if name.rpartition(".")[2].lower() in VIDEO_EXTENSIONS)
+    return _videos_among(_files_in(folder))
+
+
+def videos_and_frame_folders(folder: str) -> tuple[list[str], list[str]]:
+    names = _files_in(folder)
+    return _videos_among(names), [] if is_url(folder) else _frame_folders_among(names)
+
+
+def shards_and_frame_folders(folder: str) -> tuple[list[str], list[str]]:
+    """Return the tar files and the folders of numbered images under `folder`, where "" is that folder itself."""
+    names = _files_in(folder)
+    shards = sorted(name for name in names if name[-4:].lower() == ".tar")
+    return shards, [] if is_url(folder) else _frame_folders_among(names)
+
+
+def has_frames(folder: str) -> bool:
+    try:
+        with os.scandir(folder) as children:
+            return any(is_frame_name(child.name) for child in children)
+    except (OSError, ValueError):
+        return False
+
+
+def _videos_among(names: list[str]) -> list[str]:
+    return sorted(name for name in names if name.rpartition(".")[2].lower() in VIDEO_EXTENSIONS)
+
+
+def _frame_folders_among(names: list[str]) -> list[str]:
+    folders: set[str] = set()
+    for name in names:
+        folder, _, file = name.rpartition("/")
+        if folder not in folders and is_frame_name(file):
+            folders.add(folder)
+    return sorted(folders - {""} or folders)
 
 
 def expand_pattern(pattern: str) -> tuple[str, list[str]]:
@@ -74,7 +108,20 @@ def expand_pattern(pattern: str) -> tuple[str, list[str]]:
     leading = parts[: parts.index("**")] if "**" in parts else parts
     levels = [re.compile(_translate(part), re.DOTALL) for part in leading]
     names = _files_in(root, levels) if is_url(root) or os.path.isdir(root or ".") else []
-    return root, sorted(name for name in names if matches(name) and (names_extension or is_video_name(name)))
+    found = sorted(name for name in names if matches(name) and (names_extension or is_video_name(name)))
+    if not found and not is_url(root):
+        found = [folder for folder in _frame_folders_among(names) if matches(folder)]
+    return root, found
+
+
+def expand_range(name: str) -> list[str]:
+    """Return the names that `shard-{000..127}.tar` stands for."""
+    if not (match := re.search(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}", name)) or os.path.lexists(name):
+        return [name]
+    numbers = range(int(match[1]), int(match[2]) + 1)
+    if not 0 < len(numbers) <= 10**6:
+        raise UsageError(redact(f"{name}: the range must go up, by at most a million"))
+    return [f"{name[: match.start()]}{number:0{len(match[1])}}{name[match.end() :]}" for number in numbers]
 
 
 def is_remote_folder(url: str) -> bool:

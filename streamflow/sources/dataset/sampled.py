@@ -1,6 +1,9 @@
 """What `clips` and `streams` share: a dataset, how it is sampled, and the length of each video."""
 
+import copy
+import hashlib
 import os
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +14,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tqdm import tqdm
 
 from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import Envelope, hole
@@ -20,18 +24,21 @@ from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.errors import UsageError, VideoError, redact
+from streamflow.sources.dataset import extents
 from streamflow.sources.dataset.catalog import Catalog, Entry
+from streamflow.sources.dataset.indexer import IndexProcesses
 from streamflow.sources.sharding import agree
 from streamflow.system import usable_cores
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import load_index
-from streamflow.video.io.inputs import is_url
 from streamflow.video.io.remote.session import RecentFailures, RemoteSession, current_session
 from streamflow.video.request import ClipRequest, VideoSegment
 from streamflow.video.sampling import Sampler, Span
 
 _UNKNOWN = -1
 _REMOTE_THREADS = 8
+_WORTH_PROCESSES = 200  # files to index; fewer are done before a process has started
+_PATIENCE_S = 2.0  # before a progress bar appears
 _SLOW_INDEXING = (
     "Files are being indexed for the first time, one after another. `streamflow probe` does that ahead, in parallel."
 )
@@ -51,10 +58,15 @@ class SampledVideos:
         self.sampler = sampler
         self._skip_frames = skip_frames
         self._fingerprint: str | None = None
-        self._lengths = np.full(len(self.entries), _UNKNOWN)
+        self._lengths = np.broadcast_to(np.int64(_UNKNOWN), len(self.entries))  # it takes memory once it is needed
         self._agreed_epoch: int | None = None
         self.failures = RecentFailures()
-        self._remote = any(is_url(entry.path) for entry in self.entries)
+        self._remote = catalog.remote
+        self.weights = catalog.weights
+        self._stream = 0
+        self._twins: dict[int, SampledVideos] = {}
+        self._isolated = False
+        self._processes = IndexProcesses()
         self._listing: tuple[str, int] | None = None
         if isinstance(origin, str | os.PathLike):
             _times_listed[name := redact(os.fsdecode(origin))] += 1
@@ -68,7 +80,25 @@ class SampledVideos:
 
     def identity(self) -> dict[str, Any]:
         dataset = Renamed(self.fingerprint, partial(self._catalog.fingerprint, signed=True))
-        return {"files": len(self), "dataset": dataset, **self.sampler.identity()}
+        return {"files": len(self), "dataset": dataset, "weights": self._weights_digest, **self.sampler.identity()}
+
+    def _weights_digest(self) -> str | None:
+        return None if self.weights is None else hashlib.sha256(self.weights.astype("<f4").tobytes()).hexdigest()[:32]
+
+    def of_stream(self, stream: int) -> "SampledVideos":
+        """Return these videos as they are in another of their video streams."""
+        if stream == self._stream:
+            return self
+        if stream not in self._twins:
+            twin = self._twins[stream] = copy.copy(self)
+            twin._stream, twin._agreed_epoch, twin._twins = stream, None, {}
+            twin._lengths = np.broadcast_to(np.int64(_UNKNOWN), len(self))
+        return self._twins[stream]
+
+    def isolate_indexing(self) -> None:
+        """From now on, run FFmpeg on no file in this process."""
+        for each in (self, *self._twins.values()):
+            each._isolated = True
 
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or self._catalog.fingerprint()
@@ -76,31 +106,47 @@ class SampledVideos:
 
     def request(self, video_id: int, **details: Any) -> ClipRequest:
         entry = self.entries[video_id]
-        return ClipRequest(entry.path, self.sampler, self._segment(video_id), video_id, entry.label, **details)
+        catalog, segment = self._catalog, VideoSegment(*entry[2:], self._skip_frames)
+        video = entry.path if catalog.contents is None else catalog.video(video_id, entry.path)
+        request = ClipRequest(video, self.sampler, segment, video_id, entry.label, **details)
+        if catalog.metas is not None:
+            request.meta = catalog.meta(video_id)
+        return request
 
     def padding(self, position: int) -> Envelope:
-        return hole(position, ClipRequest("", self.sampler, label=self.entries[0].label, first=False))
+        label, meta = self.entries[0].label, self._catalog.meta(0)
+        return hole(position, ClipRequest("", self.sampler, label=label, first=False, meta=meta, ends_video=False))
 
     def specimens(self, **details: Any) -> Iterator[ClipRequest]:
         """Yield a request for a clip of each video, to model padding on."""
         sampler = self.sampler.for_specimens()
         return (replace(self.request(video_id, **details), sampler=sampler) for video_id in range(len(self)))
 
-    def look_up(self, video_id: int) -> tuple[VideoIndex, Span] | None:
+    def look_up(self, video_id: int, *, isolated: bool = False) -> tuple[VideoIndex, Span] | None:
         """Return None for a file that can't be read: `decode` reports that, where `on_error` applies."""
-        path = self.entries[video_id].path
+        video, segment = self._catalog.part(video_id, self._skip_frames)
+        load = self._processes.load_index if isolated or self._isolated else load_index
         try:
-            with self.failures.noting(path):
-                index = load_index(path)
-            return index, self._segment(video_id).span(index, path)
+            with self.failures.noting(str(video)):
+                index = load(video, self._stream)
+            return index, segment.span(index, str(video))
         except VideoError:
             return None
+
+    def end_indexing(self) -> None:
+        self._processes.close()
 
     def length(self, video_id: int, *, fresh: bool = False) -> int:
         """Return the positions in a video, or 0 if it can't be read. Ranks stay in step only while these hold."""
         if fresh or self._lengths[video_id] == _UNKNOWN:
-            self._measure(self._lengths, video_id)
+            found = self.look_up(video_id)
+            self._own_lengths()[video_id] = self.sampler.length(found[1]) if found else 0
         return int(self._lengths[video_id])
+
+    def _own_lengths(self) -> NDArray[np.int64]:
+        if not self._lengths.flags.writeable:
+            self._lengths = self._lengths.copy()
+        return self._lengths
 
     def check_that_ranks_list_alike(self, spec: Spec) -> None:
         if spec.ranks > 1 and (listing := self._listing) is not None:
@@ -111,30 +157,56 @@ class SampledVideos:
                     "step. Give all ranks the same files, or give each its own with shard=False"
                 )
 
-    def agree_on_lengths(self, epoch: int) -> Iterator[None]:
+    def agree_on_lengths(self, spec: Spec) -> Iterator[None]:
         """Learn the lengths that all ranks plan this epoch by, and yield now and then so that the caller can stop."""
         # A file that failed on this rank alone may be back. This is a copy, since `len` may ask during a run.
         lengths = np.where(self._lengths == 0, _UNKNOWN, self._lengths)
-        yield from self._measure_unknown(lengths)
-        measure = f"{self.sampler.fps}/{self._skip_frames}"
-        agreed = agree(lambda: f"lengths/{self.fingerprint()}/{measure}/{epoch}", lengths.tobytes())
-        self._lengths, self._agreed_epoch = np.frombuffer(agreed, lengths.dtype).copy(), epoch
+        yield from self._measure_unknown(lengths, spec)
+        measure = f"{self.sampler.fps}/{self._skip_frames}/{self._stream}"
+        agreed = agree(lambda: f"lengths/{self.fingerprint()}/{measure}/{spec.epoch}", lengths.tobytes())
+        self._lengths, self._agreed_epoch = np.frombuffer(agreed, lengths.dtype).copy(), spec.epoch
 
-    def _measure_unknown(self, lengths: NDArray[np.int64]) -> Iterator[None]:
-        unknown = np.flatnonzero(lengths == _UNKNOWN).tolist()
-        with closing(self._in_parallel(partial(self._measure, lengths), unknown)) as measured:
-            for _ in measured:
-                yield
+    def _measure_unknown(self, lengths: NDArray[np.int64], spec: Spec) -> Iterator[None]:
+        unknown = np.flatnonzero(lengths == _UNKNOWN)
+        found, kept = np.zeros(len(unknown), extents.EXTENT), len(unknown) >= extents.LEAST_KEPT
+        if kept:
+            keys = np.zeros(len(unknown), np.uint64)
+            yield from self._find_keys(unknown.tolist(), keys)
+            found = extents.recall(keys)
+        # Ranks that share a cache folder start at different files, and so share the work.
+        new = np.flatnonzero(found["frames"] == 0)
+        new = np.roll(new, -(len(new) * spec.rank // spec.ranks))
+        isolated = len(new) >= _WORTH_PROCESSES and not self._remote
 
-    def _measure(self, lengths: NDArray[np.int64], video_id: int) -> None:
-        found = self.look_up(video_id)
-        lengths[video_id] = self.sampler.length(found[1]) if found else 0
+        def measure(at: int) -> None:
+            if looked_up := self.look_up(int(unknown[at]), isolated=isolated):
+                found[at] = found["key"][at], *extents.extent_of(looked_up[1])
+
+        try:
+            with closing(self._in_parallel(measure, new.tolist(), isolated)) as measured:
+                yield from _with_progress(measured, len(new), shown=spec.rank == 0)
+        finally:
+            self.end_indexing()
+            if kept:
+                extents.keep(found[new])
+        lengths[unknown] = np.where(found["frames"] > 0, extents.lengths_of(found, self.sampler.fps), 0)
+
+    def _find_keys(self, ids: list[int], keys: NDArray[np.uint64]) -> Iterator[None]:
+        def find(at: int) -> None:
+            keys[at] = extents.extent_key(*self._catalog.part(ids[at], self._skip_frames), self._stream)
+
+        with closing(self._in_parallel(find, range(len(ids)))) as remotely:
+            for count, _ in enumerate(remotely if self._remote else map(find, range(len(ids)))):
+                if count % 64 == 0:
+                    yield
 
     def opened_ahead(self, order: Sequence[int]) -> Iterator[int]:
         """Yield `order`. If the videos are remote, the next few are opened and indexed meanwhile."""
         return self._in_parallel(self.look_up, order) if self._remote else iter(order)
 
-    def _in_parallel(self, learn: Callable[[int], object], ids: Sequence[int]) -> Generator[int, None, None]:
+    def _in_parallel(
+        self, learn: Callable[[int], object], ids: Sequence[int], isolated: bool = False
+    ) -> Generator[int, None, None]:
         """Yield each of `ids` once `learn` has been called on it."""
         session = current_session()
 
@@ -143,7 +215,7 @@ class SampledVideos:
                 learn(video_id)
             return video_id
 
-        threads = max(2 * usable_cores(), _REMOTE_THREADS * self._remote)
+        threads = max(usable_cores() * (1 if isolated or self._isolated else 2), _REMOTE_THREADS * self._remote)
         pool = ThreadPoolExecutor(threads, "streamflow-index")
         running: deque[Future[int]] = deque()
         try:
@@ -156,14 +228,24 @@ class SampledVideos:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def lengths(self, spec: Spec) -> list[int]:
+    def lengths(self, spec: Spec) -> NDArray[np.int64]:
         settled = spec.ranks == 1 or self._agreed_epoch == spec.epoch
-        deque(self._measure_unknown(self._lengths) if settled else self.agree_on_lengths(spec.epoch), maxlen=0)
-        return self._lengths.tolist()  # type: ignore[no-any-return]
+        deque(self._measure_unknown(self._own_lengths(), spec) if settled else self.agree_on_lengths(spec), maxlen=0)
+        return self._lengths
 
-    def _segment(self, video_id: int) -> VideoSegment:
-        entry = self.entries[video_id]
-        return VideoSegment(entry.start_s, entry.end_s, entry.start_frame, entry.end_frame, self._skip_frames)
+
+def _with_progress(work: Iterator[object], total: int, *, shown: bool) -> Iterator[None]:
+    began, bar = time.monotonic(), None
+    try:
+        for done, _ in enumerate(work, 1):
+            if bar is not None:
+                bar.update()
+            elif shown and time.monotonic() - began > _PATIENCE_S:
+                bar = tqdm(desc="Indexing", total=total, initial=done, unit=" videos", mininterval=_PATIENCE_S)
+            yield
+    finally:
+        if bar is not None:
+            bar.close()
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,7 +269,10 @@ class DatasetSource(Stage):
 
         def within_session() -> Iterator[Envelope | None]:
             self.dataset.failures.pass_to(session)
-            with session.using():
-                yield from envelopes
+            try:
+                with session.using():
+                    yield from envelopes
+            finally:
+                self.dataset.end_indexing()
 
         return ThreadFeed(context, within_session, "indexing a file")

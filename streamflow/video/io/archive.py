@@ -7,12 +7,12 @@ import tarfile
 from collections import OrderedDict
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from streamflow.errors import VideoError, redact
 from streamflow.forks import ForkSafeLock
 from streamflow.system import cache_folder
-from streamflow.video.io.storage import ByteSpan, LocalFile, Storage, digest, write_cached
+from streamflow.video.io.storage import ByteSpan, LocalFile, Storage, StorageFile, digest, write_cached
 
 TEXT_ENDINGS = (".cls", ".json", ".txt")
 
@@ -106,30 +106,10 @@ def _load(path: Path, size: int, texts: bool) -> Contents | None:
     return None
 
 
-class _Cursor:
-    """What `tarfile` needs of a file."""
-
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-        self._offset = 0
-
-    def read(self, count: int) -> bytes:
-        data = self._storage.read(self._offset, count)
-        self._offset += len(data)
-        return data
-
-    def seek(self, offset: int) -> None:
-        self._offset = offset
-
-    def tell(self) -> int:
-        return self._offset
-
-
 def _scan(archive: Storage) -> Contents:
-    contents, cursor = Contents({}, {}), _Cursor(archive)
-    file: Any = cursor
+    contents = Contents({}, {})
     try:
-        with closing(tarfile.TarFile(fileobj=file, encoding="utf-8")) as tar:
+        with closing(tarfile.TarFile(fileobj=StorageFile(archive), encoding="utf-8")) as tar:
             for entry in iter(tar.next, None):
                 name = entry.name.removeprefix("./")
                 if entry.issparse():

@@ -141,6 +141,8 @@ class Demuxer(ProcessBound):
                     self._cursor.raise_failure()
                     if packet.size:
                         yield packet
+            except IndexError:  # PyAV's, after the last packet, for a stream that appeared in mid-file
+                break
             except av.FFmpegError as error:
                 self._cursor.raise_failure()
                 rule_out_low_memory(error)

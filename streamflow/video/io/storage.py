@@ -150,6 +150,29 @@ class FileObject(Storage, ProcessBound):
         pass
 
 
+class StorageFile(io.RawIOBase):
+    """A storage as a file object, for libraries that read one."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._offset = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._storage.read(self._offset, self._storage.size if size < 0 else size)
+        self._offset += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._offset = offset + (0, self._offset, self._storage.size)[whence]
+        return self._offset
+
+    def tell(self) -> int:
+        return self._offset
+
+
 def read_at(descriptor: int, offset: int, count: int) -> bytes:
     """Return `count` bytes from `offset`, or fewer at the end, whatever other threads and processes read."""
     data = b""
