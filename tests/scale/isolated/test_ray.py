@@ -97,7 +97,7 @@ class TestBesideAnIdleLoader:
             assert [read(remote), read(remote)] == [read(local), read(local)]
         for theirs, ours in zip(remote.stats().stages, local.stats().stages, strict=True):
             assert (theirs.name, theirs.items, theirs.frames) == (ours.name, ours.items, ours.frames)
-            assert theirs.busy_s > 0
+            assert theirs.busy_s > 0 or theirs.name in ("crop", "flip")  # which are part of the resize's one operation
         assert remote.stats()["resize"].executor == "ray"
         assert remote.stats()["decode"].bytes == local.stats()["decode"].bytes
 
@@ -160,7 +160,7 @@ class TestBesideAnIdleLoader:
         source = sf.clips([videos / "0.mp4", broken], sampling="spaced")
         with pytest.raises(sf.VideoError, match="On the Ray node") as caught:
             list(loader(source, executor="ray"))
-        assert (caught.value.path, "decode_work.py" in str(caught.value.__cause__)) == (str(broken), True)
+        assert (caught.value.path, "decode/work.py" in str(caught.value.__cause__)) == (str(broken), True)
         with loader(source, executor="ray", on_error="skip") as pipeline:
             assert read(pipeline) == read(loader(source, on_error="skip"))
         assert list(pipeline.stats().skipped) == [str(broken)]
