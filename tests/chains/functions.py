@@ -26,6 +26,18 @@ def more_extras(item):
     return _no_padding(item).replace(extras=item.extras | {"doubled": item.indices * 2})
 
 
+def with_point(clip):
+    return _no_padding(clip).replace(extras=clip.extras | {"point": clip.geometry.points([3, 5])})
+
+
+def with_draw(clip):
+    return _no_padding(clip).replace(extras=clip.extras | {"draw": clip.rng.random(1)})
+
+
+def last_and_first(times, meta, rng):
+    return [len(times) - 1, 0]
+
+
 def upside_down(clip):
     return _no_padding(clip).replace(frames=np.asarray(clip.frames)[:, ::-1])
 

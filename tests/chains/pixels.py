@@ -39,8 +39,9 @@ def in_color(frames, color):
     color=["rgb", "gray", "bgr"],
     on_error=["skip"] * 4 + ["raise"],
     quality=["exact"] * 3 + ["fast"],
+    hdr=["tonemap"],
 )
-def decode(samples, line, on_error, color="rgb", quality="exact"):
+def decode(samples, line, on_error, color="rgb", quality="exact", hdr="keep"):
     line.exact_pixels &= color != "gray" and quality == "exact"
     for sample in samples:
         asked = sample.value
@@ -143,7 +144,10 @@ def change_pictures(samples, line, change, *, placed=False, keep_original=False)
             sample = sample.but(entered=frames, **{} if sample.placed else {"scale": (1.0, 1.0), "offset": (0.0, 0.0)})
         picture = Picture(frames, sample.scale, sample.offset)
         change(picture, random.Random(f"{sample.seed}/{step.name}/{draws}"), sample.view)
-        sample = sample.but(scale=picture.scale, offset=picture.offset, placed=sample.placed or placed or keep_original)
+        point = (sample.point - np.array(sample.offset)) * picture.scale / sample.scale + picture.offset
+        sample = sample.but(
+            point=point, scale=picture.scale, offset=picture.offset, placed=sample.placed or placed or keep_original
+        )
         if isinstance(value, sf.Clip) or sample.placed:
             clip = with_facts(value if isinstance(value, sf.Clip) else sf.Clip(frames), sample)
             original = {"original": sample.entered} if keep_original else {}
@@ -171,14 +175,17 @@ def with_facts(item, sample):
     takes=is_picture,
     height=[16, 21, 30],
     width=[16, 13, 40],
-    fit=["stretch", "pad"],
+    fit=["stretch", "pad", "crop"],
     interpolation=SMOOTH,
     keep_original=[False, True],
 )
 def resize(samples, line, height, width, fit="stretch", interpolation="area", keep_original=False):
     def change(picture, chance, view):
-        factor = min(height / picture.size[0], width / picture.size[1])
-        picture.stretch(*((max(1, round(side * factor)) for side in picture.size) if fit == "pad" else (height, width)))
+        factor = (max if fit == "crop" else min)(height / picture.size[0], width / picture.size[1])
+        scaled = [max(1, round(side * factor)) for side in picture.size]
+        picture.stretch(*((height, width) if fit == "stretch" else scaled))
+        if fit == "crop":
+            picture.cut((scaled[0] - height) // 2, (scaled[1] - width) // 2, height, width)
         picture.pad(height, width)
 
     line.exact_pixels = False

@@ -36,6 +36,7 @@ class Sample:
     entered: Any = None  # the frames that entered the present run of pixel stages
     scale: Any = (1.0, 1.0)
     offset: Any = (0.0, 0.0)
+    point: Any = (3.0, 5.0)  # where this point of the source picture lies now
     placed: bool = False  # scale and offset are on show
 
     def but(self, **changes):

@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import pairwise
 from pathlib import Path
 
 from hypothesis import strategies as st
@@ -17,7 +18,7 @@ ITEMS = st.builds(Items, st.sampled_from(list(ITEM_KINDS)), st.integers(2, 11), 
 PACE = {"frames": [2, 1, 3, 4], "stride": [1, 2], "fps": [None, None, None, 4, 20]}
 ORDER = {"shuffle": [False, True], "seed": [0, 7]}
 WHEN_SHORT = ["pad", "repeat", "loop", "error"]
-RULES = ["random", "spaced", "uniform", "keyframe"]
+RULES = ["random", "spaced", "uniform", "keyframe", "segments"]
 
 
 def shown(name, start, fps):
@@ -37,10 +38,13 @@ def request(name, numbers, frames, when_short="pad", **facts):
 
 def pick(name, start, number, seed, *, frames, sampling, stride=1, fps=None, clips_per_video=1):
     """Return the frames of a video's clip `number`, under any sampling but "sequential"."""
-    if sampling == "uniform" and (stride != 1 or fps):
-        raise Refusal("uniform takes no stride or fps")
+    if sampling in ("uniform", "segments") and (stride != 1 or fps):
+        raise Refusal("it takes no stride or fps")
     every = shown(name, start, None)
-    if sampling == "uniform":
+    if sampling == "segments" and len(every) >= frames:
+        chance, edges = random.Random(seed), [part * len(every) // frames for part in range(frames + 1)]
+        return [every[first + int(chance.random() * (end - first))] for first, end in pairwise(edges)]
+    if sampling in ("uniform", "segments"):
         shares = [(part + (number + 0.5) / clips_per_video) / frames for part in range(frames)]
         return every if len(every) < frames else [every[int(share * len(every))] for share in shares]
     starts = [first for first in every if len(shown(name, first, fps)[::stride]) >= frames]

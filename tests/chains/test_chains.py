@@ -8,7 +8,7 @@ from tests.conftest import need_module
 need_module("hypothesis")
 
 from tests.chains import functions as user  # noqa: E402
-from tests.chains import pixels, sources, stages  # noqa: E402
+from tests.chains import pixels, rows, sources, stages  # noqa: E402
 from tests.chains.chain import MEANINGS, Chain, Step, Way  # noqa: E402
 from tests.chains.checks import Case, check  # noqa: E402
 from tests.chains.drawing import search  # noqa: E402
@@ -24,6 +24,7 @@ NOT_DRAWN = {
     "decode.max_skips": "it only ends a run",
     "decode.backend": "tests/video compares the back ends",
     "decode.device": "it needs a GPU, and tests/gpu compares its frames",
+    "decode.stream": "it only picks what is read, and tests/samples has files with two",
     "cache.max_bytes": "it only decides what is decoded again",
 }
 
@@ -60,6 +61,8 @@ FILTER = step(stages.filter_items, fn=user.keep_few)
 OWN_EXTRAS = step(stages.map_clips, fn=user.only_own_extras)
 THREE = step(pixels.crop, height=12, width=12, mode="three")
 PADDED = step(pixels.resize, height=30, width=16, fit="pad")
+BARE, AS_CLIP = step(stages.map_clips, fn=user.frames_only), step(stages.map_frames, fn=user.as_clip)
+POINT = step(rows.follow_point, fn=user.with_point)
 
 # Each of these once went wrong, and takes more luck to draw than a short search has.
 RARE_CHAINS = {
@@ -75,6 +78,9 @@ RARE_CHAINS = {
     "a rank with only padding": Chain((ONE_CLIP, CLIPS[1], PAIRS, UNBATCH, OWN_EXTRAS), 2),
     "a window spans no gap": Chain((*CLIPS, FILTER, step(stages.window, frames=3))),
     "no invented sample": Chain((step(sources.source, items=Items("pictures", 7)), PAIRS), 2),
+    "geometry outlives bare frames": Chain((*CLIPS, PADDED, BARE, step(pixels.flip), AS_CLIP, POINT), 2),
+    "each sample has its own draws": Chain((*CLIPS, step(rows.own_draw, fn=user.with_draw), PAIRS), 2),
+    "sound is padded": Chain((CLIPS[0], step(rows.decode_sound, audio=8000, on_error="skip"), PAIRS), 3),
     "frames become gray": Chain(
         (step(sources.source, items=Items("frames", 2)), step(pixels.decode_frames, color="gray"))
     ),

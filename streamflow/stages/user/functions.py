@@ -134,7 +134,8 @@ class Filter(FunctionStage):
             if self.inline
             else self.in_workers(context, FunctionWork(self.fn), _FilterStep)
         )
-        return [step, OfferStandIn(context)] if context.input.ranks > 1 else [step]
+        steps = [step, *keep_facts(context.input, new_rng=True)]
+        return [*steps, OfferStandIn(context)] if context.input.ranks > 1 else steps
 
 
 def _keeps_places(spec: Spec) -> bool:

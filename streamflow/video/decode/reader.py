@@ -19,10 +19,11 @@ from streamflow.video.decode.pyav import PyAVFrames
 from streamflow.video.decode.spans import byte_spans
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import index_of
+from streamflow.video.io.container import Demuxer
 from streamflow.video.io.inputs import VideoInput, describe, open_storage
 from streamflow.video.pixels.deep import DEEP_COLORS, ToneCurve
 from streamflow.video.pixels.draw import draw
-from streamflow.video.pixels.picture import Picture
+from streamflow.video.pixels.picture import UNSPECIFIED, Picture
 from streamflow.video.sound.clock import FileClock, clock_of
 from streamflow.video.sound.reading import Sound, SoundFormat, read_sound
 
@@ -131,7 +132,12 @@ class Reader(ProcessBound):
     def _tone_curve(self) -> ToneCurve | None:
         if self.index not in _tone_curves:  # from the first frame, since no other need carry the video's peak
             with closing(PyAVFrames(self._storage, self.index, 1, "exact")) as frames:
-                _tone_curves[self.index] = ToneCurve.of(self.index.picture(next(frames.frames([0], True))))
+                first = self.index.picture(next(frames.frames([0], True)))
+            if first.transfer == UNSPECIFIED:  # some codecs leave these tags to the container
+                with closing(Demuxer(self._storage, probe=not self.index.packets.direct)) as demuxer:
+                    tags = demuxer.stream.codec_context
+                    first.transfer, first.primaries = tags.color_trc, tags.color_primaries
+            _tone_curves[self.index] = ToneCurve.of(first)
         return _tone_curves[self.index]
 
     @property

@@ -21,6 +21,7 @@ _WAIT_AFTER_INTERRUPT_S = 1.0  # a request to a server may take longer, and then
 class _Stoppable(Storage):
     def __init__(self, storage: Storage) -> None:
         self.name, self.size, self.remote = storage.name, storage.size, storage.remote
+        self.stream = storage.stream
         self._storage = storage
         self._stopped = False
 

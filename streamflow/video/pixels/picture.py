@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import av
 
-_UNSPECIFIED = 2
+UNSPECIFIED = 2
 # FFmpeg 8's swscale refuses every other colour matrix. Earlier releases took BT.2020's constant-luminance form for
 # its usual one, and the others for BT.601, as we do.
 _KNOWN_MATRICES = {0: 0, 1: 1, 2: 2, 4: 4, 5: 5, 6: 6, 7: 7, 9: 9, 10: 9}
@@ -41,8 +41,8 @@ class Picture:
     ) -> None:
         self.transfer, self.primaries = frame.color_trc, frame.color_primaries
         # PyAV clears these two during a conversion and then restores them, which races between two threads.
-        frame.color_trc = frame.color_primaries = _UNSPECIFIED
-        frame.colorspace = _KNOWN_MATRICES.get(frame.colorspace, _UNSPECIFIED)
+        frame.color_trc = frame.color_primaries = UNSPECIFIED
+        frame.colorspace = _KNOWN_MATRICES.get(frame.colorspace, UNSPECIFIED)
         self.frame = frame
         self.orientation = orientation
         self.height = height
