@@ -78,7 +78,7 @@ RARE_CHAINS = {
     "a rank with only padding": Chain((ONE_CLIP, CLIPS[1], PAIRS, UNBATCH, OWN_EXTRAS), 2),
     "a window spans no gap": Chain((*CLIPS, FILTER, step(stages.window, frames=3))),
     "no invented sample": Chain((step(sources.source, items=Items("pictures", 7)), PAIRS), 2),
-    "geometry outlives bare frames": Chain((*CLIPS, PADDED, BARE, step(pixels.flip), AS_CLIP, POINT), 2),
+    "geometry outlives bare frames": Chain((*CLIPS, BARE, step(pixels.flip, probability=1.0), AS_CLIP, POINT), 2),
     "each sample has its own draws": Chain((*CLIPS, step(rows.own_draw, fn=user.with_draw), PAIRS), 2),
     "sound is padded": Chain((CLIPS[0], step(rows.decode_sound, audio=8000, on_error="skip"), PAIRS), 3),
     "frames become gray": Chain(

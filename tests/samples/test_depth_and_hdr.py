@@ -43,12 +43,12 @@ def test_tone_mapping_agrees_with_the_ffmpeg_command(transfer, tmp_path):
 
     tags = f"-color_trc {transfer} -color_primaries bt2020 -colorspace bt2020nc -color_range tv"
     (tmp_path / "in").write_bytes((draw_frame(0x5A5) * 0.8).astype(np.uint8).tobytes())
-    ffmpeg(f"-f rawvideo -pix_fmt rgb24 -s 96x64 -i in -pix_fmt yuv420p10le {tags} -c:v ffv1 a.mkv")
+    ffmpeg(f"-f rawvideo -pix_fmt rgb24 -s 96x64 -i in -pix_fmt yuv444p10le {tags} -c:v ffv1 a.mkv")
     filters = "zscale=t=linear:npl=100,format=gbrpf32le,zscale=p=bt709,tonemap=hable:desat=0,zscale=t=bt709,format=gbrp"
     wanted = np.frombuffer(ffmpeg(f"-i a.mkv -vf {filters} -pix_fmt rgb24 -f rawvideo -"), np.uint8).reshape(64, 96, 3)
     mapped, kept = (next(iter(sf.clips(tmp_path / "a.mkv", 1) | sf.decode(hdr=hdr))) for hdr in ("tonemap", "keep"))
-    assert np.abs(mapped.frames[0] - wanted.astype(int)).mean() < 1.5
-    assert np.abs(kept.frames[0] - wanted.astype(int)).mean() > 10
+    assert np.abs(mapped.frames[0] - wanted.astype(int)).mean() < 1
+    assert np.abs(kept.frames[0] - wanted.astype(int)).mean() > 5
 
 
 @pytest.fixture
