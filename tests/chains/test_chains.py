@@ -21,6 +21,13 @@ NOT_DRAWN = {
     "dali": "its items are DALI's",
     "clips.classes": "it only numbers the labels",
     "streams.classes": "it only numbers the labels",
+    **{
+        f"{source}.{option}": "it only says which rows the dataset has"
+        for source in ("clips", "streams")
+        for option in ("columns", "root", "where")
+    },
+    "clips.weights": "tests/sources holds it to its shares",
+    "clips.shard_by": "tests/sources holds it to whole videos",
     "decode.max_skips": "it only ends a run",
     "decode.backend": "tests/video compares the back ends",
     "decode.device": "it needs a GPU, and tests/gpu compares its frames",
