@@ -10,7 +10,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from streamflow.errors import UsageError, VideoError
@@ -22,7 +21,7 @@ from streamflow.sources.dataset.locate import resolve
 from streamflow.video.io.storage import CHANGED, LocalFile
 
 LEAST_BYTES = 8 * 2**20
-_BLOCK_BYTES = 2**20  # its passes stay within the processor's cache
+_BLOCK_BYTES = 2**19  # its passes stay within the processor's cache
 _WIDEST_CODED = 128
 _NEWLINE, _RETURN, _QUOTE, _SPACE = b'\n\r" '
 _ENDINGS = np.frombuffer(b".mp4.mkv.avi.movwebm.m4v.MP4.MOV.AVI", np.uint32)
@@ -34,6 +33,10 @@ Positions = NDArray[np.intp]
 
 
 class _Unusual(Exception):
+    pass
+
+
+class _OpenQuote(Exception):
     pass
 
 
@@ -73,15 +76,14 @@ def _scan(listing: Listing, file: BinaryIO, options: Options) -> None:
         offset := sum(len(line) + 1 for line in top[: layout.first_line]) or 3 * top[0].startswith(b"\xef\xbb\xbf")
     )
     starts, checksum, remote, line = [], xxhash.xxh3_128(), False, layout.first_line + 1
-    for data in _blocks(file):
-        block = _Block(data, layout, width)
+    for block in _blocks(file, layout, width):
         remote |= block.check_paths(layout.fields["path"], spaced)
         block.check_bounds(bounds)
         for at, coder in coders.items():
             coder.add(block, at, line)
         starts.append(block.starts + offset)
-        checksum.update(data)
-        offset, line = offset + len(data), line + block.lines
+        checksum.update(block.data)
+        offset, line = offset + len(block.data), line + block.lines
     storage.check_unchanged()
 
     rows = _Rows(storage, layout, np.concatenate([*starts, [offset]]), listing.folder)
@@ -98,17 +100,18 @@ def _scan(listing: Listing, file: BinaryIO, options: Options) -> None:
     listing.remote = remote or is_url(listing.folder)
 
 
-def _blocks(file: BinaryIO) -> Iterator[bytes]:
+def _blocks(file: BinaryIO, layout: Layout, width: int) -> Iterator["_Block"]:
     """Yield whole rows. A line break after an odd number of quotes is within a cell."""
     while data := file.read(_BLOCK_BYTES) + file.readline():
-        quotes = np.count_nonzero(np.frombuffer(data, np.uint8) == _QUOTE) if b'"' in data else 0
-        for _ in range(1000):
-            if quotes % 2 == 0:
-                break
-            data, quotes = data + (more := file.readline()), quotes + more.count(b'"')
-        else:
-            raise _Unusual
-        yield data if data.endswith(b"\n") else data + b"\n"
+        try:
+            yield _Block(data, layout, width)
+        except _OpenQuote:
+            more = b""
+            while more.count(b'"') % 2 == 0:
+                if len(more) > 2**17 or not (line := file.readline()):
+                    raise _Unusual from None
+                more += line
+            yield _Block(data + more, layout, width)
 
 
 class _Block:
@@ -119,21 +122,28 @@ class _Block:
             not data.isascii() and any(map(data.decode().__contains__, _INVISIBLE))
         ):
             raise _Unusual
-        self._data = data
+        self.data = data = data if data.endswith(b"\n") else data + b"\n"
         self._bytes = text = np.frombuffer(data + bytes(_WIDEST_CODED), np.uint8)
-        delimiter = ord(layout.delimiter)
-        breaks, gaps = np.flatnonzero(text == _NEWLINE), np.flatnonzero(text == delimiter)
-        self.lines, self._breaks, ends = len(breaks), breaks, breaks
-        if b"\r" in data and (text[np.flatnonzero(text == _RETURN) + 1] != _NEWLINE).any():
+        delimiter, quoted = ord(layout.delimiter), b'"' in data
+        marked = text == _NEWLINE
+        for mark in (delimiter, _QUOTE)[: 1 + quoted]:
+            marked |= text == mark
+        marks = np.flatnonzero(marked)
+        kinds = text[marks]
+        self._breaks = breaks = marks.compress(kinds == _NEWLINE)
+        self.lines = len(breaks)
+        if b"\r" in data and np.count_nonzero(text == _RETURN) != np.count_nonzero(text[breaks - 1] == _RETURN):
             raise _Unusual
-        if b'"' in data:
-            quotes = np.flatnonzero(text == _QUOTE)
-            before, after = text[quotes[::2] - 1], text[quotes[1::2] + 1]  # before the first byte stands a 0
-            if delimiter == _SPACE or not np.isin(before, (delimiter, _NEWLINE, _QUOTE, 0)).all():
+        if quoted:
+            if len(quotes := marks.compress(is_quote := kinds == _QUOTE)) % 2:
+                raise _OpenQuote
+            beside_quotes = np.zeros(256, bool)
+            beside_quotes[[delimiter, _NEWLINE, _RETURN, _QUOTE, 0]] = True  # before the first byte stands a 0
+            outside = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
+            if delimiter == _SPACE or not beside_quotes.take(text.take(outside)).all():
                 raise _Unusual
-            if not np.isin(after, (delimiter, _NEWLINE, _RETURN, _QUOTE)).all():
-                raise _Unusual
-            ends, gaps = breaks[quotes.searchsorted(breaks) % 2 == 0], gaps[quotes.searchsorted(gaps) % 2 == 0]
+            kinds *= ~np.logical_xor.accumulate(is_quote)
+        ends, gaps = marks.compress(kinds == _NEWLINE), marks.compress(kinds == delimiter)
         starts = np.concatenate([[0], ends[:-1] + 1])
         if len(ends) < len(breaks):
             for row in np.flatnonzero(breaks[breaks.searchsorted(starts)] < ends).tolist():
@@ -160,9 +170,13 @@ class _Block:
         width = -(-int((ends - starts).max(initial=1)) // 8) * 8
         if width > _WIDEST_CODED:
             raise _Unusual
-        cells: NDArray[np.uint8] = sliding_window_view(self._bytes, width)[starts]
-        cells *= np.arange(width, dtype=np.uint8) < (ends - starts).astype(np.uint8)[:, None]
+        cells: NDArray[np.uint8] = self._windows(width)[starts].view(np.uint8).reshape(-1, width)
+        cells &= (np.tri(width + 1, width, -1, np.uint8) * np.uint8(255)).take(ends - starts, axis=0)
         return cells
+
+    def _windows(self, width: int) -> NDArray[np.void]:
+        """Return a view in which item n is the `width` bytes from position n on."""
+        return np.ndarray(len(self._bytes) - width + 1, f"V{width}", self._bytes.data, strides=(1,))
 
     def line_of(self, row: int) -> int:
         return int(self._breaks.searchsorted(self.starts[row]))
@@ -170,13 +184,17 @@ class _Block:
     def check_paths(self, at: int, spaced: bool) -> bool:
         """Return whether any may be a URL."""
         starts, ends = self.cells(at)
-        endings = sliding_window_view(self._bytes, 4)[np.maximum(ends - 4, 0)].view(np.uint32)
-        usual = np.isin(endings[:, 0], _ENDINGS) & (ends - starts > 4) & (self._bytes[self.starts] != ord("#"))
-        if not usual.all() or (spaced and (b"\t" in self._data or b"'" in self._bytes[starts].tobytes())):
+        endings = self._windows(4)[np.maximum(ends - 4, 0)].view(np.uint32)
+        usual = (ends - starts > 4) & (self._bytes[self.starts] != ord("#"))
+        if (
+            not np.isin(endings[endings != _ENDINGS[0]], _ENDINGS).all()
+            or not usual.all()
+            or (spaced and (b"\t" in self.data or b"'" in self._bytes[starts].tobytes()))
+        ):
             raise _Unusual
-        if b":" not in self._data:
+        if b":" not in self.data:
             return False
-        heads = sliding_window_view(self._bytes, 16)[starts]
+        heads = self._windows(16)[starts].view(np.uint8).reshape(-1, 16)
         return bool(((heads == ord(":")) & (np.arange(16) < (ends - starts)[:, None])).any())
 
     def check_bounds(self, bounds: dict[str, int]) -> None:

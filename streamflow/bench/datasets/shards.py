@@ -1,0 +1,79 @@
+"""Random clips from tar shards, against the same videos as plain files, and against webdataset with TorchCodec."""
+
+import importlib.util
+import io
+import random
+import statistics
+import tarfile
+import time
+from pathlib import Path
+from typing import Any
+
+import av
+
+import streamflow as sf
+from streamflow.bench.workloads.sample import camera_bit_rate, scene
+from streamflow.system import usable_cores
+
+_SIZE, _RATE, _GOP, _LENGTH = (454, 256), 30, 30, 150
+_FRAMES, _STRIDE, _BATCH, _SIDE = 16, 2, 4, 224
+_ROUNDS = 9
+
+
+def race(folder: Path, count: int) -> None:
+    workers = usable_cores()
+    shards = _write(folder, count, workers)
+    loaders: dict[str, Any] = {
+        name: sf.clips(videos, _FRAMES, _STRIDE, sampling="random", shuffle=True)
+        | sf.decode(workers=workers)
+        | sf.resize(_SIDE, _SIDE)
+        | sf.batch(_BATCH)
+        for name, videos in (("plain files", folder / "videos"), ("tar shards", shards))
+    }
+    if all(map(importlib.util.find_spec, ("webdataset", "torchcodec"))):
+        loaders["webdataset with TorchCodec"] = _peer(shards, workers)
+    rates: dict[str, list[float]] = {name: [] for name in loaders}
+    for number in range(_ROUNDS + 1):
+        for name in list(loaders)[:: 1 if number % 2 else -1]:
+            began = time.perf_counter()
+            clips = sum(map(len, loaders[name]))
+            rates[name] += [clips / (time.perf_counter() - began)] if number else []  # the first only warms up
+    for name, own in rates.items():
+        ratios = sorted(tar / other for tar, other in zip(rates["tar shards"], own, strict=True))
+        spread = f"{statistics.median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        print(f"{name}: {statistics.median(own):.0f} clips/s; tar shards are {spread}")
+
+
+def _write(folder: Path, count: int, shards: int) -> list[str]:
+    with av.open(encoded := io.BytesIO(), "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate=_RATE, options={"preset": "veryfast", "g": str(_GOP)})
+        stream.width, stream.height, stream.bit_rate = *_SIZE, camera_bit_rate(_SIZE, _RATE)
+        for picture in scene(0, _LENGTH, _SIZE):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture)))
+        container.mux(stream.encode(None))
+    (folder / "videos").mkdir(exist_ok=True)
+    names = [str(folder / f"{shard}.tar") for shard in range(shards)]
+    for shard, name in enumerate(names):
+        with tarfile.open(name, "w") as tar:
+            for number in range(shard, count, shards):
+                (path := folder / "videos" / f"{number}.mp4").write_bytes(encoded.getvalue())
+                tar.add(path, path.name)
+    return names
+
+
+def _peer(shards: list[str], workers: int) -> Any:
+    import webdataset
+    from torch.utils.data import DataLoader
+
+    samples = webdataset.WebDataset(shards, shardshuffle=len(shards)).shuffle(16).map(_peer_clip)
+    return DataLoader(samples, _BATCH, num_workers=workers, persistent_workers=True)
+
+
+def _peer_clip(sample: dict[str, Any]) -> Any:
+    from torchcodec.decoders import VideoDecoder
+    from torchcodec.transforms import Resize
+
+    options = {"seek_mode": "approximate", "num_ffmpeg_threads": 1, "dimension_order": "NHWC"}
+    decoder = VideoDecoder(sample["mp4"], transforms=[Resize((_SIDE, _SIDE))], **options)  # type: ignore[arg-type]
+    start = random.randrange(len(decoder) - (_FRAMES - 1) * _STRIDE)
+    return decoder.get_frames_in_range(start, start + (_FRAMES - 1) * _STRIDE + 1, _STRIDE).data
