@@ -1,6 +1,7 @@
 """Pipelines in Hugging Face's `Trainer`."""
 
 import functools
+import importlib
 from typing import Any
 
 from streamflow.engine.pipeline import Pipeline
@@ -44,9 +45,9 @@ class TrainerMixin:
 
 @functools.cache
 def _position_callback() -> Any:
-    from transformers.trainer_callback import ExportableState, TrainerCallback
+    callbacks: Any = importlib.import_module("transformers.trainer_callback")
 
-    class PipelinePosition(TrainerCallback, ExportableState):
+    class PipelinePosition(callbacks.TrainerCallback, callbacks.ExportableState):  # type: ignore[misc]
         def __init__(self, pipeline: Pipeline | None = None) -> None:
             self._pipeline = pipeline
 

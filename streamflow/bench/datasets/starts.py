@@ -4,11 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import av
 import numpy as np
+
+from streamflow.sources.dataset import extents
+from streamflow.video import load_index
+from streamflow.video.request import VideoSegment
 
 _LINKS_TO_ONE_FILE = 50_000  # file systems allow little more
 _CAPTION = '"A person in a red coat walks a dog along the beach, and then throws ball {}"'
@@ -35,10 +40,14 @@ def manifest(folder: Path, rows: int) -> None:
 
 
 def sequential(folder: Path, files: int) -> None:
+    """All files are alike, so what `probe` would keep of each is worked out from one, which saves minutes."""
+    few = Path(tempfile.mkdtemp(dir=folder))
+    _first_batch(f"{len(_linked_videos(few, min(files, 1000))):,} new files", few / "videos", "sequential")
     if not (folder / "videos").exists():
-        _linked_videos(folder, files)
-    _first_batch(f"{files:,} files, with the indexes that earlier runs left", folder / "videos", "sequential")
-    _first_batch(f"{files:,} files, all indexed", folder / "videos", "sequential")
+        paths, whole = [str(folder / name) for name in _linked_videos(folder, files)], VideoSegment()
+        extent = extents.extent_of(whole.span(load_index(paths[0]), paths[0]))
+        extents.keep(np.array([(extents.extent_key(path, whole), *extent) for path in paths], extents.EXTENT))
+    _first_batch(f"{files:,} probed files", folder / "videos", "sequential")
 
 
 def _first_batch(title: str, videos: Path, sampling: str) -> None:
