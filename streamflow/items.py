@@ -192,7 +192,7 @@ class Batch:
     def replace(self, **changes: Any) -> Self:
         """Return a batch with these fields changed. With other `paths` it has other rows, and forgets their `meta`."""
         if "paths" in changes and changes["paths"] != self.paths:
-            return dataclasses.replace(self, **dict.fromkeys(_ROW_FIELDS) | changes)
+            changes = dict.fromkeys(_ROW_FIELDS) | changes
         return dataclasses.replace(self, **{"meta": vars(self).get("meta"), **changes})
 
     def to(self, device: Any, non_blocking: bool = False) -> Self:

@@ -46,7 +46,7 @@ def write_video(path: Path, size: tuple[int, int], seconds: int, gop: int, *, so
             samples.sample_rate, samples.pts, samples.time_base = _SOUND_RATE, 0, Fraction(1, _SOUND_RATE)
             container.mux([*stream.encode(samples), *stream.encode(None)])
         for number in range(seconds * _RATE):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(scene[:, number % width :][:, :width]))
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(scene[:, number % width :][:, :width], np.uint8))
             container.mux(video.encode(frame))
         container.mux(video.encode(None))
     return str(path)
@@ -64,7 +64,7 @@ class TorchCodecRows(Dataset[Any]):
 
 
 def _decoder(path: str) -> Any:
-    from torchcodec.decoders import VideoDecoder
+    from torchcodec.decoders import VideoDecoder  # type: ignore[attr-defined]
 
     return VideoDecoder(path, seek_mode="approximate", dimension_order="NHWC")
 
@@ -73,7 +73,7 @@ _kept_decoder = functools.cache(_decoder)  # as LeRobot does: a robot's dataset 
 
 
 def _clip_with_sound(row: Row) -> Any:
-    from torchcodec.decoders import AudioDecoder
+    from torchcodec.decoders import AudioDecoder  # type: ignore[attr-defined]
 
     first, span = row["start_frame"], _FRAMES * _STRIDE
     frames = _decoder(row["path"]).get_frames_in_range(first, first + span, _STRIDE).data

@@ -252,8 +252,7 @@ class DecodedClip:
     def clip(self, seed: str) -> Clip:
         """Return the clip, all but its frames."""
         arrays = np.array(self.times, np.float64), np.array(self.indices), np.ones(len(self.times), bool)
-        known = self.path, self.video_id, None, self.first, dict(self.extras)
-        return Clip(None, *arrays, *known, _draws=seed)
+        return Clip(None, *arrays, self.path, self.video_id, None, self.first, dict(self.extras), _draws=seed)
 
     def __repr__(self) -> str:
         return f"frame {self.indices[-1]} of {self.path}"

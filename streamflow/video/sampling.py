@@ -56,7 +56,7 @@ def nearest_frames(times: Times, seconds: Times, *, end_s: float, tolerance_s: f
     return numbers
 
 
-def checked_numbers(values: Any, what: str, *, whole: bool) -> Any:
+def checked_numbers(values: Any, what: str, *, whole: bool) -> NDArray[Any]:
     """Return a user's list of times, or of `whole` frame numbers, as an array."""
     try:
         numbers = np.atleast_1d(np.asarray(list(values) if isinstance(values, range | map) else values))
@@ -160,7 +160,7 @@ class Sampler:
             if self.mode == "segments":
                 chance, edges = random.Random(seed), np.arange(count + 1) * length // count
                 draws = np.array([chance.random() for _ in range(count)])
-                return span.first + edges[:-1] + (draws * np.diff(edges)).astype(np.intp)
+                return np.asarray(span.first + edges[:-1] + (draws * np.diff(edges)).astype(np.intp))
             shares = (np.arange(count) + (number + 0.5) / self.clips_per_video) / count
             return span.first + (shares * length).astype(np.intp)
         rest = span._replace(first=self._start(span, keyframes, number, seed))
@@ -190,7 +190,7 @@ class Sampler:
         if (wrong := (numbers < -len(times)) | (numbers >= len(times))).any():
             part = "it has" if len(times) == len(span.times) else "its segment has"
             raise MissingFrame(f"there is no frame {numbers[wrong][0]}: {part} {len(times)} frames.")
-        return span.first + numbers % len(times)
+        return np.asarray(span.first + numbers % len(times))
 
     def fill(self, numbers: Numbers, count: int | None = None) -> Numbers:
         """Return `numbers` made up to a whole clip, with -1 for a blank frame."""

@@ -4,7 +4,7 @@ import operator
 import warnings
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,10 @@ from streamflow.video.pixels.geometry import Scale
 from streamflow.video.pixels.viewport import Viewport
 from streamflow.video.request import bytes_in
 from streamflow.video.sampling import MissingFrame, checked_numbers, nearest_frames
+
+
+def _is_several(value: object) -> TypeGuard[Iterable[Any]]:
+    return isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
 
 
 class Video:
@@ -85,7 +89,7 @@ class Video:
         """Return one RGB frame [H, W, 3], or for a slice or a list several."""
         if isinstance(key, slice):
             return self.read(range(len(self))[key])
-        return self.read(key) if isinstance(key, Iterable) and getattr(key, "ndim", 1) else self.read([key])[0]  # type: ignore[list-item]
+        return self.read(key) if _is_several(key) else self.read([key])[0]  # type: ignore[list-item]
 
     def read_at(
         self,
@@ -96,7 +100,7 @@ class Video:
         color: str = "rgb",
     ) -> NDArray[Any]:
         """Return the frames nearest to these times, or for one time one frame. Raise `VideoError` if there is none."""
-        several = isinstance(seconds, Iterable) and getattr(seconds, "ndim", 1)
+        several = _is_several(seconds)
         asked = list(seconds) if several else [seconds]  # type: ignore[arg-type]
         times = checked_numbers(asked, "seconds", whole=False) if asked else np.empty(0)
         tolerance_s = tolerance_s and check_positive("tolerance_s", tolerance_s)

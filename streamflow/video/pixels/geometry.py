@@ -111,7 +111,7 @@ class ResizeToBudget(Resize):
     def size_for(self, canvas: Canvas) -> Size:
         unit, budget = self.multiple_of, (self.max_pixels or 2**62) // self.multiple_of**2
         shown = super().size_for(canvas) if self.short_side else (canvas.height, canvas.width * canvas.pixel_aspect)
-        rows, columns = _scaled(*shown, 1 / unit)
+        rows, columns = _scaled(shown[0], shown[1], 1 / unit)
         if rows * columns > budget:
             excess = math.sqrt(shown[0] * shown[1] / (self.max_pixels or 1))
             rows, columns = (min(budget, max(1, math.floor(side / excess / unit))) for side in shown)

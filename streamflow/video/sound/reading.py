@@ -105,8 +105,8 @@ def _decode(
         for each in [packet] if held is None else [held, packet]:
             yield from _frames_of(decoder, each, tick_s, refused if (each.pts or 0) * tick_s >= begin else [])
         held = None
-    for each in [None] if held is None else [held, None]:
-        yield from _frames_of(decoder, each, tick_s, [])
+    for last in [None] if held is None else [held, None]:
+        yield from _frames_of(decoder, last, tick_s, [])
 
 
 def _frames_of(decoder: Any, packet: Any, tick_s: float, refused: list[str]) -> list[tuple[float | None, Any]]:
