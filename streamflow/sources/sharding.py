@@ -78,7 +78,7 @@ def permutation(count: int, seed: str | None) -> Sequence[int]:
     """Return the numbers below `count`, shuffled unless `seed` is None."""
     if seed is None:
         return range(count)
-    return memoryview(_generator(seed).permutation(count))  # it gives plain ints, and a list would be 5 times as large
+    return _generator(seed).permutation(count).data  # it gives plain ints, in a fifth of the memory of a list
 
 
 def weighted_draws(weights: NDArray[np.float64], seed: str, *, shuffle: bool) -> Sequence[int]:
@@ -88,7 +88,7 @@ def weighted_draws(weights: NDArray[np.float64], seed: str, *, shuffle: bool) ->
     rows = rows[weights[rows] > 0]
     ticks = (np.arange(count) + generator.random_sample()) / count
     drawn = rows[np.minimum(np.cumsum(weights[rows]).searchsorted(ticks, "right"), len(rows) - 1)]
-    return memoryview(generator.permutation(drawn) if shuffle else np.sort(drawn))
+    return (generator.permutation(drawn) if shuffle else np.sort(drawn)).data
 
 
 def deal(order: Sequence[int], counts: Sequence[int], shard: Shard) -> tuple[list[int], int]:

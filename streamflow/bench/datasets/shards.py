@@ -70,10 +70,8 @@ def _peer(shards: list[str], workers: int) -> Any:
 
 
 def _peer_clip(sample: dict[str, Any]) -> Any:
-    from torchcodec.decoders import VideoDecoder
-    from torchcodec.transforms import Resize
-
+    decoders, transforms = map(importlib.import_module, ("torchcodec.decoders", "torchcodec.transforms"))
     options = {"seek_mode": "approximate", "num_ffmpeg_threads": 1, "dimension_order": "NHWC"}
-    decoder = VideoDecoder(sample["mp4"], transforms=[Resize((_SIDE, _SIDE))], **options)  # type: ignore[arg-type]
+    decoder = decoders.VideoDecoder(sample["mp4"], transforms=[transforms.Resize((_SIDE, _SIDE))], **options)
     start = random.randrange(len(decoder) - (_FRAMES - 1) * _STRIDE)
     return decoder.get_frames_in_range(start, start + (_FRAMES - 1) * _STRIDE + 1, _STRIDE).data

@@ -110,7 +110,7 @@ def row_weights(weights: Weights, parts: Sequence[tuple[int, Listing, Rows]], it
 def _numbers(values: list[Any], codes: NDArray[np.integer]) -> NDArray[np.float64]:
     numbers, used = np.zeros(len(values)), np.unique(codes)
     numbers[used] = [float(values[code]) for code in used.tolist()]
-    return numbers[codes]
+    return numbers.take(codes)
 
 
 def _items_of(place: int, listing: Listing) -> Rows:
@@ -133,4 +133,5 @@ def _balanced(parts: Sequence[tuple[int, Listing, Rows]]) -> NDArray[np.float64]
     for labels, count in zip(members, np.bincount(code, minlength=len(members)).tolist(), strict=True):
         for label in labels:
             sizes[label] = sizes.get(label, 0) + count
-    return np.array([sum(1 / max(1, sizes[label]) for label in labels) / len(labels) for labels in members])[code]
+    shares = [sum(1 / max(1, sizes[label]) for label in labels) / len(labels) for labels in members]
+    return np.asarray(np.take(shares, code))

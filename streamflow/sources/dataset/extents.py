@@ -65,7 +65,8 @@ def recall(keys: NDArray[np.uint64]) -> Extents:
         if len(kept := _read(number)):
             rows = np.flatnonzero(keys % _FILES == number)
             nearest = kept[np.minimum(np.ascontiguousarray(kept["key"]).searchsorted(keys[rows]), len(kept) - 1)]
-            found[rows[same]] = nearest[same := nearest["key"] == keys[rows]]
+            same = nearest["key"] == keys[rows]
+            found[rows[same]] = nearest[same]
     return found
 
 

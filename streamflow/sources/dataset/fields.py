@@ -119,7 +119,9 @@ def no_path_column(names: Sequence[Any]) -> str:
 def segment_of(row: Sequence[Any], names: Sequence[Any], fields: Mapping[str, int], from_end: bool = False) -> Segment:
     """Return the segment in a row of a table. Raises `ValueError`."""
     try:
-        return read_segment(*(row[fields[name]] if name in fields else None for name in SEGMENT_FIELDS), from_end)
+        return read_segment(
+            *(row[fields[name]] if name in fields else None for name in SEGMENT_FIELDS), from_end=from_end
+        )
     except TwoUnits as error:
         seconds = {name: str(names[fields[name]]) for name in ("start", "end") if name in fields}
         label = "" if "label" in fields else ', and name the labels\' column there too, as "label"'
@@ -131,7 +133,7 @@ class TwoUnits(ValueError):
 
 
 def read_segment(
-    start: Any = None, end: Any = None, start_frame: Any = None, end_frame: Any = None, from_end: bool = False
+    start: Any = None, end: Any = None, start_frame: Any = None, end_frame: Any = None, *, from_end: bool = False
 ) -> Segment:
     """Return a checked segment from texts or numbers, where None and "" mean no bound. Raises `ValueError`.
 

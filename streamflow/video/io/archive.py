@@ -114,9 +114,8 @@ def _scan(archive: Storage) -> Contents:
                 name = entry.name.removeprefix("./")
                 if entry.issparse():
                     raise VideoError(archive.name, f"{name} is stored as a sparse file, so it can't be read in place.")
-                if entry.isreg():
-                    span = entry.offset_data, entry.size
-                elif not entry.islnk() or not (span := contents.members.get(entry.linkname.removeprefix("./"), ())):
+                linked = contents.members.get(entry.linkname.removeprefix("./")) if entry.islnk() else None
+                if (span := (entry.offset_data, entry.size) if entry.isreg() else linked) is None:
                     continue
                 if name in contents.members:
                     raise VideoError(archive.name, f"it has two members named {name}.")

@@ -96,10 +96,9 @@ def read_table(listing: Listing, lines: list[str], columns: Columns) -> None:
     listing.by_id = "path" not in layout.fields and path_at is not None
     listing.label_column = "label" if label_at is None else reader.names[label_at]
 
-    cells: list[Any]
-    for line, cells in _rows(listing, lines, layout):
-        count = len(cells)
-        cells = [cell.strip() for cell in cells] + [""] * (width - count)
+    for line, written in _rows(listing, lines, layout):
+        count = len(written)
+        cells: list[Any] = [cell.strip() for cell in written] + [""] * (width - count)
         path = _first_camera(reader.meta(cells)) if path_at is None else cells[path_at]
         if not path or path[0] == "#" or (header and path == header[path_at or 0]):
             if not any(cells) or _is_comment(lines[line - 1]) or cells[:count] == header:
