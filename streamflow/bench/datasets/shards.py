@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import av
+import numpy as np
 
 import streamflow as sf
 from streamflow.bench.workloads.sample import camera_bit_rate, scene
 from streamflow.system import usable_cores
+from streamflow.video import load_opencv
 
 _SIZE, _RATE, _GOP, _LENGTH = (454, 256), 30, 30, 150
 _FRAMES, _STRIDE, _BATCH, _SIDE = 16, 2, 4, 224
@@ -70,8 +72,10 @@ def _peer(shards: list[str], workers: int) -> Any:
 
 
 def _peer_clip(sample: dict[str, Any]) -> Any:
-    decoders, transforms = map(importlib.import_module, ("torchcodec.decoders", "torchcodec.transforms"))
+    cv2, decoders = load_opencv(), importlib.import_module("torchcodec.decoders")
+    cv2.setNumThreads(1)
     options = {"seek_mode": "approximate", "num_ffmpeg_threads": 1, "dimension_order": "NHWC"}
-    decoder = decoders.VideoDecoder(sample["mp4"], transforms=[transforms.Resize((_SIDE, _SIDE))], **options)
+    decoder = decoders.VideoDecoder(sample["mp4"], **options)
     start = random.randrange(len(decoder) - (_FRAMES - 1) * _STRIDE)
-    return decoder.get_frames_in_range(start, start + (_FRAMES - 1) * _STRIDE + 1, _STRIDE).data
+    frames = decoder.get_frames_in_range(start, start + (_FRAMES - 1) * _STRIDE + 1, _STRIDE).data.numpy()
+    return np.stack([cv2.resize(frame, (_SIDE, _SIDE), interpolation=cv2.INTER_LINEAR) for frame in frames])

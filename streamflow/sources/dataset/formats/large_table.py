@@ -21,7 +21,7 @@ from streamflow.sources.dataset.locate import resolve
 from streamflow.video.io.storage import CHANGED, LocalFile
 
 LEAST_BYTES = 8 * 2**20
-_BLOCK_BYTES = 2**19  # its passes stay within the processor's cache
+_BLOCK_BYTES = 2**20  # its passes stay within the processor's cache
 _WIDEST_CODED = 128
 _NEWLINE, _RETURN, _QUOTE, _SPACE = b'\n\r" '
 _ENDINGS = np.frombuffer(b".mp4.mkv.avi.movwebm.m4v.MP4.MOV.AVI", np.uint32)
