@@ -131,6 +131,7 @@ SPLITS = "path,label,split,fold,share\na.mp4,cat,train,1,1\nb.mp4,dog,train,2,3\
     [
         ({"split": "val"}, [("c", 1)]),
         ({"split": ["train", "val"], "fold": 1}, [("a", 0), ("c", 1)]),
+        ({"Split": "val"}, [("c", 1)]),
         ({"label": "dog"}, [("b", 1), ("c", 1)]),
         ({"split": "test"}, [("d", None)]),
         ({"share": lambda share: float(share) > 2}, [("b", 1)]),

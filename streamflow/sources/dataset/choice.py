@@ -26,6 +26,9 @@ def wanted_columns(where: Where | None, weights: Weights | None) -> tuple[str, .
 def column(listing: Listing, name: str) -> Coded:
     """Return a column of a listing, with labels as they are written."""
     rows = np.arange(len(listing.paths))
+    names = [listing.label_column, *((listing.metas and listing.metas[0]) or ())]
+    if name not in names:
+        name = next((each for each in names if str(each).casefold() == str(name).casefold()), name)
     if name in listing.coded:
         return listing.coded[name]
     if name in ("label", listing.label_column):

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import Envelope, hole
@@ -241,6 +240,8 @@ def _with_progress(work: Iterator[object], total: int, *, shown: bool) -> Iterat
             if bar is not None:
                 bar.update()
             elif shown and time.monotonic() - began > _PATIENCE_S:
+                from tqdm import tqdm  # it is slow to import
+
                 bar = tqdm(desc="Indexing", total=total, initial=done, unit=" videos", mininterval=_PATIENCE_S)
             yield
     finally:
