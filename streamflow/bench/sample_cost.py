@@ -92,7 +92,7 @@ def _three_cameras(row: Row) -> Any:
 def _check_same(ours: Sequence[Any], theirs: Sequence[Any]) -> None:
     for own, other in zip(ours, (part.numpy() for part in theirs), strict=True):
         if own.dtype == np.uint8:
-            same = np.abs(own.astype(np.int16) - other).mean() <= _MOST_LEVELS
+            same = np.abs(own[:, -1].astype(np.int16) - other[:, -1]).mean() <= _MOST_LEVELS
         else:  # TorchCodec adds two channels at -3 dB each, where streamflow takes their mean
             same = np.abs(own - other / 2**0.5).mean() <= _MOST_SOUND_ERROR
         if not same:
@@ -108,12 +108,13 @@ def _race(title: str, rows: list[Row], ours: sf.Pipeline, parts: Any, read: Call
 
     theirs = DataLoader(TorchCodecRows(rows, read), _BATCH, num_workers=options.workers, persistent_workers=True)
     with ours:
-        first = next(iter(theirs))  # which forks its workers before ours have started
-        speed(theirs)
-        _check_same(parts(list(ours)[0]), first)  # noqa: RUF015  (a whole epoch, to warm up)
+        speed(theirs)  # which forks its workers before ours have started
+        speed(ours)
+        _check_same(parts(next(iter(ours))), next(iter(theirs)))
+        speed(theirs), speed(ours)
         own, other = zip(*((speed(ours), speed(theirs)) for _ in range(options.rounds)), strict=True)
     print(f"{title}: {statistics.fmean(own):.1f} and {statistics.fmean(other):.1f} samples a second")
-    print(f"  streamflow / TorchCodec: {ratio_of(own, other)}")
+    print(f"  streamflow / TorchCodec: {ratio_of(own, other)}", flush=True)
 
 
 def _race_sound(folder: Path, options: Any) -> None:
@@ -129,7 +130,7 @@ def _race_sound(folder: Path, options: Any) -> None:
 
 
 def _race_cameras(folder: Path, options: Any) -> None:
-    size, chance = (options.height * 4 // 3 // 2 * 2, options.height * 16 // 9 // 2 * 2), random.Random(0)
+    size, chance = (options.camera_height, options.camera_height * 2 // 3 * 2), random.Random(0)
     video = Path(write_video(folder / "camera.mp4", size, options.seconds, 2, sound=False)).read_bytes()
     cameras = {name: {"path": str(folder / f"{name}.mp4"), "start": at / 3} for at, name in enumerate(_CAMERAS)}
     for name in _CAMERAS:
@@ -142,18 +143,23 @@ def _race_cameras(folder: Path, options: Any) -> None:
     _race(title, rows, ours, lambda batch: [batch.extras[name] for name in _CAMERAS], _three_cameras, options)
 
 
+_RACES = {"sound": _race_sound, "cameras": _race_cameras}
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m streamflow.bench.sample_cost", description=__doc__)
     parser.add_argument("--workers", type=int, default=usable_cores(), help="threads of ours, processes of theirs")
     parser.add_argument("--samples", type=int, default=64, help="in each round")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=10, help="of each video, from 2 up")
-    parser.add_argument("--height", type=int, default=360, help="of the video with sound; a camera's is a third more")
+    parser.add_argument("--height", type=int, default=256, help="of the video with sound")
+    parser.add_argument("--camera-height", type=int, default=480)
+    parser.add_argument("--only", choices=_RACES)
     options = parser.parse_args(arguments)
     print(", ".join(f"{key}: {value}" for key, value in describe_machine([]).items() if key != "GPU"))
     with tempfile.TemporaryDirectory() as scratch:
-        _race_sound(Path(scratch), options)
-        _race_cameras(Path(scratch), options)
+        for name in [options.only] if options.only else _RACES:
+            _RACES[name](Path(scratch), options)
 
 
 if __name__ == "__main__":

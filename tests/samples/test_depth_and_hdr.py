@@ -55,14 +55,14 @@ def test_tone_mapping_agrees_with_the_ffmpeg_command(transfer, tmp_path):
 def two_streams(tmp_path):
     first, second = (
         [draw_frame(n, size)[..., 0].copy() for n in numbers]
-        for numbers, size in [(range(4), (32, 32)), (range(50, 56), (48, 64))]
+        for numbers, size in [(range(9), (32, 32)), (range(50, 56), (48, 64))]
     )
     return make_lossless(tmp_path / "two.mkv", first, second, format="gray")
 
 
 def test_a_video_opens_the_stream_that_is_asked_for(two_streams):
     with sf.Video(two_streams) as first, sf.Video(two_streams, stream=1, hdr="tonemap") as second:
-        assert (frame_numbers(first[:]), frame_numbers(second[:])) == ([0, 1, 2, 3], list(range(50, 56)))
+        assert (frame_numbers(first[:]), frame_numbers(second[:])) == (list(range(9)), list(range(50, 56)))
     with pytest.raises(sf.VideoError, match="stream"):
         sf.Video(two_streams, stream=2)
 

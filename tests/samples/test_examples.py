@@ -63,5 +63,5 @@ def test_masks_and_boxes_follow_augmentation(run, tmp_path):
 
 def test_the_races_against_torchcodec_give_the_same_samples_and_a_ratio_each(capsys):
     need_module("torchcodec")
-    sample_cost.main(["--samples", "8", "--rounds", "2", "--seconds", "3", "--height", "72", "--workers", "1"])
+    sample_cost.main(["--samples", "8", "--rounds", "2", "--seconds", "3", "--height", "72", "--camera-height", "72"])
     assert len(re.findall(r"streamflow / TorchCodec", capsys.readouterr().out)) == 2

@@ -39,7 +39,7 @@ def laid_out(size: int, clip_shape: Sequence[Any], layout: str) -> tuple[int, ..
 
 def collate(items: list[Any], layout: str, allocate: Allocate) -> Any:
     if all(isinstance(item, Clip) for item in items):
-        return batch_of(items, _stack_clips([clip.frames for clip in items], items, layout, allocate), layout)
+        return batch_of(items, _stack_clips([clip.frames for clip in items], items, layout, allocate), layout, allocate)
     if layout == ROW_MAJOR:
         return stack(items)
     if not all(is_array(item) and item.ndim == 4 for item in items):
@@ -67,7 +67,7 @@ def looks_channels_first(items: list[Any], layout: str) -> bool:
     return len(shape) == 4 and shape[3] > 4 and (shape[1] in (1, 3) or shape[0] == 3)
 
 
-def batch_of(clips: list[Clip], frames: Array, layout: str) -> Batch:
+def batch_of(clips: list[Clip], frames: Array, layout: str, allocate: Allocate = np.empty) -> Batch:
     keys = dict.fromkeys(key for clip in clips for key in clip.extras)
     columns = {key: [clip.extras.get(key) for clip in clips] for key in keys}
     pathways = tuple(dict.fromkeys(key for clip in clips for key in clip.pathways if key in clip.extras))
@@ -82,7 +82,7 @@ def batch_of(clips: list[Clip], frames: Array, layout: str) -> Batch:
         labels=_stack_labels([clip.label for clip in clips]),
         first=np.array([clip.first for clip in clips]),
         extras={
-            key: _stack_pathway(key, clips, frames, layout) if key in pathways else _stack_extra(key, column)
+            key: _stack_pathway(key, clips, frames, layout, allocate) if key in pathways else _stack_extra(key, column)
             for key, column in columns.items()
         },
         layout=layout,
@@ -101,13 +101,13 @@ def _stack_extra(key: str, column: list[Any]) -> Any:
     return column if key == ORIGINAL else stack(column, ragged=True)
 
 
-def _stack_pathway(key: str, clips: list[Clip], frames: Array, layout: str) -> Array:
+def _stack_pathway(key: str, clips: list[Clip], frames: Array, layout: str, allocate: Allocate) -> Array:
     real = [clip for clip in clips if not _is_blank(clip)] or [clip for clip in clips if key in clip.extras]
     if lacking := [clip.path for clip in real if key not in clip.extras]:
         raise UsageError(f"{lacking[0]} has no camera {key!r}, so it can't be in one batch with samples that have")
     if all(clip.extras[key] is clip.frames for clip in real):
         return frames
-    return _stack_clips([clip.extras.get(key, real[0].extras[key][:0]) for clip in clips], clips, layout, np.empty)
+    return _stack_clips([clip.extras.get(key, real[0].extras[key][:0]) for clip in clips], clips, layout, allocate)
 
 
 def _is_blank(clip: Clip) -> bool:

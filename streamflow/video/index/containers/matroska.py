@@ -25,7 +25,7 @@ class _Element(NamedTuple):
 def walk(file: FileBytes, stream: StreamNumbers) -> Walk:
     tracks = list(_tracks(file))
     numbers = {_number(file, track.get(_TRACK_NUMBER)) for track in tracks}
-    video = next((_number(file, track.get(_TRACK_NUMBER)) for track in tracks if _VIDEO in track), None)
+    video = next((_number(file, track.get(_TRACK_NUMBER)) for track in _video_track(file)), None)
     offset = count = segment_end = cluster_end = 0
     while offset < file.size:
         yield offset
@@ -53,12 +53,16 @@ def walk(file: FileBytes, stream: StreamNumbers) -> Walk:
 
 
 def margins(file: FileBytes, track_id: int) -> Margins | None:
-    """Return what the first video track's header cuts off."""
-    for track in _tracks(file):
-        if _VIDEO in track:
-            settings = {each.name: each for each in _children(file, track[_VIDEO])}
-            return Margins(*(_number(file, settings.get(name)) for name in _CROPS))
+    """Return what the video track's header cuts off."""
+    for track in _video_track(file):
+        settings = {each.name: each for each in _children(file, track[_VIDEO])}
+        return Margins(*(_number(file, settings.get(name)) for name in _CROPS))
     return None
+
+
+def _video_track(file: FileBytes) -> list[dict[int, _Element]]:
+    """Return the one that is meant, or none."""
+    return [track for track in _tracks(file) if _VIDEO in track][file.stream : file.stream + 1]
 
 
 def _tracks(file: FileBytes) -> Iterator[dict[int, _Element]]:

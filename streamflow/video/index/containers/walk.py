@@ -36,6 +36,7 @@ class FileBytes:
 
     def __init__(self, storage: Storage) -> None:
         self.size = storage.size
+        self.stream = storage.stream  # which of its video streams is meant
         self._storage = storage
         self._start, self._window = 0, b""
 
