@@ -149,7 +149,8 @@ class Sampler:
         """Return the first frame of the clips at each of these positions."""
         if self.fps is None:
             return np.asarray(span.first + starts)
-        return span.times.searchsorted(span.times[span.first] + starts / self.fps + time_slack(span.times), "right") - 1
+        ticks_s = span.times[span.first] + starts / self.fps + time_slack(span.times)
+        return np.asarray(span.times.searchsorted(ticks_s, "right") - 1)
 
     def by_rule(self, span: Span, keyframes: NDArray[np.int64], number: int, seed: str) -> Numbers:
         """Return the frames of clip `number`: fewer than `frames` if the span is too short."""
