@@ -24,6 +24,7 @@ _ROUNDS = 9
 
 def race(folder: Path, count: int) -> None:
     workers = usable_cores()
+    load_opencv().setNumThreads(1)  # before the DataLoader forks, so that its workers inherit no thread pool
     shards = _write(folder, count, workers)
     loaders: dict[str, Any] = {
         name: sf.clips(videos, _FRAMES, _STRIDE, sampling="random", shuffle=True)
@@ -73,7 +74,6 @@ def _peer(shards: list[str], workers: int) -> Any:
 
 def _peer_clip(sample: dict[str, Any]) -> Any:
     cv2, decoders = load_opencv(), importlib.import_module("torchcodec.decoders")
-    cv2.setNumThreads(1)
     options = {"seek_mode": "approximate", "num_ffmpeg_threads": 1, "dimension_order": "NHWC"}
     decoder = decoders.VideoDecoder(sample["mp4"], **options)
     start = random.randrange(len(decoder) - (_FRAMES - 1) * _STRIDE)

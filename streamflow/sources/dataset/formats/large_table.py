@@ -55,6 +55,7 @@ def scan_table(listing: Listing, options: Options) -> bool:
 
 def _scan(listing: Listing, file: BinaryIO, options: Options) -> None:
     storage = LocalFile(listing.origin)
+    np.empty(2**24, np.uint8)  # once this is freed, glibc keeps the memory of each block's arrays for the next
     top = file.read(2**16).split(b"\n")[:-1]
     lines = [line.decode("utf-8-sig").removesuffix("\r") for line in top]
     layout = find_layout(listing, lines, options.columns)
