@@ -1,7 +1,9 @@
 """What this process may use of the machine."""
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -18,6 +20,24 @@ def cgroup_cores(root: Path, group: str) -> float:
     limits.append(_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us"))
     quotas = [int(limit[0]) / int(limit[1]) for limit in limits if len(limit) == 2 and limit[0].isdigit()]
     return min(quotas, default=math.inf)
+
+
+@contextlib.contextmanager
+def same_priority() -> Iterator[None]:
+    """Put this thread's scheduling back afterwards.
+
+    Run as root, the SVT-AV1 encoder leaves its caller at real-time priority. Every process that the thread then
+    starts inherits that, and starves all others.
+    """
+    if not hasattr(os, "sched_getscheduler"):
+        yield
+        return
+    policy, parameters = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        if os.sched_getscheduler(0) != policy:
+            os.sched_setscheduler(0, policy, parameters)
 
 
 def cache_folder() -> Path:

@@ -6,6 +6,8 @@ from pathlib import Path
 import av
 import numpy as np
 
+from streamflow.system import same_priority
+
 GRID = 4  # the top three rows of cells hold 12 bits; the last row has colour and motion
 BITS = 12
 DARK, LIGHT = 40, 215
@@ -42,6 +44,7 @@ def frame_numbers(frames):
     return numbers.tolist()
 
 
+@same_priority()
 def make_video(
     path,
     frames=30,

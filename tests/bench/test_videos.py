@@ -1,5 +1,6 @@
 import functools
 import http.server
+import os
 import threading
 from pathlib import Path
 
@@ -93,3 +94,8 @@ def test_copies_share_no_cached_index(tmp_path, videos):
     sources, facts = gather([str(videos)], Encoding(), 7, tmp_path)
     assert len({identity(source.path) for source in sources}) == facts["files"] == 7
     assert len({source.origin for source in sources}) == facts["videos"] == 3
+
+
+def test_encoding_av1_as_root_leaves_no_real_time_priority(tmp_path):
+    gather([str(make_video(tmp_path / "a.mp4", 6, codec="libsvtav1"))], Encoding(codec="av1"), 1, tmp_path)
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER

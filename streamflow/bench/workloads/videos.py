@@ -25,7 +25,7 @@ from streamflow.bench.workloads.sample import SAMPLE_RATES, camera_bit_rate, sce
 from streamflow.errors import UsageError, VideoError, redact
 from streamflow.sources.dataset.catalog import find_videos
 from streamflow.sources.dataset.files import is_http, is_url
-from streamflow.system import cache_folder, usable_cores
+from streamflow.system import cache_folder, same_priority, usable_cores
 from streamflow.video import Video, identity, load_index
 
 _SAMPLE_FRAMES = 140  # enough for a clip of `slowfast` at 60 fps
@@ -203,7 +203,7 @@ def _encode(
         options = {"b": str(bit_rate), "preset": "veryfast"}
     if encoding.keyframes:
         options = {**options, "g": str(encoding.keyframes), "keyint_min": str(encoding.keyframes), "sc_threshold": "0"}
-    with av.open(f"file:{target}", "w") as file:
+    with same_priority(), av.open(f"file:{target}", "w") as file:
         stream: Any = file.add_stream(encoder, Fraction(rate).limit_denominator(1001), options)
         stream.width, stream.height = (max(2, side - side % 2) for side in size)
         stream.pix_fmt = "yuvj420p" if encoder == "mjpeg" else "yuv420p"

@@ -20,7 +20,7 @@ static inline int16_t sample_at(const uint8_t *row, int x, Depth depth) {
         return widen(row[x]);
     int16_t value;
     memcpy(&value, row + 2 * x, sizeof value);
-    return depth == SAMPLES ? value : (int16_t)((value & 1023) << (SAMPLE_SHIFT - 2));
+    return (int16_t)(depth == SAMPLES ? value : (value & 1023) << (SAMPLE_SHIFT - 2));
 }
 
 static void blend_rows(const Rows *rows, const Taps *taps, int top, int count, int16_t *restrict out, int out_stride) {
