@@ -197,7 +197,7 @@ class CacheEntry:
                     return None
             pixels = file.pixels(offset, self._frame_bytes, out)
             if len(pixels) == self._frame_bytes and xxh3_64_intdigest(pixels, self._seed ^ number) == checksum:
-                is_out = isinstance(pixels, memoryview) and pixels.obj is out
+                is_out = isinstance(pixels, memoryview) and pixels.obj is out  # type: ignore[comparison-overlap]
                 return out if is_out else np.ndarray(self._shape, np.uint8, pixels)
             self._discard(file)
         except OSError:
