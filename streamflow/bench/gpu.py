@@ -1,4 +1,4 @@
-"""Decoding on the CPU against NVDEC, and what copying to the GPU costs: `python -m streamflow.bench.gpu`."""
+"""How fast batches reach a GPU, and what copying them costs: `python -m streamflow.bench.gpu`."""
 
 import argparse
 import contextlib
@@ -62,12 +62,11 @@ class Training:
             thread.join()
 
 
-def loader(paths: list[str], entries: int, sampling: Any, nvdec: bool, workers: int | None) -> sf.Pipeline:
+def loader(paths: list[str], entries: int, sampling: Any) -> sf.Pipeline:
     # With a group for each entry no two clips share a pass, as in a real dataset.
     videos = list(itertools.islice(itertools.cycle(paths), entries))
     source = sf.clips(videos, _FRAMES, sampling=sampling, group_size=1, seed=1)
-    decode = sf.decode(device="cuda" if nvdec else None, workers=(workers if nvdec else None) or "auto")
-    return source | decode | sf.resize(_SIDE, _SIDE) | sf.batch(_BATCH) | sf.to_device("cuda")
+    return source | sf.decode() | sf.resize(_SIDE, _SIDE) | sf.batch(_BATCH) | sf.to_device("cuda")
 
 
 def read_epoch(pipeline: sf.Pipeline, training: Training) -> tuple[float, Pace]:
@@ -80,17 +79,13 @@ def read_epoch(pipeline: sf.Pipeline, training: Training) -> tuple[float, Pace]:
     )
 
 
-def race(paths: list[str], sampling: str, training: Training, options: argparse.Namespace) -> list[list[Pace]]:
-    """Return the pace of each round, for the CPU and for NVDEC. They take turns."""
-    pipelines = []
-    for nvdec in (False, True):
-        entries = _FILES // 2 if sampling == "sequential" else 4 * _FILES
-        trial = loader(paths, entries, sampling, nvdec, options.workers)
-        seconds = min(read_epoch(trial, training)[0] for _ in range(2))  # the first makes indexes and decoders
-        entries = max(entries, round(entries * options.seconds / seconds))
-        pipelines.append(loader(paths, entries, sampling, nvdec, options.workers))
-    rounds = [[read_epoch(pipeline, training)[1] for pipeline in pipelines] for _ in range(options.rounds)]
-    return [list(paces) for paces in zip(*rounds, strict=True)]
+def measure(paths: list[str], sampling: str, training: Training, options: argparse.Namespace) -> list[Pace]:
+    """Return the pace of each round."""
+    entries = _FILES // 2 if sampling == "sequential" else 4 * _FILES
+    trial = loader(paths, entries, sampling)
+    seconds = min(read_epoch(trial, training)[0] for _ in range(2))  # the first makes the indexes
+    pipeline = loader(paths, max(entries, round(entries * options.seconds / seconds)), sampling)
+    return [read_epoch(pipeline, training)[1] for _ in range(options.rounds)]
 
 
 def milliseconds_a_step(batches: Iterable[Any], training: Training) -> float:
@@ -125,7 +120,6 @@ def _cell(paces: list[Pace], steps_alone: float | None) -> str:
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m streamflow.bench.gpu", description=__doc__)
     parser.add_argument("videos", nargs="*", help="files or folders (default: a generated sample in three sizes)")
-    parser.add_argument("--workers", type=int, help="of NVDEC (default: decode's own)")
     parser.add_argument("--seconds", type=float, default=2.0, help="about how long each round is")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args(arguments)
@@ -152,15 +146,13 @@ def _run(options: argparse.Namespace, scratch: Path) -> None:
     print("'training' is the speed of matrix products that run meanwhile, against theirs alone.\n")
     training = Training()
     steps_alone = 1000 / milliseconds_a_step([torch.zeros(1, device="cuda")] * 100, training)
-    print(f"{'':34}{'CPU, then to_device':>33}{'NVDEC':>33}")
-    print(f"{'':34}" + f"{'frames/s':>10}{'':6}{'cores':>7}{'training':>10}" * 2)
+    print(f"{'':34}{'frames/s':>10}{'':6}{'cores':>7}{'training':>10}")
     cases = (("in order", "sequential", False), ("random", "random", False), ("random, GPU busy", "random", True))
     for name, paths in _datasets(options.videos, scratch):
         for title, sampling, busy in cases:
             with training.going_on() if busy else contextlib.nullcontext():
-                sides = race(paths, sampling, training, options)
-            cells = "".join(_cell(paces, steps_alone if busy else None) for paces in sides)
-            print(f"{name:14}{title:20}{cells}", flush=True)
+                paces = measure(paths, sampling, training, options)
+            print(f"{name:14}{title:20}{_cell(paces, steps_alone if busy else None)}", flush=True)
     print_copying(training)
 
 

@@ -11,7 +11,7 @@ from streamflow.bench.workloads.cases import DEFAULTS
 from streamflow.bench.workloads.items import COLLATES, DATASETS
 from streamflow.bench.workloads.videos import ENCODERS
 
-OPT_INS = ("keyframe", "prepare", "cache", "fast", "quality", "cuda", "fixed", "exporter")
+OPT_INS = ("keyframe", "prepare", "cache", "fast", "quality", "fixed", "exporter")
 REPORTS = {"json": "json", "csv": "csv", "markdown": "md", "html": "html", "svg": "svg", "log": "log"}
 PRESETS: dict[str, dict[str, Any]] = {
     "headline": {

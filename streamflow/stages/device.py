@@ -40,15 +40,6 @@ def resolve_device(device: Any, *, current: bool = True) -> Any:
     return torch.device("cuda", torch.cuda.current_device()) if current and found.index is None else found
 
 
-def resolve_gpu(device: Any, *, current: bool = True) -> Any:
-    """The same where only a CUDA device or the host will do. The host is None, which needs no torch."""
-    if device is None or (found := resolve_device(device, current=current)).type == "cpu":
-        return None
-    if found.type != "cuda":
-        raise UsageError(f"only the CPU and CUDA devices can decode, not {device!r}: put to_device() after batch()")
-    return found
-
-
 def scope_of(device: Any) -> Scope | None:
     """Return what makes later stages keep to the rule for work on a GPU."""
     return functools.partial(on_default_stream, device) if device.type == "cuda" else None

@@ -157,10 +157,7 @@ def _join_pixel_stages(line: list[Node], fuses: bool) -> list[Node]:
         elif isinstance(stage, PixelTransform):
             ahead = list(itertools.takewhile(lambda each: isinstance(each.stage, PixelTransform | Cache), line[at:]))
             host = joined[-1].stage
-            on_gpu = isinstance(host, Decode) and host.gpu is not None  # by themselves they work on the host alone
-            joins = isinstance(host, Decode | PixelTransform) and (
-                fuses or on_gpu or _is_one_operation(host.frames, ahead)
-            )
+            joins = isinstance(host, Decode | PixelTransform) and (fuses or _is_one_operation(host.frames, ahead))
             frames = host.frames if joins and isinstance(host, Decode | PixelTransform) else stage.frames
             draws[stage.kind] += stage.transform.random
             # The original, and the mapping to it, are of the frames that enter a run of pixel stages, fused or not.
@@ -174,8 +171,6 @@ def _join_pixel_stages(line: list[Node], fuses: bool) -> list[Node]:
             )
             if frames.keeps_original and frames.cache is not None:
                 raise stage.refuse("the cache before it doesn't store the originals that keep_original=True asks for")
-            if frames.keeps_original and on_gpu:
-                raise stage.refuse("keep_original=True keeps frames on the host, so decode them there, with no device")
             joined.append(_absorb(joined.pop(), node, frames=frames) if joins else _told(node, frames=frames))
         else:
             joined.append(node)
@@ -195,8 +190,6 @@ def _with_cache(host: Node, cache: Cache) -> FrameSettings:
         raise cache.refuse("only decode() and fixed pixel stages may come before it. Put your own stages after it")
     if host.input.item is DecodedClip:
         raise cache.refuse("a live source never shows a frame twice, so there is nothing to cache")
-    if host.stage.gpu is not None:
-        raise cache.refuse("it keeps frames on the host. Give decode() no device, and put to_device() after batch()")
     frames = host.stage.frames
     if frames.color in DEEP_COLORS:
         raise cache.refuse(f"it stores 8 bits, and {frames.color!r} has 16")

@@ -97,11 +97,3 @@ def test_a_model_runs_in_inference_mode():
     (result,) = sf.source(np.ones((4, 3), np.float32)) | sf.batch(4) | sf.model(net)
     assert result.is_inference()
     assert torch.allclose(result, net[0](torch.ones(4, 3)))
-
-
-def test_decoding_on_a_device_that_cannot_is_refused_at_once(videos):
-    with pytest.raises(sf.UsageError, match="CUDA devices"):
-        sf.decode(device="cuda:99")
-    with pytest.raises(sf.UsageError, match="to_device"):
-        sf.decode(device="meta")
-    assert isinstance(next(iter(batches(videos, device="cpu"))).frames, np.ndarray)

@@ -36,9 +36,6 @@ def opt_in_entries(names: Sequence[str], builder: WorkloadBuilder, scratch: Path
     if "quality" in names:
         cost = "decodes without the deblocking filter, so its pixels are not exact"
         entries.append(enter(_threads("quality=fast"), replace(builder, decoding={"quality": "fast"}), note=cost))
-    if "cuda" in names and builder.device != "cpu":
-        cost = "decodes with NVDEC, on the GPU that the model needs too"
-        entries.append(enter(_threads("NVDEC"), replace(builder, decoding={"device": builder.device}), note=cost))
     if "fixed" in names and not case.numbers["workers"] and case.workload != "slowfast" and one_clip_each:
         cores = usable_cores()
         for workers in sorted({max(1, cores // 2), cores, 2 * cores}):

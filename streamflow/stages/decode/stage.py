@@ -19,15 +19,13 @@ from streamflow.engine.stats import diagnosis
 from streamflow.engine.stats.counters import MAX_REMEMBERED_FILES, PipelineCounters
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.errors import UsageError, VideoError, check_choice, check_count
-from streamflow.items import AUDIO, AUDIO_VALID, Clip, move
+from streamflow.items import AUDIO, AUDIO_VALID, Clip
 from streamflow.stages.batch.rows import BatchShape, RowSupply
 from streamflow.stages.decode.fetch import fetching_step
 from streamflow.stages.decode.work import DECODED_BY, DecodeWork, Parallelism
-from streamflow.stages.device import deliver_from_gpu, resolve_gpu, scope_of
 from streamflow.stages.user.facts import SAMPLE
 from streamflow.system import usable_cores
 from streamflow.video import native
-from streamflow.video.cuda.ordering import empty_frames
 from streamflow.video.decode.reader import BACKENDS
 from streamflow.video.decode.reader_pool import ReaderPool
 from streamflow.video.decode.settings import ALL_COLORS, FrameSettings
@@ -36,7 +34,6 @@ from streamflow.video.request import DecodedClip
 from streamflow.video.sound.reading import SoundFormat
 
 _JOBS_PER_WORKER = 4
-_GPU_WORKERS = 8  # each keeps one of a card's decoders busy, and the largest have seven or eight
 _WASTEFUL = 3  # frames decoded per frame delivered
 
 _log = logging.getLogger("streamflow")
@@ -51,7 +48,6 @@ def decode(
     max_skips: int = 100,
     backend: Literal["pyav", "opencv"] = "pyav",
     quality: Literal["exact", "fast"] = "exact",
-    device: Any = None,
     hdr: Literal["keep", "tonemap"] = "keep",
     stream: int = 0,
     audio: int | None = None,
@@ -62,7 +58,6 @@ def decode(
 
     With `on_error="skip"` a clip that can't be read becomes padding, for up to `max_skips` files an epoch.
     `quality="fast"` leaves out the deblocking filter of H.264 and HEVC, so its frames are not exact.
-    With `device="cuda"` the GPU decodes and does the pixel stages, and `frames` is a tensor there.
     "rgb16" and "gray16" give uint16. `hdr="tonemap"` gives HLG and PQ video as SDR. `stream` picks a video stream.
     `audio` is a sample rate: it adds `extras["audio"]`, float32 `[channels, samples]`, and `extras["audio_valid"]`.
     """
@@ -75,19 +70,11 @@ def decode(
         raise UsageError('backend="opencv" has no quality="fast"')
     check_workers(workers, executor)
     budget = check_count("max_skips", max_skips, least=0)
-    if (gpu := resolve_gpu(device, current=False)) is not None:
-        if executor not in ("thread", "inline"):
-            raise UsageError('frames on a GPU belong to this process, so the executor must be "thread"')
-        if backend != "pyav" or quality != "exact":
-            raise UsageError('a GPU decodes with neither backend="opencv" nor quality="fast"')
-        workers = _GPU_WORKERS if workers == "auto" else workers
     sound = _sound_format(audio, audio_channels)
     frames = FrameSettings(color, backend, quality, hdr == "tonemap", check_count("stream", stream, least=0), sound)
-    if frames.only_for_files and gpu is not None:
-        raise UsageError(f"{frames.only_for_files} is for the CPU: give decode() no device, and add to_device()")
     if backend == "opencv" and replace(frames, audio=None).only_for_files:
         raise UsageError(f'backend="opencv" has no {frames.only_for_files}')
-    return Pipeline(Decode(frames, workers, executor, budget if on_error == "skip" else None, gpu, name=name))
+    return Pipeline(Decode(frames, workers, executor, budget if on_error == "skip" else None, name=name))
 
 
 def _sound_format(rate: int | None, channels: int) -> SoundFormat | None:
@@ -122,7 +109,6 @@ class Decode(Stage):
     workers: Workers
     executor: Executor
     max_skips: int | None  # None raises at once
-    gpu: Any = None  # the CUDA device that decodes
     rows: BatchShape | None = None  # of the batch that its workers write into
     buffers: Callable[[], Buffers] = Buffers
 
@@ -131,12 +117,6 @@ class Decode(Stage):
             raise self.refuse("its input is decoded already")
         if spec.item is DecodedClip and self.executor not in ("thread", "inline"):
             raise self.refuse('a live source decodes in this process, so the executor must be "thread"')
-        if (gpu := resolve_gpu(self.gpu)) is not None:
-            if spec.item is DecodedClip:
-                raise self.refuse("a live source decodes on the CPU: give it no device, and add to_device()")
-            spec = spec.but(scope=scope_of(gpu)).converted_by(
-                lambda blank: blank.replace(frames=move(blank.frames, gpu))
-            )
         if self.frames.only_for_files:
             if spec.item is DecodedClip:
                 raise self.refuse(f"{self.frames.only_for_files} is for files, and not for a live source")
@@ -156,14 +136,7 @@ class Decode(Stage):
         context.counters.role, context.counters.advice, context.counters.remarks = "decoding", advise, _remarks
         # A request to `serve` may name a file that has just been replaced.
         session = run.shared.keep("remote session", lambda: RemoteSession(remembers=not spec.serving))
-        make_work: Callable[..., DecodeWork] = DecodeWork
-        if (gpu := resolve_gpu(self.gpu)) is not None:
-            from streamflow.stages.decode.gpu_work import GpuDecodeWork
-
-            make_work = functools.partial(GpuDecodeWork, gpu)
-            context.counters.advice = _advise_for_gpu
-            deliver_from_gpu(context, gpu)
-        work = make_work(self.frames, session, skips=self.max_skips is not None)
+        work = DecodeWork(self.frames, session, skips=self.max_skips is not None)
         each = max(_JOBS_PER_WORKER, scheduling.items_per_worker)
         step = WorkerStep(context, work, workers=self.workers, executor=self.executor, jobs_per_worker=each)
         step.follows_affinity, step.lookahead = True, scheduling.lookahead
@@ -175,17 +148,14 @@ class Decode(Stage):
         work.readers = ReaderPool((spec.slots or 0) + 2 * step.workers)
         if self.max_skips is not None:
             step.on_skip = _SkipBudget(run.counters, None if spec.serving else self.max_skips).spend
-        if self.rows is not None and gpu is not None:
-            step.reserve_row = RowSupply(self.rows, functools.partial(empty_frames, gpu)).reserve
-        elif self.rows is not None:
+        if self.rows is not None:
             own, backend = run.resources.keep("batch buffers", self.buffers), step.backend
             dtype = self.frames.dtype
             step.reserve_row = RowSupply(
                 self.rows, lambda shape: (backend.row_buffers() or own).empty(shape, dtype)
             ).reserve
-        if self.rows is not None:
             step.remarks.append("writes into the batch")
-        step.remarks.append(native.describe() if gpu is None else f"NVDEC on {gpu}")
+        step.remarks.append(native.describe())
         if not spec.remote or self.executor == "ray":  # a cluster's bytes must not all pass through this process
             return [step]
         return [fetching_step(context, session, packets=self.frames.cache is None), step]
@@ -220,13 +190,6 @@ def _remarks(stage: StageStats) -> list[str]:
     for name, count in paths.items():
         remarks.append(f"{count / sum(paths.values()):.0%} {name}" if len(paths) > 1 else name)
     return remarks
-
-
-def _advise_for_gpu(stage: StageStats, stats: PipelineFigures) -> str | None:
-    tallies = stats[stage.segment].tallies
-    if tallies.get(DECODED_BY + "NVDEC", 0) < tallies.get("frames_decoded", 0) / 2:
-        return "The CPU decodes most of these frames anyway. Give decode() no device, and add to_device()."
-    return "Make decoding cheaper with `streamflow prepare`. With many cores, decode() with no device may be faster."
 
 
 def advise(stage: StageStats, stats: PipelineFigures) -> str | None:

@@ -1,7 +1,6 @@
 """What a decoding worker does, with the pixel stages and the cache that are fused into it."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +53,6 @@ class Parallelism:
 class DecodeWork(Work):
     label = "decoding"
     random = True
-    clip_reader: Callable[..., ClipReader] = ClipReader
 
     def __init__(self, settings: FrameSettings, session: RemoteSession, *, skips: bool) -> None:
         self.settings = settings
@@ -175,7 +173,7 @@ class DecodeWork(Work):
         decoded, read_s = (kept.decoded, kept.read_seconds) if kept else (0, 0.0)
         reader = kept or self._open(request, settings)
         try:
-            clips, outcomes = self.clip_reader(reader, settings, seconds), {}
+            clips, outcomes = ClipReader(reader, settings, seconds), {}
             for at, request in requests.items():
                 try:
                     outcomes[at] = Outcome(clips.add(request, tasks[at].seed, tasks[at].out))

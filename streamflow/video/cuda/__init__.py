@@ -1,1 +1,1 @@
-"""NVIDIA GPUs: the order of work on them, and decoding with their NVDEC hardware."""
+"""NVIDIA GPUs: the order of work on them."""

@@ -89,15 +89,6 @@ def copy_to_gpu(value: Any, device: Any) -> Any:
         return convert_arrays(value, lambda tensor: tensor.to(device))
 
 
-def empty_frames(device: Any, shape: tuple[int, ...]) -> Any:
-    """Return a uint8 tensor that any side stream may fill at once, and that needs no `hand_over`."""
-    import torch
-
-    # Memory from the default stream's pool may still be read by kernels that are queued there.
-    with on_side_stream(device, "allocating"):
-        return hand_over(torch.empty(shape, dtype=torch.uint8, device=device))
-
-
 def _cuda_tensors(value: Any) -> list[Any]:
     arrays: list[Array] = []
     convert_arrays(value, lambda array: arrays.append(array) or array)  # type: ignore[func-returns-value]

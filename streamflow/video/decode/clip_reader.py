@@ -85,8 +85,6 @@ def _count_conversion(plan: PixelPlan, spent: float, seconds: Seconds) -> None:
 class ClipReader:
     """Collects the clips that are wanted of one file, and then reads each frame of them once."""
 
-    pending_clip = PendingClip  # a subclass may keep its frames elsewhere
-
     def __init__(self, reader: Reader, settings: FrameSettings, seconds: Seconds) -> None:
         self.nbytes = 0
         self.cache_hits = 0
@@ -106,7 +104,7 @@ class ClipReader:
             size = self._settings.plans(canvas, seed)[1].result[:2]
             check_clip_size(request.path, (count, *size, self._settings.channels))
         numbers, real = request.resolve(index, seed)
-        pending = self.pending_clip(request.clip(index, numbers, real, seed), canvas, self._settings, seed, out)
+        pending = PendingClip(request.clip(index, numbers, real, seed), canvas, self._settings, seed, out)
         self._clips.append(pending)
         self.nbytes += pending.nbytes
         if (format := self._settings.audio) is not None:
