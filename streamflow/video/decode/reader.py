@@ -83,7 +83,7 @@ class Reader(ProcessBound):
     def decoding_path(self) -> str:
         """What `read_into` decodes with, and why if that is not the native core."""
         if self._native.refusal is None:
-            return "the native core" if self._backend is None else "PyAV, since the native core gives only 8 bits"
+            return "the native core"
         return f"{'OpenCV' if self._backend_name == 'opencv' else 'PyAV'}, since {self._native.refusal}"
 
     @property
@@ -123,8 +123,8 @@ class Reader(ProcessBound):
         if self._tonemap and self._tone_curve() is not None:
             self._native.refusal = "it is tone-mapped"
         if outputs and outputs[0].color in DEEP_COLORS:
-            return self._draw_pictures(outputs, final, check_stop)
-        if self.index.decoder.pix_fmt in ("gray16le", "gray16be") and _REDUCED not in self._notes:
+            self._native.refusal = self._native.refusal or "the native core gives only 8 bits"
+        elif self.index.decoder.pix_fmt in ("gray16le", "gray16be") and _REDUCED not in self._notes:
             self._notes.append(_REDUCED)
         seconds = None if self._native.refusal else self._native.read_into(outputs, final, check_stop)
         return self._draw_pictures(outputs, final, check_stop) if seconds is None else seconds
