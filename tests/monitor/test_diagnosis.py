@@ -235,6 +235,7 @@ def slow_storage(video):
 @pytest.mark.parametrize("workers", [1, 4])
 def test_the_wait_for_storage_counts_as_reading_and_not_as_cpu_time(slow_storage, workers):
     urls = [f"{slow_storage}/{number}.mp4" for number in range(4)]
-    stage = after_an_epoch(sf.clips(urls, 4, sampling="random") | sf.decode(workers=workers))["decode"]
+    requests = sf.source(urls) | sf.clips(frames=4, sampling="random")  # for which nothing is fetched ahead
+    stage = after_an_epoch(requests | sf.decode(workers=workers))["decode"]
     assert stage.busy_s >= stage.tallies["read_seconds"] >= 4 * 0.1
     assert 0 < stage.tallies["open_cpu_seconds"] <= stage.cpu_s <= stage.busy_s - 4 * 0.1

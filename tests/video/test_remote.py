@@ -82,6 +82,7 @@ def test_passing_faults_are_retried(server, monkeypatch):
 
 @pytest.mark.parametrize(("fault", "cause"), [(500, "HTTP 500"), ("stall", "timed out"), ("drip", "timed out")])
 def test_a_lasting_fault_ends_in_an_error_and_the_video_recovers(fault, cause, server, monkeypatch):
+    read(server.url, [0])  # a reader that has indexed the file would still hold the frame's bytes
     with Video(server.url) as video:
         server.faults = [fault] * 4
         with monkeypatch.context() as patch, pytest.raises(VideoError, match=f"failed 4 times.*{cause}"):

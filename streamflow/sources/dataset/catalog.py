@@ -69,7 +69,9 @@ class Catalog:
             return self.digest
         here, entries, former = files.as_prefix(os.getcwd()), list(self.entries), self.formerly if signed else {}
         paths = [_full_name(entry[0], here, signed) for entry in entries]
-        shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  (commonpath refuses URLs beside files)
+        first, last = min(paths, default=""), max(paths, default="")  # what these two share, all do
+        same = next((at for at, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1]), len(first))
+        shared = first.rfind("/", 0, same) + 1
         digest = hashlib.sha256("\0".join([path[shared:] for path in paths]).encode(errors="surrogatepass"))
         columns = [[entry[column] for entry in entries] for column in range(1, len(Entry._fields))]
         columns[0] = [None] * len(entries) if former.get("unlabelled") else columns[0]
