@@ -108,8 +108,9 @@ def scene(video, tmp_path_factory):
                 wait_until(lambda: re.fullmatch("(?s).*_bench_.*_stage_.*", get(bench_url)[1]))[0],
             }
             bench.wait(90)
+            ended = time.time()  # only its last scrape shows the result of the frame check
             enough = f'count_over_time(streamflow_running{{pipeline="cameras"}}[1m]) > {WINDOW_S + 1}'
-            wait_until(lambda: prometheus.query(enough))
+            wait_until(lambda: time.time() > ended + 1 and prometheus.query(enough))
             at = time.time() - 1
         consumer.close()
         variables = {
