@@ -20,6 +20,7 @@ def videos(tmp_path, monkeypatch):
 
 
 def test_a_file_that_kills_a_worker_costs_that_file_alone(videos):
+    sf.Video(videos[1]).close()  # with no index it would kill its indexer, and count as one clip like any broken file
     with sf.clips(videos, 4) | sf.decode(executor="process", on_error="skip") | sf.resize(48, 64) | sf.batch(6) as one:
         (batch,) = one
     assert batch.valid.all(axis=1).tolist() == [True, True, False, False, True, True]

@@ -48,7 +48,7 @@ class IndexProcesses(ProcessBound):
             try:
                 process, buffers = self._idle.pop()
             except IndexError:
-                process = WorkerProcess(buffers := SharedBuffers())
+                process, buffers = _start()
             try:
                 (outcome,) = process.run(_WORK, [Task((video, stream))])
             except BaseException as error:
@@ -66,6 +66,15 @@ class IndexProcesses(ProcessBound):
 
     def close(self) -> None:
         _end_all(self._idle, os.getpid())
+
+
+def _start() -> tuple[WorkerProcess, SharedBuffers]:
+    buffers = SharedBuffers()
+    try:
+        return WorkerProcess(buffers), buffers
+    except BaseException:
+        buffers.close()
+        raise
 
 
 def _end_all(idle: Idle, owner: int) -> None:

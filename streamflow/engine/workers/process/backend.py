@@ -40,7 +40,13 @@ class WorkerProcess(ProcessBound):
         self.busy = False
         self._buffers = buffers
         self._loans: dict[int, Loan] = {}  # by offset
-        if (file := buffers.file) is None:
+        try:
+            self._start()
+        except OSError as error:
+            raise _NotStarted(f"can't start a worker process: {error}") from error
+
+    def _start(self) -> None:
+        if (file := self._buffers.file) is None:
             raise _NotStarted("the pipeline has been closed")
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -150,10 +156,7 @@ class StageProcesses:
                 known.reap(0)
                 known = None
             if known is None:
-                try:
-                    known = self.members[worker] = WorkerProcess(self._buffers)
-                except OSError as error:
-                    raise _NotStarted(f"can't start a worker process: {error}") from error
+                known = self.members[worker] = WorkerProcess(self._buffers)
             return known
 
     def close(self) -> None:
