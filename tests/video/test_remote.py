@@ -56,6 +56,14 @@ def test_an_mp4_is_read_by_ranges_and_never_whole(server):
     assert server.sent < len(server.content) / 6
 
 
+def test_reading_every_frame_just_after_indexing_fetches_the_file_once(server):
+    with Video(server.url) as video:
+        server.sent, before = 0, server.requests
+        assert frame_numbers(video.read(range(400))) == list(range(400))
+    assert server.sent <= len(server.content)
+    assert server.requests - before <= 8
+
+
 def test_spans_are_joined_where_the_gap_is_small_or_shorter_than_what_follows():
     spans = [(300_000, 50_000), (0, 10), (5000, 10), (100_000, 10), (200_000, 60_000), (990_000, 50_000)]
     assert file.join_spans(spans, 10**6) == [(0, 5010), (100_000, 10), (200_000, 150_000), (990_000, 10_000)]

@@ -127,7 +127,9 @@ class RemoteFile(Storage):
         at = bisect_right(self._expected, start, key=sum)
         if at < len(self._expected) and self._expected[at][0] <= start:
             coming = [(start, max(sum(self._expected[at]), end) - start), *self._expected[at + 1 :][:_KEPT_PIECES]]
-            spans = _first_bytes(subtract_spans(join_spans(coming, self.size), held), _EXPECTED_BYTES)[:_KEPT_PIECES]
+            # Scraps, as from indexing, are fetched again: going round them makes more pieces than are kept.
+            large = [span for span in held if span[1] > BLOCK_BYTES]
+            spans = _first_bytes(subtract_spans(join_spans(coming, self.size), large), _EXPECTED_BYTES)[:_KEPT_PIECES]
         else:
             blocks = 2 * self._read_ahead if start == self._read_ahead_end else 1
             self._read_ahead = min(max(blocks, 1), _MOST_READ_AHEAD_BLOCKS)
