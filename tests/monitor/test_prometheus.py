@@ -78,7 +78,7 @@ def start_benchmark(folder, stack):
     wrong = write_loader(folder, "wrong", "return right(workload, pause=0.05, move=lambda _, indices: indices + 5)")
     ours = write_loader(folder, "ours", "from pipelines.threads import build\nreturn build(workload)")
     options = ["--workload", "sequences", "--videos", make_videos(folder / "videos"), "--no-baselines", "--watch"]
-    options += [*SHORT, *SMALL, "--seconds", "1.2", "--metrics-port", "0", "--json", folder / "results.json"]
+    options += [*SHORT, *SMALL, "--seconds", "2.5", "--metrics-port", "0", "--json", folder / "results.json"]
     log = folder / "bench.log"
     process = stack.enter_context(running([sys.executable, "bench.py", peer, ours, wrong, *options], log))
     return process, wait_until(lambda: re.search(r"served at (\S+)", log.read_text()))[1]
