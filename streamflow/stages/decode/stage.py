@@ -26,7 +26,7 @@ from streamflow.stages.decode.work import DECODED_BY, DecodeWork, Parallelism
 from streamflow.stages.user.facts import SAMPLE
 from streamflow.system import usable_cores
 from streamflow.video import native
-from streamflow.video.decode.reader import BACKENDS
+from streamflow.video.decode.reader import BACKENDS, QUALITIES
 from streamflow.video.decode.reader_pool import ReaderPool
 from streamflow.video.decode.settings import ALL_COLORS, FrameSettings
 from streamflow.video.io.remote.session import RemoteSession
@@ -65,7 +65,7 @@ def decode(
     check_choice("hdr", hdr, ("keep", "tonemap"))
     check_choice("on_error", on_error, ("raise", "skip"))
     check_choice("backend", backend, tuple(BACKENDS))
-    check_choice("quality", quality, ("exact", "fast"))
+    check_choice("quality", quality, QUALITIES)
     if quality == "fast" and backend == "opencv":
         raise UsageError('backend="opencv" has no quality="fast"')
     check_workers(workers, executor)
