@@ -7,7 +7,7 @@ import time
 import weakref
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from streamflow.engine.envelope import VALUE, Cursor, Envelope
@@ -93,6 +93,7 @@ class StageCounters:
         self.busy_s = self.cpu_s = 0.0
         self.latency = Histogram()
         self.tallies: Counter[str] = Counter()
+        self.calls: dict[Hashable, float] = {}  # when each call that is under way began, by worker
 
     def count(self, chunk: list[Envelope], seconds: float) -> None:
         """Add the items that the stage gave out, and the time that it spent on them."""
@@ -154,6 +155,7 @@ class PipelineCounters(ProcessBound):
         self.consumer = Clock()
         self.startup_s = 0.0
         self.items = self.frames = 0
+        self.delivered_at = 0.0  # when the consumer got its last item
         self.latency = Histogram()
         self.skipped: dict[str, str] = {}
         self.warnings: deque[Warning] = deque()  # raised in the consumer's thread, where its filters apply
