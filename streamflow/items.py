@@ -17,8 +17,8 @@ BLANK_SEED = "padding"
 ORIGINAL = "original"  # extras under this key differ in size and are for drawing on, so they stay a list on the host
 AUDIO, AUDIO_VALID = "audio", "audio_valid"  # keys in `extras`
 
-_ON_THE_HOST = frozenset({"meta", "pathways", "_draws", "_geometry"})
-_ROW_FIELDS = ("meta", "last", "_draws", "_geometry")  # those that a `Batch` can do without
+_ON_THE_HOST = frozenset({"meta", "captured_at", "pathways", "_draws", "_geometry"})
+_ROW_FIELDS = ("meta", "last", "captured_at", "_draws", "_geometry")  # those that a `Batch` can do without
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 
 Array = Any  # a NumPy array or a torch tensor
@@ -114,6 +114,7 @@ class Clip:
     _: KW_ONLY
     meta: Any = _Meta()  # a dict: the rest of the dataset's row
     last: bool = False  # of its video
+    captured_at: float | None = None  # when a camera took its last frame, in Unix seconds
     pathways: tuple[str, ...] = ()  # the extras that hold frames too
     _draws: Draws | str = ""
     _geometry: ClipGeometry | str | None = None
@@ -172,6 +173,7 @@ class Batch:
     _: KW_ONLY
     meta: Any = _Meta()  # a list of dicts
     last: Array = None
+    captured_at: Array = None  # float64, and always on the host. None but for cameras
     _draws: list[Draws | str] | None = None
     _geometry: list[ClipGeometry | str | None] | None = None
 
@@ -207,7 +209,7 @@ class Batch:
         }
         rows = split_rows((self.labels, extras), len(self))
         metas, lasts = self._column(vars(self).get("meta"), None), self._column(self.last, False)
-        geometries = self._column(self._geometry, None)
+        geometries, captured = self._column(self._geometry, None), self._column(self.captured_at, math.nan)
         draws = self._draws = list(map(_shared, self._column(self._draws, "")))
         pathways = tuple(key for key in self.pathways if key in extras and extras[key].shape[1] == frames.shape[1])
         for row, (path, (label, own_extras)) in enumerate(zip(self.paths, rows, strict=True)):
@@ -218,6 +220,7 @@ class Batch:
                 *(*arrays, path, int(self.video_ids[row]), label, bool(self.first[row]), own_extras),
                 meta=metas[row],
                 last=bool(lasts[row]),
+                captured_at=None if math.isnan(captured[row]) else float(captured[row]),
                 pathways=pathways,
                 _draws=draws[row],
                 _geometry=geometries[row],
@@ -356,6 +359,7 @@ def _blank_clips(value: Clip | Batch) -> Clip | Batch:
         extras=blank_like(value.extras),
         meta=blank_like(value.meta),
         last=value.last & False,
+        captured_at=None,
     )
     if isinstance(blank, Batch):
         blank.labels, blank._draws = _blank_label(blank.labels), [BLANK_SEED] * len(blank)

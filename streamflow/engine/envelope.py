@@ -23,16 +23,18 @@ class Kind(enum.Enum):
     HOLE = enum.auto()  # a skipped or padded item, which keeps its position
     ERROR = enum.auto()  # the value is the exception
     ROUND = enum.auto()  # ends what an on-demand source sent for one demand
+    LANE_END = enum.auto()  # follows the last item of its lane, from a source whose lanes end while it goes on
 
 
-VALUE, HOLE, ERROR, ROUND = Kind.VALUE, Kind.HOLE, Kind.ERROR, Kind.ROUND
+VALUE, HOLE, ERROR, ROUND, LANE_END = Kind.VALUE, Kind.HOLE, Kind.ERROR, Kind.ROUND, Kind.LANE_END
 
 
 class Lane:
     """One unbroken run of related items: a slot's visit to a video, or one connection to a camera."""
 
-    def __init__(self, name: Hashable) -> None:
+    def __init__(self, name: Hashable, subject: str = "") -> None:
         self.name = name
+        self.subject = subject  # the camera's name or the video's path
 
 
 class Affinity(NamedTuple):
@@ -54,6 +56,7 @@ class Envelope:
     lane: Lane | None = None
     turn: int | None = None  # its place in its lane, where that is not its position
     facts: dict[str, Any] | None = None  # by the names in `Spec.facts`
+    receipts: tuple[Any, ...] = ()  # the source's notes on the items that this was made of, to count each once
     affinity: Affinity | None = None
     row: Any = None  # the place in a batch that was reserved for this item
     members: list["Envelope"] | None = None  # the items of a batch, without their values

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import HOLE, VALUE, Envelope, Lane
+from streamflow.engine.envelope import HOLE, LANE_END, VALUE, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Operator, Step
@@ -113,6 +113,8 @@ class _Slide(Operator):
             elif envelope.kind is HOLE:
                 self._recent.pop(key, None)
             elif envelope.kind is not VALUE:
+                if envelope.kind is LANE_END and key in self._recent and self._recent[key].run[0] is envelope.lane:
+                    del self._recent[key]
                 passed.append(envelope)
             elif isinstance(envelope.value, Clip):
                 passed += self._add(key, envelope)
@@ -134,7 +136,7 @@ class _Slide(Operator):
             if not recent.to_go:
                 made = Envelope(_WindowFrames(list(recent.rows), recent.first), 0, envelope.arrival)
                 made.start, made.end, made.lane, made.seed = envelope.start, envelope.end, envelope.lane, envelope.seed
-                made.number = envelope.number
+                made.number, made.receipts = envelope.number, envelope.receipts
                 made.nbytes = envelope.nbytes // len(clip.valid) * self._frames
                 recent.to_go, recent.first = self._step, False
                 windows.append(made)

@@ -101,8 +101,14 @@ class _BufferedFeed(FiniteFeed):
         elif self._kept and not self._stand_ins.wanted:
             self._kept.clear()
 
+    def _ask(self) -> float:
+        """Note that the iterator is asked for its next item, and return the time."""
+        now = self.stages[0].calls[0] = time.monotonic()
+        return now
+
     def _offer(self, envelope: Envelope, since: float) -> None:
         stage = self.stages[0]
+        stage.calls.clear()
         stage.count([envelope], seconds := time.monotonic() - since)
         if self._counters.tracer:
             self._counters.tracer(stage.name, stage.name, since, seconds, envelope.start)
@@ -142,7 +148,7 @@ class ThreadFeed(_BufferedFeed):
         return {self._thread: self._label}
 
     def _read(self) -> None:
-        since = time.monotonic()
+        since = self._ask()
         try:
             with contextlib.closing(self._envelopes()) as envelopes:  # type: ignore[type-var]
                 for envelope in envelopes:
@@ -155,9 +161,10 @@ class ThreadFeed(_BufferedFeed):
                         self._room.wait()
                     if self._stopped:
                         break
-                    since = time.monotonic()
+                    since = self._ask()
         except BaseException as error:
             self._fail(error, since)
+        self.stages[0].calls.clear()
         self._buffer.close()
 
 
@@ -176,7 +183,7 @@ class AsyncFeed(_BufferedFeed):
         tasks.start_soon(self._read)
 
     async def _read(self) -> None:
-        since, to_skip, items = time.monotonic(), self._position, None
+        since, to_skip, items = self._ask(), self._position, None
         try:
             items = aiter(self._items())
             async for item in items:
@@ -187,12 +194,13 @@ class AsyncFeed(_BufferedFeed):
                 self._offer(Envelope(item, self._position, time.monotonic()).carry(item), since)
                 while not self._buffer.room():
                     await self._room.wait()
-                since = time.monotonic()
+                since = self._ask()
         except ITEM_ERRORS as error:
             if isinstance(error, asyncio.CancelledError) and self._tasks.cancel_scope.cancel_called:
                 raise
             self._fail(error, since)
         finally:
+            self.stages[0].calls.clear()
             if (close := getattr(items, "aclose", None)) is not None:
                 with anyio.move_on_after(_CLEAN_UP_S, shield=True):
                     await close()

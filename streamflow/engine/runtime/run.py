@@ -9,13 +9,14 @@ from typing import Any
 import anyio
 
 from streamflow.engine.context import RunContext
-from streamflow.engine.envelope import ERROR, ROUND, Envelope
+from streamflow.engine.envelope import ERROR, LANE_END, ROUND, Envelope
 from streamflow.engine.plan import Plan
 from streamflow.engine.runtime.segment import cut_into_segments
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.tuner import tune
 from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.stats.counters import State
+from streamflow.engine.stats.crashes import note_crash
 from streamflow.errors import StreamflowError, UsageError
 from streamflow.forks import ProcessBound
 
@@ -63,11 +64,13 @@ class Run(ProcessBound):
                 error = error.exceptions[0]
             self.abort(error)
         finally:
-            self.abort(StreamflowError("the pipeline's task was cancelled"))  # unless it was told to stop
+            self.abort(StreamflowError("the pipeline's task was cancelled"), crash=False)  # unless it was told to stop
             self._enter_stopped()
 
-    def abort(self, error: BaseException) -> None:
+    def abort(self, error: BaseException, *, crash: bool = True) -> None:
         if self.failure is None and not self._stopping:
+            if crash:
+                note_crash(self._counters.name, error)
             self.failure = error
             self.output.readable.set()
 
@@ -86,7 +89,7 @@ class Run(ProcessBound):
             if not (taken := self.output.take(1)):
                 self._counters.consumer.enter(State.STOPPED if self.output.ended else State.STARVED)
                 return None
-            if taken[0].stand_in:
+            if taken[0].stand_in or taken[0].kind is LANE_END:
                 continue
             if taken[0].kind is not ROUND:
                 self._counters.consumer.enter(State.WORKING)
@@ -96,10 +99,13 @@ class Run(ProcessBound):
     def deliver(self, envelope: Envelope) -> Any:
         """Count an envelope as delivered and return its value, or raise its error."""
         if envelope.kind is ERROR:
+            if not self.plan.spec.serving:
+                note_crash(self._counters.name, envelope.value)
             raise envelope.value
         counters, now = self._counters, time.monotonic()
         if not counters.items:
             counters.startup_s = now - self._began
+        counters.delivered_at = now
         counters.items += 1
         counters.frames += envelope.frames
         counters.latency.add(now - envelope.arrival)
@@ -114,7 +120,7 @@ class Run(ProcessBound):
         if self.inherited:
             return
         if reason is not None:
-            self.abort(reason)
+            self.abort(reason, crash=False)
         with self._starting:
             self._stopping = True
         self._stop.set()

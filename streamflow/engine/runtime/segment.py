@@ -50,6 +50,7 @@ class Segment:
     def begin(self, tasks: anyio.abc.TaskGroup) -> None:
         for stage in self.stages:
             stage.segment, stage.clock, stage.queue = self.stages[0].name, self.clock, self.output
+            stage.calls.clear()
         self.clock.resize(self.head.workers)
         self.clock.enter(State.WORKING)
         self.head.start(self.wake, tasks)
@@ -107,6 +108,8 @@ class Segment:
             if not chunk:
                 break
             start = time.monotonic()
+            if operator.stage is not None:
+                operator.stage.calls[0] = start
             chunk = operator.push(chunk)
             self._count(operator, chunk, start)
         return chunk
@@ -129,6 +132,7 @@ class Segment:
 
     def _count(self, operator: Operator, chunk: list[Envelope], start: float) -> None:
         if operator.stage is not None:
+            operator.stage.calls.clear()
             operator.stage.count(chunk, seconds := time.monotonic() - start)
             if chunk and self._counters.tracer:
                 self._counters.tracer(operator.stage.name, "loop", start, seconds, chunk[0].start)

@@ -91,6 +91,7 @@ class WorkerStep(Head):
 
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
         self._wake = wake
+        self.pool.calls = self.stages[0].calls
         self.pool.start(wake, tasks)
         if self.work.runs_user_code and self.stages[0].executor == "thread":
             self._probe.start()

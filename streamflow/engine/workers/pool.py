@@ -51,6 +51,7 @@ class Pool(ABC):
         self.limit = limit
         self.done: deque[Job] = deque()
         self.threads: list[threading.Thread] = []
+        self.calls: dict[Hashable, float] = {}  # when each call under way began
         self.job_s = 0.0  # a running mean
         self._max_bytes = max_bytes
         self._held = 0
@@ -200,12 +201,13 @@ class ThreadPool(Pool):
         return self._last_keys.get(worker) == affinity.key or affinity.key not in self._last_keys.values()
 
     def _run(self, worker: int, jobs: list[Job], track: str) -> None:
-        started = time.monotonic()
+        started = self.calls[worker] = time.monotonic()
         tasks = [job.task for job in jobs]
         try:
             outcomes: Outcomes = self._backend.run(worker, tasks)
         except BaseException as error:
             outcomes = failure(error, tasks)
+        self.calls.pop(worker, None)
         # The work came last: before it, a process may have had to start.
         started = max(started, time.monotonic() - sum(outcome.seconds for outcome in outcomes if outcome))
         for job, outcome in zip(jobs, outcomes, strict=True):
@@ -253,11 +255,11 @@ class LoopPool(Pool):
                     self._busy_keys.add(job.affinity.key)
                 self._tasks.start_soon(self._await, job)
             else:
-                started = time.monotonic()
+                started = self.calls[job] = time.monotonic()
                 self._complete(job, perform(self._work, [job.task])[0] or Outcome(), started)
 
     async def _await(self, job: Job) -> None:
-        started = time.monotonic()
+        started = self.calls[job] = time.monotonic()
         try:
             scope, result = self._work.scope, self._work.run(job.task)
             outcome = Outcome(await (result if scope is None else await_within(scope, result)))
@@ -276,6 +278,7 @@ class LoopPool(Pool):
         self.dispatch()
 
     def _complete(self, job: Job, outcome: Outcome, started: float) -> None:
+        self.calls.pop(job, None)
         _settle_safely(job, outcome, started, "loop")
         self._note(job)
         self._wake.set()

@@ -71,7 +71,7 @@ def batch_of(clips: list[Clip], frames: Array, layout: str, allocate: Allocate =
     keys = dict.fromkeys(key for clip in clips for key in clip.extras)
     columns = {key: [clip.extras.get(key) for clip in clips] for key in keys}
     pathways = tuple(dict.fromkeys(key for clip in clips for key in clip.pathways if key in clip.extras))
-    count = frames.shape[layout.index("T")]
+    count, captured = frames.shape[layout.index("T")], [clip.captured_at for clip in clips]
     return Batch(
         frames,
         times=_stack_padded([clip.times for clip in clips], -1, count),
@@ -89,6 +89,7 @@ def batch_of(clips: list[Clip], frames: Array, layout: str, allocate: Allocate =
         pathways=pathways,
         meta=tuple(vars(clip).get("meta") for clip in clips),
         last=np.array([clip.last for clip in clips]),
+        captured_at=None if captured.count(None) == len(clips) else np.array(captured, np.float64),
         _draws=[clip._draws for clip in clips],
         _geometry=[None if _is_blank(clip) else clip._geometry for clip in clips],
     )

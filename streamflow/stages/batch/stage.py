@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import HOLE, ROUND, VALUE, Envelope
+from streamflow.engine.envelope import HOLE, LANE_END, ROUND, VALUE, Envelope
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.buffers import Buffers
@@ -152,6 +152,7 @@ class _Gather(Operator):
         self._on_demand = spec.on_demand  # then the source keeps the time, and ends each batch with a round
         self._joins = (VALUE,) if spec.serving else (VALUE, HOLE)
         self._members: list[Envelope] = []
+        self._lane_ends: list[Envelope] = []  # that must follow the batch which is being filled
 
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
         passed, members, size, joins = [], self._members, self.gathers, self._joins
@@ -160,15 +161,16 @@ class _Gather(Operator):
                 passed.append(envelope)
             elif envelope.kind not in joins:
                 if envelope.kind is ROUND and self._timeout_s is not None and members:
-                    passed.append(_join(members))
+                    passed += self._close(members)
                     members = []
-                passed.append(envelope)
+                waits = envelope.kind is LANE_END and any(each.lane in (envelope.lane, None) for each in members)
+                (self._lane_ends if waits else passed).append(envelope)
             elif envelope.alone or envelope.stand_in:
                 passed.append(_join([envelope]))
             else:
                 members.append(envelope)
                 if len(members) == size:
-                    passed.append(_join(members))
+                    passed += self._close(members)
                     members = []
         if members is not self._members:
             self._members, self.deadline = members, None
@@ -181,7 +183,12 @@ class _Gather(Operator):
 
     def flush(self) -> list[Envelope]:
         members, self._members, self.deadline = self._members, [], None
-        return [_join(members)] if members and not self._drop_last else []
+        return self._close(members) if members and not self._drop_last else []
+
+    def _close(self, members: list[Envelope]) -> list[Envelope]:
+        passed = [_join(members), *self._lane_ends]
+        self._lane_ends.clear()
+        return passed
 
 
 def _join(members: list[Envelope]) -> Envelope:
@@ -189,6 +196,8 @@ def _join(members: list[Envelope]) -> Envelope:
     joined = Envelope(values, 0, members[0].arrival)
     joined.number, joined.stand_in = members[0].number, members[0].stand_in
     joined.start, joined.end, joined.members = members[0].start, members[-1].end, members
+    if members[0].receipts:
+        joined.receipts = tuple(receipt for member in members for receipt in member.receipts)
     for member in members:
         if not member.rowless:
             member.value = None

@@ -11,7 +11,7 @@ from streamflow.items import BLANK_SEED, Batch, Clip, seed_of
 
 SAMPLE = "sample fields"  # the fact that holds `_FIELDS` of a decoded clip. All other facts are extras
 
-_FIELDS = ("meta", "last", "_draws", "_geometry")
+_FIELDS = ("meta", "last", "captured_at", "_draws", "_geometry")
 _ROWS = "rows"  # among the facts of a batch: the paths that the others are of
 _KEY = "key"  # of the envelope that the sample's fields were noted in
 
@@ -92,6 +92,8 @@ class _KeepFields(Operator):
             lost = known | {"_draws": [_next(seed_of(each), "anew") for each in known["_draws"]]}
             if own_meta := vars(batch).get("meta"):
                 lost["meta"] = own_meta
+            if batch.captured_at is not None:
+                lost["captured_at"] = batch.captured_at
             batch = envelope.value = batch.replace(**lost)
         if batch._draws is None:
             return
