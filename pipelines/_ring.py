@@ -13,6 +13,13 @@ import cv2
 import numpy as np
 
 SCALER = cv2.INTER_NEAREST  # OpenCV's fastest, and faster than any of the readers' own
+MOST_EMPTY_PACKETS = 1000  # in a row
+
+
+def grab(capture, path):
+    """Decode the next frame, and convert nothing. OpenCV fails once at each empty packet, which Theora has."""
+    if not capture.grab() and not any(capture.grab() for _ in range(MOST_EMPTY_PACKETS)):
+        raise RuntimeError(f"OpenCV finds too few frames in {path}")
 
 
 def put(picture, out, conversion=None):

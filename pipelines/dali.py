@@ -202,6 +202,8 @@ def decode(path, start_s, threads):
             file.seek(start, stream=stream)
         stamps, keyframe = [], None  # some files stamp frames out of order, so each takes the earliest stamp left
         for packet in file.demux(stream):
+            if not packet.size and packet.dts is not None:
+                continue  # Theora's mark for a repeated picture. The decoder would take it for the end
             if start_s and packet.size:
                 stamp = packet.dts if packet.pts is None else packet.pts
                 keyframe = stamp if keyframe is None else keyframe

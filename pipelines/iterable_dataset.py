@@ -38,7 +38,7 @@ class Runs(IterableDataset):
         frames = shared_frames((len(run.indices), *workload.frame_shape))
         for frame, index in zip(frames.numpy(), run.indices, strict=True):
             for _ in range(position, index + 1):
-                capture.grab()  # decodes, but converts nothing
+                _ring.grab(capture, run.path)
             position = index + 1
             _ring.put(capture.retrieve()[1], frame, CONVERSIONS[workload.color])
         self.open_files[run.slot] = run.path, capture, position

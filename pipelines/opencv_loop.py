@@ -19,7 +19,7 @@ def build(workload):
             capture.set(cv2.CAP_PROP_POS_FRAMES, position)
         for frame, index in zip(out, clip.indices, strict=True):
             for _ in range(position, index + 1):
-                capture.grab()
+                _ring.grab(capture, clip.path)
             position = index + 1
             _ring.put(capture.retrieve()[1], frame, CONVERSIONS[workload.color])
         open_files[clip.slot] = clip.path, capture, position

@@ -30,7 +30,7 @@ def build(workload):
         for clip, out in rows:
             for frame, index in zip(out, clip.indices, strict=True):
                 while position <= index:
-                    capture.grab()  # decodes, but converts nothing
+                    _ring.grab(capture, run.path)
                     position += 1
                 picture = capture.retrieve(picture)[1]
                 _ring.put(picture, frame, CONVERSIONS[workload.color] if picture.ndim == 3 else None)

@@ -105,6 +105,13 @@ def test_dali_and_ours_get_the_right_clips_from_a_file_whose_stamps_are_out_of_o
     assert run.status == 0, run.printed
 
 
+def test_the_peers_read_past_the_empty_packets_of_a_theora_file(tmp_path, shared_videos):
+    skip_if_absent("dali")
+    videos = ["--videos", shared_videos / "real/movie-hello.ogg", "--batch-size", 1, "--frames", 30]
+    run = bench(tmp_path, "dali", "iterable_dataset", "opencv_loop", "shared_memory", "--no-baselines", *videos, *SMALL)
+    assert run.status == 0, run.printed
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_every_file_delivers_the_right_frames_on_a_gpu(tmp_path):
