@@ -60,9 +60,11 @@ def test_only_one_loader_runs_at_a_time_with_all_its_processes(tmp_path, videos,
 
 
 @pytest.mark.parametrize("looks_busy", [False, True])
-def test_a_wait_that_ends_during_a_stop_is_no_gift(tmp_path, videos, request, looks_busy):
+def test_a_wait_that_ends_during_a_stop_is_no_gift(tmp_path, videos, request, monkeypatch, looks_busy):
     if looks_busy:
         request.getfixturevalue("short_turns")
+        # Each of its naps then ends during the limit's turn, and the gift is far larger than any noise.
+        monkeypatch.setattr(heat, "turn_lengths", lambda *_: [0.2, 0.03])
     (sample,) = race(tmp_path, videos, write_loader(tmp_path, "naps", NAPS)).row("naps").samples
     assert sample.unbroken
     assert sample.rate <= 40 / 0.2
