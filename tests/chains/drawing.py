@@ -6,9 +6,9 @@ from collections import Counter
 from hypothesis import HealthCheck, Phase, assume, given, reject, seed, settings
 from hypothesis import strategies as st
 
-from tests.chains import rows, stages  # noqa: F401  (importing registers their meanings)
 from tests.chains.chain import MEANINGS, Chain, Step, Way, options_of
 from tests.chains.checks import Case, check
+from tests.chains.meanings import rows, stages  # noqa: F401  (importing registers their meanings)
 from tests.chains.samples import Refusal, Senseless
 
 MOST_STAGES = 8

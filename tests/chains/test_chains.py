@@ -8,11 +8,11 @@ from tests.conftest import need_module
 need_module("hypothesis")
 
 from tests.chains import functions as user  # noqa: E402
-from tests.chains import pixels, rows, sources, stages  # noqa: E402
 from tests.chains.chain import MEANINGS, Chain, Step, Way  # noqa: E402
 from tests.chains.checks import Case, check  # noqa: E402
 from tests.chains.drawing import search  # noqa: E402
 from tests.chains.inputs import Items, Videos  # noqa: E402
+from tests.chains.meanings import pixels, rows, sources, stages  # noqa: E402
 
 NOT_STAGES = {"metrics_collector", "preview", "serve_metrics", "trace"}
 SET_BY_THE_WAY = {"name", "workers", "executor", "shard"}

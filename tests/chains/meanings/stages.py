@@ -6,7 +6,7 @@ import torch
 import streamflow as sf
 from tests.chains import functions as user
 from tests.chains.chain import means
-from tests.chains.pixels import is_encoded, is_picture, with_facts
+from tests.chains.meanings.pixels import is_encoded, is_picture, with_facts
 from tests.chains.samples import (
     Refusal,
     Request,

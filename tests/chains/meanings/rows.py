@@ -10,9 +10,9 @@ import streamflow as sf
 from tests.chains import functions as user
 from tests.chains.chain import means
 from tests.chains.inputs import LENGTHS, RATE, Videos, path_of
-from tests.chains.pixels import PIXEL_STAGES, change_pictures, decode, is_picture, with_facts
+from tests.chains.meanings.pixels import PIXEL_STAGES, change_pictures, decode, is_picture, with_facts
+from tests.chains.meanings.sources import ORDER, VIDEOS, clips, pick, request, shown
 from tests.chains.samples import Request, Senseless
-from tests.chains.sources import ORDER, VIDEOS, clips, pick, request, shown
 
 
 @means("clips", videos=VIDEOS, sampling=[user.last_and_first], **ORDER)

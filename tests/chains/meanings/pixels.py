@@ -11,8 +11,8 @@ import numpy as np
 import streamflow as sf
 from tests.chains.chain import means
 from tests.chains.inputs import HEIGHT, LENGTHS, RATE, WIDTH, CacheFolder, frames_of, path_of
+from tests.chains.meanings.sources import is_path, request
 from tests.chains.samples import Refusal, Request, Senseless, is_array, stack
-from tests.chains.sources import is_path, request
 
 PIXEL_STAGES = ("resize", "crop", "flip", "cache")
 SMOOTH = ["area", "bilinear"]  # tests/video holds the other scalers to their own references

@@ -1,0 +1,1 @@
+"""The oracle: what each source and stage means, as a plain generator. Importing a file registers its meanings."""
