@@ -34,6 +34,8 @@ class BucketedClips(Stage):
 
     def describe(self, spec: Spec) -> Spec:
         spec = self.source.describe(spec)
+        if self.source.by_video and spec.ranks > 1:
+            raise self.refuse('with buckets, ranks take whole batches in turn, so shard_by="video" could not hold')
 
         def count() -> int:
             return -(-sum(1 for group in self._groups(spec) if group) // spec.ranks) * self.size
@@ -64,6 +66,7 @@ class BucketedClips(Stage):
                 continue
             envelope = Envelope(group[row].value, first + row, group[row].arrival)
             envelope.seed, envelope.number = group[row].seed, turn * self.size + row
+            envelope.lane = group[row].lane
             envelope.value.reader_key, envelope.value.last = None, True
             yield envelope
 

@@ -73,6 +73,8 @@ def clips(
     step = sampler.frames * sampler.stride if step is None else check_count("step", step)
     options = step, tail == "pad", bool(shuffle), check_count("group_size", group_size), seed, check_shard(shard)
     by_video = shard_by == "video"
+    if by_video and weights is not None:
+        raise UsageError('shard_by="video" gives each video once, and weights= would repeat some and leave out others')
     catalog = find_videos(
         videos, classes=classes, columns=columns, root=root, where=where, weights=weights, may_be_empty=by_video
     )

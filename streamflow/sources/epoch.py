@@ -132,11 +132,7 @@ class Epoch:
             else:
                 total = self.total()
                 part, size = self._shard.part(total), self._shard.size(total)
-        # A video that is drawn twice must give other clips, so its place in the epoch goes into its seed.
-        weighted, first = (
-            self._dataset.weights is not None,
-            part.start or self._source.by_video * self._shard.rank * size,
-        )
+        weighted = self._dataset.weights is not None
         position, lane, video_id = start, None, None
         for bunch in self._bunches(order, part.start + start, part.stop):
             if not bunch:
@@ -144,11 +140,11 @@ class Epoch:
             for request, affinity in zip(bunch, self._affinities(bunch), strict=True):
                 envelope = Envelope(request, position, time.monotonic())
                 envelope.seed, envelope.affinity = f"{self._seed}/{request.video_id}/{request.number}", affinity
-                if weighted:
-                    envelope.seed += f"/{(first + position) // self._views}"
+                if weighted:  # a video that is drawn twice must give other clips
+                    envelope.seed += f"/{(part.start + position) // self._views}"
                 if self._in_runs:
-                    goes_on = request.video_id == video_id and not (weighted and request.first)
-                    lane = envelope.lane = lane if goes_on else Lane(None)
+                    goes_on = request.video_id == video_id and not (weighted and request.first and not request.view)
+                    lane = envelope.lane = lane if goes_on else Lane(None, request.path)
                 position, video_id = position + 1, request.video_id
                 yield envelope
         for padded in range(position, size):
@@ -192,18 +188,18 @@ class Epoch:
 
     def _group(self, ids: Sequence[int], lengths: list[int], first: int) -> Iterator[ClipRequest]:
         members = [
-            (video_id, length, number)
-            for video_id, length in zip(ids, lengths, strict=True)
+            (visit, video_id, length, number)
+            for visit, (video_id, length) in enumerate(zip(ids, lengths, strict=True))
             for number in range(self._count(length) // self._views)
         ]
         if self._source.shuffle and len(members) > len(ids):
             members = [members[at] for at in permutation(len(members), f"{self._seed}/group/{first}")]
         runs = self._runs(ids[0], lengths[0], len(members)) if self._in_runs else []
         ends = {member[0]: at for at, member in enumerate(members)} if len(members) > len(ids) else None
-        for at, (video_id, length, number) in enumerate(members):
+        for at, (visit, video_id, length, number) in enumerate(members):
             for view in range(self._views) if self._views > 1 else [None]:
                 request = self._dataset.request(video_id, number=number, view=view)
-                if (ends and ends[video_id] != at) or view not in (None, self._views - 1):
+                if (ends and ends[visit] != at) or view not in (None, self._views - 1):
                     request.ends_video = False
                 if self.in_order:
                     request.place, request.first = ClipPlace(number * self._source.step, length, length), number == 0

@@ -14,7 +14,7 @@ from streamflow.engine.envelope import Affinity, Envelope, Lane
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Scheduling, Spec
-from streamflow.errors import check_count
+from streamflow.errors import check_count, redact
 from streamflow.sources.clips import make_sampler
 from streamflow.sources.dataset.catalog import find_videos
 from streamflow.sources.dataset.choice import Where
@@ -134,7 +134,7 @@ class Streams(DatasetSource):
             while coming is not None and coming.first_step <= step:
                 slot, rank = divmod(coming.slot, shard.world)
                 if rank == shard.rank:
-                    current[slot] = coming, Lane(slot)
+                    current[slot] = coming, Lane(slot, redact(self.dataset.entries[coming.video_id].path))
                 last_step = max(last_step, coming.first_step + coming.steps - 1)
                 coming = next(visits, None)
                 yield None

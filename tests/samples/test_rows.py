@@ -136,6 +136,16 @@ def test_cameras_share_a_random_crop(between, files):
     assert len(set(batch.geometry)) == 4
 
 
+@pytest.mark.parametrize("color", ["rgb", "rgb16"])
+@pytest.mark.parametrize("between", [sf.flip(0), sf.map(lambda clip: clip)])
+def test_only_a_depth_camera_is_resized_by_the_nearest_pixel(between, color, files, tmp_path):
+    stripes = np.tile(np.uint16([0, 65535]), (1, 64, 48))
+    path = make_lossless(tmp_path / "stripes.mkv", stripes)
+    cameras = {"a": files[0], "depth": {"path": path, "color": "gray16"}, "b": {"path": path, "color": "rgb16"}}
+    clip = one({"cameras": cameras, "times": [0]}, sf.decode(color) | between | sf.resize(32, 48), sampling="given")
+    assert (clip.extras["depth"] == 65535).all() and np.abs(clip.extras["b"] / 65535 - 0.5).max() < 0.02
+
+
 def test_video_is_indexed_sliced_and_read_by_time(files):
     with sf.Video(np.fromfile(files[0], np.uint8)) as video:
         assert (video.codec, video.start_time, video[3].shape) == ("h264", 0, (64, 96, 3))

@@ -63,6 +63,18 @@ def test_buckets_refuse_what_would_mix_them(mixed):
     for start in (sf.source(mixed) | sf.decode(), sf.clips(mixed) | sf.decode() | sf.filter(bool)):
         with pytest.raises(sf.UsageError, match="bucket"):
             (start | sf.resize(buckets=BUCKETS) | sf.batch(2)).explain()
+    whole_videos = sf.clips(mixed, shard=(0, 2), shard_by="video") | sf.decode()
+    with pytest.raises(sf.UsageError, match="shard_by"):
+        (whole_videos | sf.resize(buckets=BUCKETS) | sf.batch(2)).explain()
+
+
+def test_with_buckets_a_stateful_function_sees_one_video(mixed):
+    def one_video():
+        paths = set()
+        return lambda clip: paths.add(clip.path) or clip.replace(extras={"videos": len(paths)})
+
+    loader = sf.clips(mixed[1:], 2) | sf.decode() | sf.resize(buckets=BUCKETS) | sf.stateful(one_video) | sf.batch(2)
+    assert {count for batch in loader for count in batch.extras["videos"][batch.valid.any(1)]} == {1}
 
 
 @pytest.fixture(scope="module")

@@ -152,6 +152,7 @@ def test_where_chooses_rows_and_class_numbers_stay(where, rows):
         ({"where": {"split": "val"}, "weights": "share"}, "not all 0"),
         ({"where": {"split": "val"}, "weights": "split"}, "a column of numbers"),
         ({"where": {"split": "val"}, "weights": [1, 2]}, "has 2 numbers"),
+        ({"weights": "share", "shard_by": "video"}, "each video once"),
         ({"columns": {"label": "verb"}}, "line 1: columns= names 'verb'"),
         ({"columns": {"lable": "split"}}, "columns= maps path, label"),
         ({"root": "nowhere"}, "no such folder"),

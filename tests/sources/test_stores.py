@@ -254,3 +254,9 @@ def test_a_file_that_kills_its_indexer_counts_as_broken(tmp_path, monkeypatch, c
     monkeypatch.setattr(sampled, "_PATIENCE_S", 0)
     assert len(sf.clips(videos, 4)) == 2 + 1 + 3
     assert "Indexing: 100%" in capsys.readouterr().err
+
+
+def test_each_draw_of_a_video_has_a_last_clip(tmp_path):
+    rows = [make_video(tmp_path / "a.mp4", 4)] * 3
+    loader = sf.clips(rows, 2, sampling="random", clips_per_video=2, weights=[0, 1, 0]) | sf.decode()
+    assert [(clip.video_id, clip.last) for clip in loader] == [(1, False), (1, True)] * 3

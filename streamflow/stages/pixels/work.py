@@ -15,6 +15,7 @@ from streamflow.items import ORIGINAL, Array, Clip, is_array, lost_geometry
 from streamflow.stages.user.facts import SAMPLE, extras_among
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.limits import check_clip_size
+from streamflow.video.pixels.deep import is_depth
 from streamflow.video.pixels.geometry import Canvas
 from streamflow.video.pixels.plan import PixelPlan, PixelStage, Seconds
 from streamflow.video.request import VIEW
@@ -72,8 +73,7 @@ def transform_item(item: Any, settings: FrameSettings, task: Task, seconds: Seco
             extras[key] = result
         elif pathway is not None:
             pathway = np.asarray(pathway)
-            is_depth = pathway.dtype == np.uint16 != frames.dtype
-            stages = settings.stages_by_nearest() if is_depth else settings.stages
+            stages = settings.stages_by_nearest() if is_depth(pathway, frames) else settings.stages
             extras[key] = _transform(pathway, clip, stages, task.seed, seconds)[0]
     return clip.replace(frames=result, extras=clip.extras | extras, _geometry=geometry)
 

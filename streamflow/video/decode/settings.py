@@ -62,8 +62,10 @@ class FrameSettings:
         if (color, stream) not in self._of_cameras:
             own = replace(self, color=color, stream=self.stream if stream is None else stream, audio=None)
             own = replace(own, records_placement=False, keeps_original=False)
-            if color in DEEP_COLORS and color != self.color:
-                own = replace(own, stages=self.stages_by_nearest(), cache=None, cached_stages=0)
+            if color in DEEP_COLORS:
+                own = replace(own, cache=None, cached_stages=0)
+            if color == "gray16" != self.color:
+                own = replace(own, stages=self.stages_by_nearest())
             self._of_cameras[color, stream] = own
         return self._of_cameras[color, stream]
 

@@ -35,6 +35,12 @@ def is_deep_gray(format: str | None) -> bool:
     return re.fullmatch(r"gray(9|1\d)[lb]e", format or "") is not None
 
 
+def is_depth(camera: Any, first: Any, channel_axis: int = -1) -> bool:
+    """Return whether a camera's frames are "gray16", and those of the sample's first camera are not."""
+    own, other = (str(each.dtype).endswith("uint16") and each.shape[channel_axis] == 1 for each in (camera, first))
+    return own and not other
+
+
 class ToneCurve(NamedTuple):
     """How one HDR video becomes SDR: by Hable's curve on the brightest channel, in linear BT.709 light."""
 
