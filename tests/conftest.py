@@ -31,6 +31,24 @@ def need_module(name):
     return importlib.import_module(name)
 
 
+def pytest_configure(config):
+    """With `-n`, hand out whole groups, in order. These are not flags, since the tests also run without xdist."""
+    if hasattr(config, "workerinput"):
+        config.option.loadgroup = True
+    elif getattr(config.option, "dist", None) == "load":
+        config.option.dist, config.option.loadscopereorder = "loadgroup", False
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Keep a file's tests on one worker, so that its fixtures are made once. The slowest goes first, not last."""
+    if hasattr(config, "workerinput"):
+        for item in items:
+            if not item.get_closest_marker("xdist_group"):
+                item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+        items.sort(key=lambda item: item.path.name != "test_isolated.py")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """Where everything is meant to run and `../shared` is there, a test on real footage may skip only for a GPU."""
