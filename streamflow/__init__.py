@@ -19,9 +19,11 @@ from streamflow.stages.decode.stage import decode
 from streamflow.stages.device import to_device
 from streamflow.stages.fuse import fuse as _fuse
 from streamflow.stages.pixels.stage import crop, flip, resize
-from streamflow.stages.tensors import model, normalize, pathway
+from streamflow.stages.tensors import normalize, pathway
 from streamflow.stages.user.flat_map import flat_map
-from streamflow.stages.user.functions import filter, map, stateful
+from streamflow.stages.user.functions import filter, map
+from streamflow.stages.user.model import model
+from streamflow.stages.user.stateful import stateful
 from streamflow.stages.window import window
 from streamflow.trainers import TrainerMixin
 from streamflow.video import Video

@@ -116,7 +116,10 @@ class _RequestServer:
         return envelope
 
     def _answer(self, envelope: Envelope) -> None:
-        requests = [member.reply for member in envelope.members or [envelope]]
+        for member in envelope.members or ():
+            if member.rowless:  # a stage has skipped it
+                self._resolve(member.reply)
+        requests = [member.reply for member in envelope.members or [envelope] if not member.rowless]
         try:
             value = None if envelope.kind is HOLE else self._run.deliver(envelope)
             batch = self._run.plan.spec.batch if envelope.kind is not HOLE else None

@@ -17,6 +17,8 @@ from streamflow.errors import UsageError, VideoError
 from streamflow.items import IGNORED_LABEL, Array, Batch, Clip, blank_like, convert_arrays, is_array
 from streamflow.video.request import ClipRequest
 
+SKIPPED = "skipped"  # among the facts of a hole: a stage of the user's raised on its item
+
 _UNMARKED = (
     "this place needs padding, since a shard has run out or an item was skipped or rejected, but nothing in these "
     "items could mark it, so it would pass for a real sample. Keep them as clips, or give each an integer label "
@@ -49,7 +51,7 @@ class _FillHoles(Operator):
     def __init__(self, context: StageContext, for_batch: bool) -> None:
         super().__init__(None)
         self._spec = spec = context.input
-        self._name = context.name
+        self._name, self._for_batch = context.name, for_batch
         self._may_leave_row_out = for_batch and not (spec.slots and not spec.batch)
         self._may_drop = spec.count is None and spec.ranks == 1 and not spec.slots  # nobody relies on its place
         # The blank of the last real item, and whether it is empty where that is not. It is kept between epochs.
@@ -103,6 +105,8 @@ class _FillHoles(Operator):
             hole.value = convert_arrays(blank, lambda array: array + IGNORED_LABEL if _is_signed(array) else array)
         elif self._may_drop:
             return False
+        elif not self._for_batch and SKIPPED in (hole.facts or ()):
+            hole.value = None
         else:
             hole.fail(UsageError(_UNMARKED), self._name)
         return True

@@ -1,7 +1,6 @@
-"""Stages on whole batches, wherever those lie: `normalize`, `pathway` and `model`."""
+"""Stages on whole batches, wherever those lie: `normalize` and `pathway`."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +14,10 @@ from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.spec import Spec
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
-from streamflow.items import Array, Batch, Clip, as_tensor, convert_arrays, is_array
+from streamflow.items import Array, Batch, Clip, as_tensor, is_array
 from streamflow.stages.checks import need_decoded
 from streamflow.stages.device import deliver_from_gpu, move_arrays
-from streamflow.video.cuda.ordering import on_default_stream
+from streamflow.video.pixels.deep import is_depth
 
 Channels = float | Sequence[float]
 
@@ -48,20 +47,6 @@ def normalize(mean: Channels = 0.0, std: Channels = 1.0, *, dtype: Any = None, n
 def pathway(key: str, stride: int, *, name: str | None = None) -> Pipeline:
     """After `batch`: add every `stride`th frame to `extras[key]`, as a view in the batch's layout."""
     return Pipeline(Pathway(key, check_count("stride", stride), name=name))
-
-
-def model(module: Callable[[Any], Any], *, key: str = "result", name: str | None = None) -> Pipeline:
-    """Run a torch module on the frames, in inference mode and off the loop, and put what it gives in `extras[key]`.
-
-    The module is switched to `eval()`. An item that is not a `Batch` or a `Clip` is replaced by the result.
-    """
-    import torch
-
-    if not callable(module):
-        raise UsageError(f"model() takes a torch module or a function, not a {type(module).__name__}")
-    if isinstance(module, torch.nn.Module):
-        module.eval()
-    return Pipeline(Model(module, key, name=name))
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +101,7 @@ class _Normalize(Work):
             for key in extras.keys() & set(item.pathways):
                 if extras[key] is item.frames:
                     extras[key] = frames
-                elif _is_deep(item.frames) or not _is_deep(extras[key]):  # depth beside colour keeps its units
+                elif not is_depth(extras[key], item.frames, axis):  # depth beside colour keeps its units
                     extras[key] = self._normalize(extras[key], axis)
             return item.replace(frames=frames, extras=extras)
         if not is_array(item):
@@ -163,42 +148,3 @@ class Pathway(Stage):
             raise UsageError(f"pathway() takes a Batch, not a {type(item).__name__}")
         thinned = item.frames[(slice(None),) * item.layout.index("T") + (slice(None, None, self.stride),)]
         return item.replace(extras=item.extras | {self.key: thinned}, pathways=(*item.pathways, self.key))
-
-
-@dataclass(frozen=True, eq=False)
-class Model(Stage):
-    kind = "model"
-
-    module: Callable[[Any], Any]
-    key: str
-
-    def describe(self, spec: Spec) -> Spec:
-        need_decoded(self, spec)
-        return spec
-
-    def build(self, context: StageContext) -> list[Step]:
-        context.counters.role = "model"
-        deliver_from_gpu(context)
-        return [WorkerStep(context, _Infer(self.module, self.key), jobs_per_worker=2)]
-
-
-class _Infer(Work):
-    always_returns = True
-
-    def __init__(self, module: Any, key: str) -> None:
-        self.label = f"the model {type(module).__qualname__}"
-        self._module = module
-        self._key = key
-
-    def run(self, task: Task) -> Any:
-        import torch
-
-        item, module = task.value, self._module
-        inputs = convert_arrays(item.frames if isinstance(item, Batch | Clip) else item, as_tensor)
-        weights = itertools.chain(module.parameters(), module.buffers()) if isinstance(module, torch.nn.Module) else ()
-        placed = next(iter(weights), None)
-        device = placed.device if placed is not None else getattr(inputs, "device", torch.device("cpu"))
-        # Waiting makes the kernels count as this stage's time, and keeps it from queueing stale work.
-        with torch.inference_mode(), on_default_stream(device, wait=True):
-            result = module(inputs if placed is None else move_arrays(inputs, device))
-        return item.replace(extras=item.extras | {self._key: result}) if isinstance(item, Batch | Clip) else result

@@ -32,6 +32,8 @@ NOT_DRAWN = {
     "decode.backend": "tests/video compares the back ends",
     "decode.device": "it needs a GPU, and tests/gpu compares its frames",
     "decode.stream": "it only picks what is read, and tests/samples has files with two",
+    **{f"{stage}.on_error": "tests/user holds it to the bad item alone" for stage in ("map", "model", "stateful")},
+    "model.when": "tests/user holds each result to its clip",
     "cache.max_bytes": "it only decides what is decoded again",
 }
 

@@ -144,6 +144,7 @@ class _FlatStep(WorkerStep):
                 child.end, child.lane = [parent.start, self._number, job.outputs], parent.lane
                 child.number, child.turn = [parent.key, self._number, job.outputs - 1], parent.turn
                 child.facts = None if parent.members else parent.facts
+                child.receipts = parent.receipts
                 chunk.append(child)
         if part.rest is not None:
             job.task, job.outcome, job.ready, job.held = Task(part.rest), None, False, 0

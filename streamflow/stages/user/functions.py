@@ -1,15 +1,14 @@
-"""The user's own stages: `map`, `filter` and `stateful`."""
+"""The user's own stages: `map` and `filter`."""
 
 import copy
 import functools
 import inspect
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import HOLE, VALUE, Envelope, Lane
+from streamflow.engine.envelope import HOLE, VALUE, Envelope
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import ITEM_ERRORS, Apply, Operator, Step
@@ -19,21 +18,37 @@ from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
-from streamflow.items import Batch, Clip, blank_like, convert_arrays, split_rows
+from streamflow.items import Batch, blank_like, convert_arrays, split_rows
 from streamflow.stages.batch.collate import without_rows
-from streamflow.stages.batch.unbatch import SplitBatches, describe_rows
 from streamflow.stages.padding import OfferStandIn
 from streamflow.stages.user.facts import keep_facts
+from streamflow.stages.user.skipping import (
+    AsyncSkippingWork,
+    OnError,
+    SkippingStep,
+    SkippingWork,
+    check_on_error,
+    describe_skips,
+)
 from streamflow.video.request import ClipRequest
 
 Function = Callable[[Any], Any]
 
 
 def map(
-    fn: Function, workers: Workers = 1, executor: Executor = "thread", ordered: bool = True, *, name: str | None = None
+    fn: Function,
+    workers: Workers = 1,
+    executor: Executor = "thread",
+    ordered: bool = True,
+    *,
+    on_error: OnError = "raise",
+    name: str | None = None,
 ) -> Pipeline:
-    """Replace each item by `fn(item)`. `fn` may be `async`; `executor="inline"` runs a cheap one on the event loop."""
-    return Pipeline(Map(fn, workers, executor, ordered, name=name))
+    """Replace each item by `fn(item)`. `fn` may be `async`; `executor="inline"` runs a cheap one on the event loop.
+
+    With `on_error="skip"` an item on which it raises is counted, logged and left out. A dataset's clip becomes padding.
+    """
+    return Pipeline(Map(fn, workers, executor, ordered, check_on_error(on_error), name=name))
 
 
 def filter(
@@ -41,14 +56,6 @@ def filter(
 ) -> Pipeline:
     """Keep the items for which `fn(item)` is true. When sharded, the others become padding, so ranks stay in step."""
     return Pipeline(Filter(fn, workers, executor, ordered, name=name))
-
-
-def stateful(factory: Callable[[], Function], *, workers: Workers = "auto", name: str | None = None) -> Pipeline:
-    """Give each slot or camera its own `factory()`, and replace its clips, in order, by what that makes of them.
-
-    It is made anew at each new video or connection. After `batch`, the batches are split into clips again.
-    """
-    return Pipeline(Stateful(factory, workers, "thread", True, name=name))
 
 
 def is_async(fn: Any) -> bool:
@@ -66,6 +73,7 @@ class FunctionStage(Stage):
     workers: Workers
     executor: Executor
     ordered: bool
+    skips: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -89,8 +97,13 @@ class FunctionStage(Stage):
             raise self.refuse("ordered=False would mix up the slots of streams()")
         return spec.without_order(f"{self.title!r} has ordered=False")
 
+    def describe_errors(self, spec: Spec) -> Spec:
+        return describe_skips(spec, self.title) if self.skips else spec
+
     def in_workers(self, context: StageContext, work: Work, step: type[WorkerStep] = WorkerStep) -> WorkerStep:
         options = {"workers": self.workers, "executor": self.executor, "ordered": self.ordered, "awaited": self.awaited}
+        if self.skips:
+            work = (AsyncSkippingWork if self.awaited else SkippingWork)(work, context.input)
         return step(context, work, **options)  # type: ignore[arg-type]
 
 
@@ -109,10 +122,14 @@ class Map(FunctionStage):
     kind = "map"
 
     def describe(self, spec: Spec) -> Spec:
-        return self.describe_order(spec).without_form()
+        return self.describe_errors(self.describe_order(spec)).without_form()
 
     def build(self, context: StageContext) -> list[Step]:
-        step = Apply(context.counters, self.fn) if self.inline else self.in_workers(context, FunctionWork(self.fn))
+        step: Step
+        if self.inline and not self.skips:
+            step = Apply(context.counters, self.fn)
+        else:
+            step = self.in_workers(context, FunctionWork(self.fn), SkippingStep if self.skips else WorkerStep)
         return [*keep_facts(context.input), step, *keep_facts(context.input)]
 
 
@@ -215,44 +232,3 @@ class _FilterStep(WorkerStep):
         kept = not judged or (job.outcome is not None and job.outcome.value)
         chunk += [job.envelope] if kept else _reject(job.envelope, self._spec)
         return True
-
-
-class Stateful(FunctionStage):
-    kind = "stateful"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if is_async(self.fn):
-            raise UsageError("the factory must be a plain function or a class")
-
-    @property
-    def awaited(self) -> bool:
-        return inspect.isclass(self.fn) and is_async(self.fn.__call__)
-
-    def describe(self, spec: Spec) -> Spec:
-        if spec.unordered or spec.serving:
-            raise self.refuse(f"it needs items in order, but {spec.unordered or 'requests to serve() have none'}")
-        return (describe_rows(spec) if spec.batch else spec).without_form()
-
-    def build(self, context: StageContext) -> list[Step]:
-        return [
-            *([SplitBatches(context, counted=False)] if context.input.batch else ()),
-            *keep_facts(context.input),
-            self.in_workers(context, _StatefulWork(self.fn)),
-            *keep_facts(context.input),
-        ]
-
-
-class _StatefulWork(FunctionWork):
-    stateful = True
-
-    def __init__(self, factory: Callable[[], Function]) -> None:
-        super().__init__(factory)
-        self._instances: weakref.WeakKeyDictionary[Lane, Function] = weakref.WeakKeyDictionary()
-        self._only_lane = Lane(None)
-
-    def run(self, task: Task) -> Any:
-        lane = task.lane or self._only_lane
-        if lane not in self._instances or (isinstance(task.value, Clip) and task.value.first):
-            self._instances[lane] = self.fn()
-        return self._instances[lane](task.value)
