@@ -8,6 +8,7 @@ from streamflow.engine.envelope import Cursor, Envelope
 from streamflow.engine.resources import Resources
 from streamflow.engine.runtime.queue import Queue
 from streamflow.engine.runtime.stand_ins import StandIns
+from streamflow.engine.runtime.steps import StepLoad
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.counters import PipelineCounters, StageCounters
 from streamflow.system import usable_cores
@@ -45,6 +46,7 @@ class RunContext:
         self.stand_ins = StandIns()
         self.numbers_by_rank = False  # as in the epoch of a state that counted each rank's items from 0
         self.abort: Callable[[BaseException], None] = lambda error: None  # ends the run ahead of queued items
+        self.read_loads: Callable[[], list[StepLoad]] = list  # of the steps after the source
         self.on_delivery: list[Callable[[Any], None]] = []  # called with each item in the consumer's thread
         self.on_handover: list[Callable[[Envelope, float], None]] = []  # the same with its envelope, and the time
 

@@ -40,7 +40,7 @@ class Spec:
     rank: int = 0
     ranks: int = 1
     serving: bool = False  # each item is a request, and somebody waits for its answer
-    on_demand: bool = False  # the source gives items only while the consumer waits
+    on_demand: bool = False  # the source gives items in rounds, each when nothing will keep it waiting
 
     # Each item
     item: type = object  # `object` where a user's function decides

@@ -39,6 +39,7 @@ def fuse(line: list[Node], settings: Settings) -> list[Node]:
     line = _repeat_clips_for_views(line)
     line = _make_windows_in_cameras(line)
     line = _tell_source_of_batch(line)
+    line = _let_cameras_drop_results(line)
     line = _group_by_bucket(line)
     line = _join_pixel_stages(line, settings.fuses)
     line = _convert_in_cameras(line) if settings.fuses else line
@@ -119,10 +120,7 @@ def _make_windows_in_cameras(line: list[Node]) -> list[Node]:
     if isinstance(source, Live) and all(isinstance(stage, Decode | PixelTransform) for stage in before):
         stages.remove(window)
         cameras, windows, *rest = _describe_again(line, [source, window, *stages])
-        return [
-            _absorb(cameras, windows, reading=replace(source.reading, window=window.frames, step=window.step)),
-            *rest,
-        ]
+        return [_absorb(cameras, windows, window=window.frames, step=window.step), *rest]
     if found.input.on_demand:
         raise window.refuse(
             "live() drops frames before your own stages, which would leave gaps in a window. "
@@ -143,6 +141,14 @@ def _tell_source_of_batch(line: list[Node]) -> list[Node]:
     elif isinstance(source.stage, Live):
         source = _told(source, round_size=size, round_timeout_s=first.stage.timeout_s)
     return [source, *line[1:]]
+
+
+def _let_cameras_drop_results(line: list[Node]) -> list[Node]:
+    """A result that has grown old may give way to a newer frame, unless it could be an event that never comes again."""
+    source = line[0].stage
+    if not isinstance(source, Live) or any(node.stage.kind in ("stateful", "filter", "flat_map") for node in line):
+        return line
+    return [_told(line[0], drops_results=source.own.when_full == "latest"), *line[1:]]
 
 
 def _join_pixel_stages(line: list[Node], fuses: bool) -> list[Node]:
@@ -209,8 +215,10 @@ def _convert_in_cameras(line: list[Node]) -> list[Node]:
     if not isinstance(source := cameras.stage, Live) or not later or not isinstance(decode := later[0].stage, Decode):
         return line
     # A window would be converted once for each of its frames, and random stages draw by an item's position.
-    plain = source.reading.window == 1 and not any(stage.transform.random for stage in decode.frames.stages)
-    if not plain or cameras.fused or not source.drops or (decode.workers, decode.executor) != ("auto", "thread"):
+    plain = source.window == 1 and not any(stage.transform.random for stage in decode.frames.stages)
+    if not plain or cameras.fused or not source.own.drops or (decode.workers, decode.executor) != ("auto", "thread"):
+        return line
+    if source.cameras.has_branches:  # a slow branch would spend the time of all on frames that it drops
         return line
     joined = _absorb(cameras, later[0], frames=decode.frames)
     return [replace(joined, fused=joined.fused + later[0].fused), *later[1:]]

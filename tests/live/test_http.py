@@ -128,12 +128,13 @@ async def test_a_playlist_on_the_web_opens_no_local_file(web, tmp_path):
     (tmp_path / "a.m3u8").write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nfile:{private}\n#EXT-X-ENDLIST\n")
     cameras = sf.live({"a": f"{web.url}/a.m3u8"})
     async with cameras.open():
-        await until(lambda: cameras.status()["a"].state not in ("stopped", "connecting"))
-        assert (cameras.status()["a"].state, cameras.status()["a"].frames) == ("reconnecting", 0)
+        await until(lambda: cameras.status()["a"].error or cameras.status()["a"].frames)
+        assert (cameras.status()["a"].state, cameras.status()["a"].frames) == ("connecting", 0)
 
 
 async def test_an_absent_device_is_waited_for():
     cameras = sf.live({"usb": "/dev/video-absent"})
     async with cameras.open():
-        await until(lambda: cameras.status()["usb"].state == "reconnecting")
+        await until(lambda: cameras.status()["usb"].error)
+        assert cameras.status()["usb"].state == "connecting" and not cameras.stats().sources["usb"]["has_connected"]
         assert "No such file" in cameras.status()["usb"].error

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import traceback
 
+import av
+import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
@@ -13,6 +15,7 @@ import streamflow as sf
 from streamflow.bench.live.cameras import Publisher, RtspServer, free_port
 from tests.conftest import need_program
 from tests.footage import frame_numbers, make_video
+from tests.live.relay import ReportingRelay
 from tests.live.watching import number_of, read, read_until, seconds_to_stop, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
@@ -166,5 +169,65 @@ async def test_a_certificate_must_be_trusted(server, videos, tmp_path, scheme):
         async with sf.live(camera, options={"ca_file": certificate}, max_backoff_s=0.3).open() as frames:
             await read(frames, 1)
         async with (wary := sf.live(camera)).open():
-            await until(lambda: wary.status()["a"].state in ("live", "reconnecting"))
+            await until(lambda: wary.status()["a"].state == "live" or wary.status()["a"].error)
             assert "certificate" in (wary.status()["a"].error or "")
+
+
+async def test_branches_share_one_connection(server, videos, tmp_path):
+    cameras = sf.live({"a": server.url("a")}, fps=5, **QUICK)
+    detector, recorder = cameras | sf.decode(), cameras.branch(when_full="block") | sf.decode()
+    with Publisher(server.url("a"), videos[0], rate=RATE):
+        async with detector.open(), recorder.open() as clips:  # the detector never asks for a frame
+            assert is_unbroken([number_of(clip) for clip in await read(clips, 40)])
+    assert (tmp_path / f"mediamtx-{server.port}.log").read_text().count("is reading from path") == 1
+    assert detector.status()["a"].drops and not recorder.status()["a"].drops
+
+
+async def test_a_saved_clip_plays_across_reconnections_a_new_size_and_a_death(server, videos, tmp_path):
+    cameras = sf.live({"a": server.url("a")}, **QUICK)
+
+    async def send(video):
+        frames = cameras.status()["a"].frames
+        with Publisher(server.url("a"), video, rate=RATE):
+            await until(lambda: cameras.status()["a"].frames > frames + 15)
+        await until(lambda: cameras.status()["a"].state == "reconnecting")
+
+    async with cameras.open():
+        await until(lambda: cameras.status()["a"].error)
+        assert cameras.status()["a"].state == "connecting"
+        whole = cameras.save("a", tmp_path / "whole.mp4", after_s=1000)
+        for video in (videos[0], videos[0], videos[1]):
+            await send(video)
+        server.kill()
+        dead = await asyncio.wait_for(cameras.save("a", tmp_path / "dead.mp4", before_s=10, after_s=0.1), 30)
+    files = await asyncio.wait_for(whole, 30)
+    assert [file.name for file in files] == ["whole.mp4", "whole.part2.mp4"]
+    (first, times), (second, _) = map(played, files)
+    assert len(first) + len(second) == cameras.status()["a"].frames and played(dead[-1])[0] == second
+    assert max(first) < 1000 <= min(second) and is_unbroken(second)
+    [outage] = np.flatnonzero(np.abs(np.diff(times) - 1 / RATE) > 1e-3) + 1
+    assert times[outage] - times[outage - 1] > 0.1 and is_unbroken(first[:outage]) and is_unbroken(first[outage:])
+
+
+def played(path):
+    with av.open(path) as file:
+        frames = list(file.decode(video=0))
+    return frame_numbers([frame.to_ndarray(format="rgb24") for frame in frames]), [frame.time for frame in frames]
+
+
+@pytest.mark.parametrize(("behind_s", "believed"), [(29, True), (3600, False)])
+async def test_capture_times_come_from_the_senders_clock_if_it_is_set(server, videos, behind_s, believed, caplog):
+    with Publisher(server.url("a"), videos[0], rate=RATE), ReportingRelay(server.port, behind_s) as relay:
+        pipeline = sf.live({"a": f"rtsp://127.0.0.1:{relay.port}/a"}, when_full="block", **QUICK) | sf.decode()
+        async with pipeline.open() as clips:
+            before = (await read(clips, 10))[-1]
+            age_s = pipeline.status()["a"].frame_age_s
+            relay.behind_s += 5  # the camera's clock is corrected
+            if believed:
+                await read_until(clips, lambda clip: clip.captured_at - clip.times[0] < before.captured_at - 4)
+                after = (await read(clips, 1))[0]
+                assert after.captured_at - before.captured_at == pytest.approx(
+                    after.times[0] - before.times[0] - 5, abs=1e-3
+                )
+    assert (20 < age_s < 50) if believed else age_s < 20
+    assert caplog.text.count("capture times are estimated") == (not believed)

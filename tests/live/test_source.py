@@ -135,8 +135,10 @@ def test_counts_go_on_from_run_to_run(short):
     pipeline = sf.live({"a": short}, when_full="block") | sf.decode() | sf.batch(4) | sf.map(len)
     assert sum(pipeline) + sum(pipeline) == 80
     figures = pipeline.stats().sources["a"]
-    assert 0 < figures.pop("frame_age_s") < 30 and figures.pop("since_last_frame_s") > 0
-    assert figures == {"frames": 80, "delivered": 80, "drops": 0, "reconnections": 0, "up": 0}
+    assert 0 < figures.pop("frame_age_s") == figures.pop("lag_s") < 30 and figures.pop("since_last_frame_s") > 0
+    assert figures.pop("held_s") >= 0 and figures.pop("connection")
+    counts = {"frames": 80, "offered": 80, "delivered": 80, "drops": 0, "reconnections": 0}
+    assert figures == counts | {"up": 0, "ended": 1, "has_connected": 1}
 
 
 def test_waiting_for_cameras_is_called_normal(short):

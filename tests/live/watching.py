@@ -39,3 +39,8 @@ async def seconds_to_stop(pipeline, ready):
         await until(ready)
         start = time.monotonic()
     return time.monotonic() - start
+
+
+async def read_all(items):
+    async with asyncio.timeout(PATIENCE_S):
+        return [item async for item in items]

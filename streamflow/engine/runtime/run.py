@@ -9,10 +9,11 @@ from typing import Any
 import anyio
 
 from streamflow.engine.context import RunContext
-from streamflow.engine.envelope import ERROR, LANE_END, ROUND, Envelope
+from streamflow.engine.envelope import ERROR, LANE_END, Envelope
 from streamflow.engine.plan import Plan
 from streamflow.engine.runtime.segment import cut_into_segments
 from streamflow.engine.runtime.signals import Signal
+from streamflow.engine.runtime.steps import StepLoad
 from streamflow.engine.runtime.tuner import tune
 from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.stats.counters import State
@@ -36,9 +37,10 @@ class Run(ProcessBound):
         self._stop = Signal()
         self._starting = threading.Lock()
         self._closing = threading.RLock()
-        self._stopping = self._closed = self._demanded = False
+        self._stopping = self._closed = False
+        self._on_demand = self.segments[0].head if plan.spec.on_demand else None
         self._began = time.monotonic()
-        context.abort = self.abort
+        context.abort, context.read_loads = self.abort, self._read_loads
 
     def begin(self) -> None:
         self._counters.publish()
@@ -82,19 +84,17 @@ class Run(ProcessBound):
             warnings.warn(self._counters.warnings.popleft(), stacklevel=4)
         if self.failure is not None:
             raise self.failure
+        if (source := self._on_demand) is not None:
+            source.demand()
         while True:
-            if self.plan.spec.on_demand and not self._demanded:
-                self._demanded = True
-                self.segments[0].head.demand()
             if not (taken := self.output.take(1)):
                 self._counters.consumer.enter(State.STOPPED if self.output.ended else State.STARVED)
                 return None
             if taken[0].stand_in or taken[0].kind is LANE_END:
                 continue
-            if taken[0].kind is not ROUND:
+            if source is None or source.hand_over(taken[0]):
                 self._counters.consumer.enter(State.WORKING)
                 return taken[0]
-            self._demanded = False
 
     def deliver(self, envelope: Envelope) -> Any:
         """Count an envelope as delivered and return its value, or raise its error."""
@@ -128,6 +128,11 @@ class Run(ProcessBound):
             if not self._closed:
                 self._closed = True
                 self._tear_down()
+
+    def _read_loads(self) -> list[StepLoad]:
+        loads = [load for segment in self.segments if (load := segment.head.load()) is not None]
+        on_loop = [step.stage.busy_s for segment in self.segments for step in segment.operators if step.stage]
+        return [*loads, StepLoad(sum(on_loop), 0.0, 1)]
 
     def _tear_down(self) -> None:
         complete = self.failure is None and self.output.ended

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio.abc
 
@@ -16,6 +16,15 @@ from streamflow.engine.workers.scope import Scope
 
 # What a function on the loop may raise for one item. Nothing can cancel a plain call, so its CancelledError is its own.
 ITEM_ERRORS = (Exception, SystemExit, GeneratorExit, asyncio.CancelledError)
+
+
+class StepLoad(NamedTuple):
+    """What a source that paces itself needs to know of a later step."""
+
+    busy_s: float  # so far, of all its workers
+    job_s: float  # of late, for one item
+    workers: int
+    by_lane: bool = False  # a lane's items keep one worker busy at most
 
 
 class Head(ABC):
@@ -63,7 +72,14 @@ class Head(ABC):
         return [self.stages[0].executor]
 
     def demand(self) -> None:  # noqa: B027
-        """Ask an on-demand source for one round, from any thread. The round ends with a ROUND envelope."""
+        """Tell an on-demand source that the consumer waits, from the consumer's thread."""
+
+    def hand_over(self, envelope: Envelope) -> bool:
+        """Show an on-demand source what the consumer is about to get, or a ROUND. Return whether it should get it."""
+        return True
+
+    def load(self) -> StepLoad | None:
+        return None
 
     def stop(self) -> None:  # noqa: B027
         """Tell its threads to end, from any thread, without waiting. May come before `start`, or twice."""

@@ -13,7 +13,7 @@ import anyio.abc
 from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import HOLE, VALUE, Affinity, Envelope
 from streamflow.engine.runtime.signals import Signal
-from streamflow.engine.runtime.steps import Head
+from streamflow.engine.runtime.steps import Head, StepLoad
 from streamflow.engine.stats.counters import State
 from streamflow.engine.workers.backends import Backend, FuturesBackend
 from streamflow.engine.workers.gil import GilProbe
@@ -144,6 +144,10 @@ class WorkerStep(Head):
         if self._run.settings.prefetch is None and 0 < self.pool.job_s < _QUICK_JOB_S and self.jobs_per_worker > 1:
             return max(size, _QUICK_WINDOW * (self.pool.limit if self.backend.call_cost_s else 1))
         return size
+
+    def load(self) -> StepLoad:
+        workers = 1 if self.stages[0].executor == "inline" else self.pool.limit
+        return StepLoad(sum(stage.busy_s for stage in self.stages), self.pool.job_s, workers, self.work.stateful)
 
     def facts(self) -> list[str]:
         return [

@@ -4,16 +4,14 @@ import contextlib
 import logging
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
-from streamflow.engine.envelope import Lane
 from streamflow.errors import VideoError
+from streamflow.sources.live.options import ReadingSettings
 from streamflow.video.live.address import Address
-from streamflow.video.live.stream import LiveFrame, StreamSettings, read_live
-from streamflow.video.live.timing import Thinner, backoff_s
+from streamflow.video.live.history import PacketHistory
+from streamflow.video.live.stream import LiveFrame, LiveStream
+from streamflow.video.live.timing import backoff_s
 
 CameraState = Literal["stopped", "connecting", "live", "reconnecting", "ended", "failed"]
 
@@ -22,90 +20,78 @@ _STEADY_S = 3.0  # a connection that lasted this long starts the back-off anew
 _log = logging.getLogger("streamflow")
 
 
-@dataclass(frozen=True)
-class CameraStatus:
-    """A reading of one camera. Its counts go on from run to run."""
-
-    state: CameraState
-    error: str | None  # why it is not live
-    frames: int  # decoded
-    delivered: int  # clips that reached the consumer
-    drops: int  # clips that a slow consumer missed
-    reconnections: int  # times that it came back
-    frame_age_s: float  # of the last delivered frame, at its delivery
-    since_last_frame_s: float
-
-
 class Camera:
-    def __init__(self, name: str, number: int, address: Address) -> None:
+    """What all branches share."""
+
+    def __init__(
+        self, name: str, number: int, address: Address, settings: ReadingSettings, fps: dict[int, float | None]
+    ) -> None:
         self.name = name
         self.number = number
         self.address = address
+        self.settings = settings
+        self.fps = fps  # by the number of the branch, where it is not that branch's own
         self.state: CameraState = "stopped"
         self.error: str | None = None
-        self.frames = self.delivered = self.drops = self.reconnections = 0
-        self.frame_age_s = 0.0
+        self.has_connected = False  # in this run
+        self.frames = self.reconnections = 0
         self.last_frame = time.monotonic()
 
-    def status(self) -> CameraStatus:
-        counts = self.frames, self.delivered, self.drops, self.reconnections
-        since_s = max(0.0, time.monotonic() - self.last_frame)
-        return CameraStatus(self.state, self.error, *counts, self.frame_age_s, since_s)
 
+class Listener(Protocol):
+    """A branch's end of a camera. The camera's thread calls it."""
 
-class CameraLane(Lane):
-    """Frames of one connection, and of one size."""
+    blocks: bool
 
-    def __init__(self, camera: Camera) -> None:
-        super().__init__(camera.name)
-        self.camera = camera
+    def offer(self, frame: LiveFrame) -> None: ...
 
-
-@dataclass(frozen=True)
-class ReadingSettings:
-    stream: StreamSettings
-    fps: float | None
-    loop: bool
-    max_backoff_s: float
-    window: int = 1
-    step: int = 1
+    def interrupt(self) -> None:
+        """Note that a connection is over, or that no other will follow."""
 
 
 class CameraReader:
-    """Hands each clip to `post`, on a thread of its own. A fault in a file ends it; all else is tried again."""
+    """Offers each frame to its listeners, on its own thread. A fault in a file ends it; all else is tried again."""
 
-    def __init__(
-        self,
-        camera: Camera,
-        settings: ReadingSettings,
-        post: Callable[[CameraLane, list[LiveFrame]], None],
-        on_end: Callable[[], None],
-    ) -> None:
+    def __init__(self, camera: Camera) -> None:
+        settings = camera.settings
         self.camera = camera
+        self.listeners: tuple[Listener, ...] = ()
+        self.history = PacketHistory(camera.name, settings.history_s, settings.history_bytes)
         self.stopping = threading.Event()
-        self.thread = threading.Thread(target=self._run, name=f"streamflow-camera-{camera.number}", daemon=True)
-        self.decoding_s = 0.0
-        self._settings = settings
-        self._post = post
-        self._on_end = on_end
+        self._thread = threading.Thread(target=self._run, name=f"streamflow-camera-{camera.number}", daemon=True)
+        history = self.history if settings.history_s else None
+        self._stream = LiveStream(camera.address, settings.stream, history, self.stopping)
         self._live_since: float | None = None  # in this attempt
-        self._was_live = False
-        self._state_lock = threading.Lock()
+        self._state_lock = threading.RLock()
+
+    def listen(self, listener: Listener) -> None:
+        # Those that may hold the thread up come last, so that the others have had the frame by then.
+        self.listeners = tuple(sorted((*self.listeners, listener), key=lambda each: each.blocks))
+
+    def leave(self, listener: Listener) -> None:
+        self.listeners = tuple(each for each in self.listeners if each is not listener)
 
     def start(self) -> None:
+        self.camera.has_connected = False
         self._enter("connecting")
-        self.thread.start()
+        self._thread.start()
 
     def stop(self) -> None:
         with self._state_lock:
             if not self.stopping.is_set() and self.camera.state not in ("ended", "failed"):
                 self.camera.state = "stopped"
             self.stopping.set()
+        self.history.close(forget=True)
+
+    def threads(self) -> dict[threading.Thread, str]:
+        threads = {clip.thread: f"saving {clip.path}" for clip in self.history.clips()}
+        return threads | ({self._thread: f"reading the camera {self.camera.name!r}"} if self._thread.is_alive() else {})
 
     def _enter(self, state: CameraState, error: str | None = None) -> None:
         with self._state_lock:
             if not self.stopping.is_set():  # the camera may belong to the next run by now
                 self.camera.state, self.camera.error = state, error
+                self.camera.has_connected |= state == "live"
 
     def _run(self) -> None:
         camera, failures = self.camera, 0
@@ -113,7 +99,8 @@ class CameraReader:
             cause = self._attempt()
             if self.stopping.is_set():
                 return
-            if cause is None and self._settings.loop:
+            self._interrupt_listeners()
+            if cause is None and camera.settings.loop:
                 continue
             if cause is None or camera.address.kind == "file":
                 break
@@ -122,13 +109,18 @@ class CameraReader:
             # A camera that is away for a night should not fill the log.
             level = logging.DEBUG if cause == camera.error else logging.WARNING
             _log.log(level, "Camera %r is down, and will be tried again: %s", camera.name, cause)
-            self._enter("reconnecting", cause)
-            if self.stopping.wait(backoff_s(failures, self._settings.max_backoff_s)):
+            self._enter("reconnecting" if camera.has_connected else "connecting", cause)
+            if self.stopping.wait(backoff_s(failures, camera.settings.max_backoff_s)):
                 return
         if cause is not None:
             _log.error("Camera %r has failed: %s", camera.name, cause)
+        self.history.close(forget=False)
         self._enter("ended" if cause is None else "failed", cause)
-        self._on_end()
+        self._interrupt_listeners()
+
+    def _interrupt_listeners(self) -> None:
+        for listener in self.listeners:
+            listener.interrupt()
 
     def _attempt(self) -> str | None:
         """Read one connection to its end, and return what went wrong."""
@@ -142,30 +134,20 @@ class CameraReader:
         return None
 
     def _read(self) -> None:
-        camera, settings = self.camera, self._settings
-        thinner = Thinner(settings.fps) if settings.fps else None
-        recent: deque[LiveFrame] = deque(maxlen=settings.window)
-        lane, size, to_go = CameraLane(camera), None, settings.window
-        with contextlib.closing(read_live(camera.address, settings.stream, self.stopping)) as frames:
+        camera = self.camera
+        with contextlib.closing(self._stream.read()) as frames:
             for frame in frames:
                 camera.frames += 1
                 camera.last_frame = frame.arrival
-                self.decoding_s += frame.decoding_s
                 if self._live_since is None:
                     self._come_up()
-                if thinner is not None and not thinner.keeps(frame.time_s):
-                    continue
-                if size != (size := (frame.picture.height, frame.picture.width)):
-                    lane, to_go = CameraLane(camera), settings.window  # a tracker's old coordinates mean nothing now
-                recent.append(frame)
-                if not (to_go := to_go - 1):
-                    to_go = settings.step
-                    self._post(lane, list(recent))
+                for listener in self.listeners:
+                    listener.offer(frame)
 
     def _come_up(self) -> None:
         camera = self.camera
         if camera.state != "live":
-            camera.reconnections += self._was_live
+            camera.reconnections += camera.has_connected
             _log.info("Camera %r is live", camera.name)
             self._enter("live")
-        self._live_since, self._was_live = time.monotonic(), True
+        self._live_since = time.monotonic()

@@ -1,136 +1,125 @@
 """The head of a live pipeline: a mailbox for each camera, and whose turn it is."""
 
-import itertools
 import threading
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable
 from typing import NamedTuple
 
 import anyio.abc
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import ROUND, Envelope
+from streamflow.engine.envelope import LANE_END, ROUND, VALUE, Envelope, Kind, Lane
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.steps import Head
 from streamflow.engine.stats.counters import State
 from streamflow.errors import VideoError
-from streamflow.items import Clip
-from streamflow.sources.live.camera import Camera, CameraLane, CameraReader, ReadingSettings
-from streamflow.video.decode.clip_reader import convert_clip
-from streamflow.video.decode.settings import FrameSettings
-from streamflow.video.live.stream import LiveFrame
-from streamflow.video.request import DecodedClip
-
-ARRIVAL = "arrival"  # the key in `extras`
+from streamflow.sources.live.branch import Branch
+from streamflow.sources.live.camera import Camera, CameraReader
+from streamflow.sources.live.camera_set import CameraSet
+from streamflow.sources.live.mailbox import ClipMaking, Mailbox
+from streamflow.sources.live.rounds import Rounds
 
 
-class _Mail(NamedTuple):
-    """A clip in a mailbox."""
-
-    lane: CameraLane
-    item: DecodedClip | Clip | Exception
-    frames: int
-    nbytes: int
-    arrival: float
-    decoding_s: float
-    seconds: dict[str, float]  # that converting it took, by stage
+class RoundSettings(NamedTuple):
+    size: int
+    timeout_s: float | None
+    drops_results: bool  # that have grown old on their way
 
 
-class _Mailbox:
-    reader: CameraReader
+class _Receipt:
+    """Counts a clip once, whatever the stages make of it."""
 
-    def __init__(self) -> None:
-        self.clips: deque[_Mail] = deque()
-        self.last_lane: CameraLane | None = None  # of the last clip that was taken
-        self.turns = itertools.count()
-        self.counted_s = 0.0  # the reader's decoding time that the stage has been told of
+    def __init__(self, mailbox: Mailbox, taken: float, first: bool) -> None:
+        self.mailbox = mailbox
+        self.taken = taken
+        self.counted = False
+        self._first = first
+        self._offered = mailbox.counts.offered
+
+    @property
+    def dispensable(self) -> bool:
+        return not self._first and self.mailbox.counts.offered > self._offered
 
 
 class LiveFeed(Head):
-    """On demand, clips leave their mailboxes only while the consumer waits, so they grow old in no queue."""
+    """A branch that drops sends its clips in rounds, so that they grow old in no queue. One that blocks sends all."""
 
     def __init__(
-        self,
-        context: StageContext,
-        settings: ReadingSettings,
-        frames: FrameSettings | None,
-        capacity: int,
-        round_size: int,
-        round_timeout_s: float | None,
-        on_start: Callable[["LiveFeed"], None],
+        self, context: StageContext, cameras: CameraSet, branch: Branch, making: ClipMaking, rounds: RoundSettings
     ) -> None:
         super().__init__(context.counters, *context.fused)
-        self.stopped = False
         self._counters = context.run.counters
-        self._on_demand = context.output.on_demand
-        self._round_size = round_size
-        self._round_timeout_s = round_timeout_s
-        self._settings = settings
-        self._frames = frames
-        self._capacity = capacity
-        self._on_start = on_start
+        self._cameras = cameras
+        self._branch = branch
+        self._making = making
+        self._settings = rounds
+        self._rounds = Rounds(lambda: context.run.read_loads())
         self._wake = Signal()
-        self._changed = threading.Condition(threading.RLock())  # a finalizer may stop the run from within
-        self._mailboxes: dict[Camera, _Mailbox] = {}  # the least recently served first
-        self._threads: dict[threading.Thread, str] = {}
+        self._room = threading.Condition(cameras.lock)
+        self._mailboxes: dict[Camera, Mailbox] = {}  # the least recently served first
+        self._ended_lanes: list[Lane] = []
         self._position = 0
-        self._over = False
+        self._over = self._stopped = False
         self._owed = 0  # clips that the open round still lacks
-        self._round_ends: float | None = None
+        self._deadline: float | None = None  # for that round's end, or else for the next one's beginning
 
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
         self._wake = wake
-        self._on_start(self)
+        with self._room:
+            if not self._stopped:
+                self._cameras.connect(self._branch, self)
 
-    def open(self, camera: Camera) -> None:
-        with self._changed:
-            if self.stopped:
-                return
-            mailbox = self._mailboxes[camera] = _Mailbox()
-            reader = mailbox.reader = CameraReader(
-                camera, self._settings, lambda lane, frames: self._post(mailbox, lane, frames), self._wake.set
-            )
-            self._threads = {thread: label for thread, label in self._threads.items() if thread.is_alive()}
-            self._threads[reader.thread] = f"reading the camera {camera.name!r}"
-            reader.start()
+    def stop(self) -> None:
+        with self._room:
+            self._stopped = True
+            self._cameras.disconnect(self._branch, self)
 
-    def close(self, camera: Camera) -> None:
-        with self._changed:
-            if (mailbox := self._mailboxes.pop(camera, None)) is not None:
-                mailbox.reader.stop()
-                mailbox.clips.clear()
-                self._changed.notify_all()
-        self._wake.set()
+    def threads(self) -> dict[threading.Thread, str]:
+        return self._cameras.ending_threads()
+
+    def open(self, reader: CameraReader) -> None:
+        mailbox = Mailbox(reader, self._branch, self._making, self.stages, self._room, self._on_change)
+        self._mailboxes[reader.camera] = mailbox
+        self._rounds.lanes = len(self._mailboxes)
+        reader.listen(mailbox)
+
+    def close(self, reader: CameraReader) -> None:
+        if (mailbox := self._mailboxes.pop(reader.camera, None)) is not None:
+            reader.leave(mailbox)
+            mailbox.close()
+            self._rounds.lanes = max(1, len(self._mailboxes))
+            self._on_change(mailbox)
 
     def demand(self) -> None:
-        with self._changed:
-            self._owed = self._round_size
-            has_work = self._next_in_turn() or self._all_have_ended()
-        if has_work:  # or else the next camera to post or to end does the waking
-            self._wake.set()
-        else:
-            self.stages[0].clock.enter(State.WORKING)
+        if not self._rounds.consumer_waits:
+            with self._room:
+                self._rounds.ask(now := time.monotonic())
+                self._follow_consumer(now)
+
+    def hand_over(self, envelope: Envelope) -> bool:
+        with self._room:
+            rounds, now, wanted = self._rounds, time.monotonic(), False
+            if envelope.kind is ROUND:
+                rounds.finish(now)
+            elif rounds.stale and self._is_dispensable(envelope):
+                for receipt in envelope.receipts:
+                    receipt.mailbox.count_drop()
+            else:
+                rounds.take(now)
+                wanted = True
+            self._follow_consumer(now)
+            return wanted
 
     def take(self, most: int) -> list[Envelope]:
-        chunk: list[Envelope] = []
-        on_demand, timeout_s = self._on_demand, self._round_timeout_s
-        if self._over or (on_demand and not self._owed):
-            return chunk
-        with self._changed:
-            most = self._owed if on_demand else most
-            while len(chunk) < most and (camera := self._next_in_turn()):
-                chunk.append(self._take_from(camera))
-            if not on_demand:
-                self._changed.notify_all()
-            elif chunk or self._round_ends is not None:
-                self._owed -= len(chunk)
-                if self._round_ends is None and timeout_s is not None:
-                    self._round_ends = min(envelope.arrival for envelope in chunk) + timeout_s
-                if not self._owed or (self._round_ends is not None and self._round_ends <= time.monotonic()):
-                    chunk.append(self._end_round())
-            if not chunk and self._all_have_ended():
-                self._over = True
+        if self._over:
+            return []
+        with self._room:
+            if self._branch.drops:
+                chunk = self._take_round()
+            else:
+                chunk = self._take_clips(most)[0]
+                self._room.notify_all()
+            if not chunk and self._is_over():
+                self._over, self._deadline = True, None
                 return self._failure()
         return chunk
 
@@ -140,70 +129,87 @@ class LiveFeed(Head):
 
     @property
     def starved(self) -> bool:
-        return self._on_demand and not self._owed  # so that only waiting for cameras counts as its own time
+        """So that only waiting for cameras counts as its own time."""
+        with self._room:
+            opens_at = self._rounds.opens_at(now := time.monotonic())
+            return self._branch.drops and not self._owed and (opens_at is None or opens_at > now)
 
     @property
     def deadline(self) -> float | None:
-        return self._round_ends
+        return self._deadline
 
-    def stop(self) -> None:
-        with self._changed:
-            self.stopped = True
-            for camera in list(self._mailboxes):
-                self.close(camera)
-
-    def threads(self) -> dict[threading.Thread, str]:
-        return dict(self._threads)
-
-    def _post(self, mailbox: _Mailbox, lane: CameraLane, frames: list[LiveFrame]) -> None:
-        reader, on_demand, mail = mailbox.reader, self._on_demand, self._prepare(lane, frames)
-        with self._changed:
-            while not on_demand and len(mailbox.clips) >= self._capacity and not reader.stopping.is_set():
-                self._changed.wait()
-            if reader.stopping.is_set():
-                return
-            mailbox.clips.append(mail)
-            if len(mailbox.clips) > self._capacity:
-                mailbox.clips.popleft()
-                lane.camera.drops += 1
-                self.stages[0].drops += 1
-            awaited = self._owed or not on_demand
-        if awaited:
+    def _on_change(self, mailbox: Mailbox) -> None:
+        if lane := mailbox.settle():
+            self._ended_lanes.append(lane)
+        awaited = not self._branch.drops or self._owed or self._rounds.opens_at(time.monotonic()) is not None
+        if awaited or lane or not mailbox.clips:
             self._wake.set()
 
-    def _prepare(self, lane: CameraLane, frames: list[LiveFrame]) -> _Mail:
-        camera, last = lane.camera, frames[-1]
-        pictures, numbers, times, _, _ = map(list, zip(*frames, strict=True))
-        decoded = DecodedClip(pictures, times, numbers, camera.name, camera.number, False, {ARRIVAL: last.arrival})
-        if self._frames is None:
-            return _Mail(lane, decoded, len(frames), decoded.nbytes, last.arrival, last.decoding_s, {})
-        began, seconds = time.perf_counter(), defaultdict[str, float](float)
-        try:
-            clip = convert_clip(decoded, self._frames, "", seconds, None)
-        except Exception as error:
-            return _Mail(lane, error, 0, 0, last.arrival, last.decoding_s, {})
-        seconds[self.stages[1].name] = time.perf_counter() - began - sum(seconds.values())
-        return _Mail(lane, clip, len(frames), clip.frames.nbytes, last.arrival, last.decoding_s, seconds)
+    def _follow_consumer(self, now: float) -> None:
+        opens_at = None if self._owed else self._rounds.opens_at(now)
+        if (opens_at is not None and self._next_in_turn()) or self._is_over():
+            self._wake.set()
+        elif opens_at is not None and opens_at <= now:  # the next camera to post or to end does the waking
+            self.stages[0].clock.enter(State.WORKING)
 
-    def _next_in_turn(self) -> Camera | None:
-        for camera, mailbox in self._mailboxes.items():
+    def _is_dispensable(self, envelope: Envelope) -> bool:
+        receipts = envelope.receipts if self._settings.drops_results and envelope.kind is VALUE else ()
+        return bool(receipts) and all(receipt.dispensable for receipt in receipts)
+
+    def _take_round(self) -> list[Envelope]:
+        now, timeout_s, opens = time.monotonic(), self._settings.timeout_s, not self._owed
+        if opens:
+            opens_at = self._rounds.opens_at(now) if self._next_in_turn() else None
+            if opens_at is None or opens_at > now:
+                self._deadline = opens_at
+                return self._take_clips(0)[0]
+            self._rounds.open(now)
+            self._owed = self._settings.size
+        chunk, arrivals = self._take_clips(self._owed)
+        self._owed -= len(arrivals)
+        if opens:
+            self._deadline = None if timeout_s is None else min(arrivals) + timeout_s
+        if not self._owed or (self._deadline is not None and self._deadline <= now):
+            chunk.append(self._end_round(now))
+        return chunk
+
+    def _end_round(self, now: float) -> Envelope:
+        self._rounds.close(now)
+        self._owed, self._deadline = 0, None
+        return self._mark(ROUND)
+
+    def _take_clips(self, most: int) -> tuple[list[Envelope], list[float]]:
+        """Return up to `most` clips, with the ends of their lanes among them, and when each clip arrived."""
+        chunk = [self._mark(LANE_END, lane) for lane in self._ended_lanes]
+        self._ended_lanes.clear()
+        arrivals: list[float] = []
+        while len(arrivals) < most and (mailbox := self._next_in_turn()):
+            arrivals.append(mailbox.clips[0].arrival)
+            chunk.append(self._take_from(mailbox))
+            if lane := mailbox.settle():
+                chunk.append(self._mark(LANE_END, lane))
+        return chunk, arrivals
+
+    def _next_in_turn(self) -> Mailbox | None:
+        for mailbox in self._mailboxes.values():
             if mailbox.clips:
-                return camera
+                return mailbox
         return None
 
-    def _take_from(self, camera: Camera) -> Envelope:
-        mailbox = self._mailboxes[camera] = self._mailboxes.pop(camera)  # to the back of the line
-        lane, item, frames, nbytes, arrival, decoding_s, seconds = mailbox.clips.popleft()
-        envelope = Envelope(item, self._position, arrival)
+    def _take_from(self, mailbox: Mailbox) -> Envelope:
+        camera = mailbox.camera
+        self._mailboxes[camera] = self._mailboxes.pop(camera)  # to the back of the line
+        lane, item, frames, nbytes, arrival, taken, decoding_s, seconds = mailbox.clips.popleft()
+        envelope = Envelope(item, self._position, taken)
         envelope.lane, envelope.frames, envelope.nbytes, envelope.turn = lane, frames, nbytes, next(mailbox.turns)
         self._position += 1
         if isinstance(item, Exception):
             self.stages[1].errors += 1
             return envelope.fail(item, self.stages[1].name, f"a frame of {camera.name}")
-        item.first, mailbox.last_lane = lane is not mailbox.last_lane, lane
+        item.first, mailbox.open_lane = lane is not mailbox.open_lane, lane
+        envelope.receipts = (_Receipt(mailbox, taken, item.first),)
         own = self.stages[0].name
-        seconds[own] = mailbox.reader.decoding_s - mailbox.counted_s  # dropped frames were decoded too
-        mailbox.counted_s += seconds[own]
+        seconds[own], mailbox.decoding_s = mailbox.decoding_s, 0.0
         for stage in self.stages:
             stage.count([envelope], seconds.get(stage.name, 0.0))
         if tracer := self._counters.tracer:
@@ -214,30 +220,29 @@ class LiveFeed(Head):
                 start += spent
         return envelope
 
-    def _end_round(self) -> Envelope:
-        self._owed, self._round_ends = 0, None
+    def _mark(self, kind: Kind, lane: Lane | None = None) -> Envelope:
         envelope = Envelope(None, self._position, time.monotonic())
-        envelope.kind = ROUND
+        envelope.kind, envelope.lane = kind, lane
         return envelope
 
-    def _all_have_ended(self) -> bool:
-        """With no camera at all it waits for one to be added."""
-        return bool(self._mailboxes) and all(camera.state in ("ended", "failed") for camera in self._mailboxes)
+    def _is_over(self) -> bool:
+        """With no camera at all it waits for one to be added, and a consumer that is away may add one yet."""
+        if not self._mailboxes or (self._branch.drops and not self._rounds.consumer_waits):
+            return False
+        return all(box.camera.state in ("ended", "failed") and not box.clips for box in self._mailboxes.values())
 
     def _failure(self) -> list[Envelope]:
         for camera in self._mailboxes:
             if camera.error is not None:
                 self.stages[0].errors += 1
                 error = VideoError(camera.address.name, camera.error)
-                envelope = Envelope(None, self._position, time.monotonic())
-                envelope.fail(error, self.stages[0].name, f"reading the camera {camera.name!r}")
-                return [self._end_round(), envelope] if self._on_demand else [envelope]
+                envelope = self._mark(VALUE).fail(error, self.stages[0].name, f"reading the camera {camera.name!r}")
+                return [self._end_round(time.monotonic()), envelope] if self._owed else [envelope]
         return []
 
 
 def note_delivery(envelope: Envelope, now: float) -> None:
-    for member in envelope.members or ():
-        note_delivery(member, now)
-    if not envelope.members and isinstance(lane := envelope.lane, CameraLane):
-        lane.camera.delivered += 1
-        lane.camera.frame_age_s = now - envelope.arrival
+    for receipt in envelope.receipts:
+        counts = receipt.mailbox.counts
+        counts.delivered += not receipt.counted
+        counts.frame_age_s, receipt.counted = now - receipt.taken, True

@@ -1,9 +1,8 @@
 """`live`: cameras, network streams, and files that play in real time."""
 
-import threading
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, get_args
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Unpack
 
 from streamflow.engine.context import StageContext
 from streamflow.engine.pipeline import Pipeline
@@ -11,18 +10,15 @@ from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
-from streamflow.errors import UsageError, check_choice, check_count, check_positive
-from streamflow.forks import ProcessBound
-from streamflow.sources.live.camera import Camera, CameraStatus, ReadingSettings
-from streamflow.sources.live.feed import ARRIVAL, LiveFeed, note_delivery
+from streamflow.sources.live.branch import Branch, CameraStatus, WhenFull
+from streamflow.sources.live.camera_set import CameraSet
+from streamflow.sources.live.feed import LiveFeed, RoundSettings, note_delivery
+from streamflow.sources.live.mailbox import ARRIVAL, ClipMaking
+from streamflow.sources.live.options import CameraOptions, ReadingSettings
 from streamflow.video.decode.settings import FrameSettings
-from streamflow.video.live.address import Location, parse_address, public_name
-from streamflow.video.live.stream import StreamSettings
+from streamflow.video.live.address import Location, parse_address
+from streamflow.video.live.event_clip import SavedFiles
 from streamflow.video.request import DecodedClip
-
-WhenFull = Literal["latest", "drop_oldest", "block"]
-
-_BUFFER = 8
 
 
 def live(
@@ -37,137 +33,101 @@ def live(
     max_backoff_s: float = 10.0,
     threads: int = 1,
     options: Mapping[str, str] | None = None,
+    history_s: float = 10.0,
+    history_bytes: int = 32 * 2**20,
     name: str | None = None,
 ) -> Pipeline:
     """A source of one-frame clips from RTSP, HTTP and HLS streams, V4L2 devices, and files played in real time.
 
-    Give one camera, several, or `{name: camera}`; the pipeline has `add`, `remove` and `status`. A slow consumer gets
-    each camera's "latest" frame, or the oldest of its last `buffer` ("drop_oldest"), or every frame ("block").
-    `loop` plays files again and again. `threads` decode each camera, and `options` go to FFmpeg as it connects.
+    Give one camera, several, or `{name: camera}`; the pipeline has `add`, `remove`, `status`, `branch` and `save`.
+    A slow consumer gets each camera's "latest" frame, or the oldest of its last `buffer` ("drop_oldest"), or every
+    frame ("block"). `loop` plays files again and again. `threads` decode each camera, and `options` go to FFmpeg as it
+    connects. For `save`, each camera keeps its last `history_s` seconds, encoded, within `history_bytes`.
     """
-    check_choice("when_full", when_full, get_args(WhenFull))
-    if when_full == "latest" and buffer is not None:
-        raise UsageError('when_full="latest" keeps one frame of each camera: buffer is for "drop_oldest" and "block"')
-    stream = StreamSettings(
-        check_positive("connect_timeout_s", connect_timeout_s),
-        check_positive("read_timeout_s", read_timeout_s),
-        check_count("threads", threads),
-        {str(key): str(value) for key, value in (options or {}).items()},
+    settings = ReadingSettings.checked(
+        loop=loop,
+        connect_timeout_s=connect_timeout_s,
+        read_timeout_s=read_timeout_s,
+        max_backoff_s=max_backoff_s,
+        threads=threads,
+        options=options,
+        history_s=history_s,
+        history_bytes=history_bytes,
     )
-    fps = None if fps is None else check_positive("fps", fps)
-    settings = ReadingSettings(stream, fps, bool(loop), check_positive("max_backoff_s", max_backoff_s))
-    capacity = 1 if when_full == "latest" else check_count("buffer", _BUFFER if buffer is None else buffer)
-    known = CameraSet()
+    source = Live(CameraSet(settings), Branch(0, fps, when_full, buffer), name=name)
     if isinstance(cameras, Mapping):
         for camera_name, location in cameras.items():
-            known.add(camera_name, location)
+            source.add(camera_name, location)
     else:
         for location in _as_list(cameras):
-            known.add(parse_address(location).name, location)
-    return Pipeline(Live(known, settings, capacity, when_full != "block", name=name))
-
-
-class CameraSet(ProcessBound):
-    """The cameras of one `live()`, which may change while it runs."""
-
-    def __init__(self) -> None:
-        self._cameras: dict[str, Camera] = {}
-        self._added = 0
-        self._feed: LiveFeed | None = None
-        self._lock = threading.Lock()
-
-    def __getstate__(self) -> tuple[int, list[tuple[Any, ...]]]:
-        return self._added, [(each.name, each.number, each.address) for each in self._cameras.copy().values()]
-
-    def __setstate__(self, state: tuple[int, list[tuple[Any, ...]]]) -> None:
-        CameraSet.__init__(self)
-        self._added, self._cameras = state[0], {camera[0]: Camera(*camera) for camera in state[1]}
-
-    def after_fork(self) -> None:
-        if hasattr(self, "_lock"):
-            self.__setstate__(self.__getstate__())
-
-    def add(self, name: str, camera: Location) -> None:
-        """Add a camera, from any thread, before or during a run. It does not wait for the connection."""
-        if not isinstance(name, str) or not name:
-            raise UsageError(f"a camera's name must be some text, not {name!r}")
-        name, address = public_name(name), parse_address(camera)
-        with self._lock:
-            if name in self._cameras:
-                raise UsageError(f"there is a camera named {name!r} already: give each a name, as in {{name: url}}")
-            added = self._cameras[name] = Camera(name, self._added, address)
-            self._added += 1
-            if self._feed is not None:
-                self._feed.open(added)
-
-    def remove(self, name: str) -> None:
-        """Disconnect a camera and forget it, without waiting. Frames that have left its mailbox still come."""
-        name = public_name(str(name))
-        with self._lock:
-            if name not in self._cameras:
-                raise UsageError(f"there is no camera named {name!r}, only {list(self._cameras)}")
-            camera = self._cameras.pop(name)
-            if self._feed is not None:
-                self._feed.close(camera)
-
-    def status(self) -> dict[str, CameraStatus]:
-        """Return each camera's state, last error and counts."""
-        return {name: camera.status() for name, camera in self._cameras.copy().items()}
-
-    def connect(self, feed: LiveFeed) -> None:
-        with self._lock:
-            if self._feed is not None and not self._feed.stopped:
-                raise UsageError("another pipeline is reading this live() source: call live() once for each")
-            self._feed = feed
-            for camera in self._cameras.values():
-                feed.open(camera)
-
-    def figures(self) -> dict[str, dict[str, float]]:
-        figures = {name: asdict(status) for name, status in self.status().items()}
-        for each in figures.values():
-            each["up"] = int(each.pop("state") == "live")
-            del each["error"]
-            if not each["delivered"]:
-                del each["frame_age_s"]
-        return figures
+            source.add(parse_address(location).name, location)
+    return Pipeline(source)
 
 
 @dataclass(frozen=True, eq=False)
 class Live(Stage):
     kind = "live"
     is_source = True
-    offers = ("add", "remove", "status")
+    offers = ("add", "remove", "status", "branch", "save")
 
     cameras: CameraSet
-    reading: ReadingSettings
-    capacity: int
-    drops: bool
-    round_size: int = 1  # the clips that one demand of the consumer is for
+    own: Branch
+    window: int = 1
+    step: int = 1
+    round_size: int = 1  # the clips that are sent on together
     round_timeout_s: float | None = None
+    drops_results: bool = False
     frames: FrameSettings | None = None  # if each camera's thread converts its frames too
 
-    @property
-    def add(self) -> Callable[[str, Location], None]:
-        return self.cameras.add
+    def add(self, name: str, camera: Location, **options: Unpack[CameraOptions]) -> None:
+        """Add a camera to every branch, from any thread, before or during a run. It does not wait for the connection.
 
-    @property
-    def remove(self) -> Callable[[str], None]:
-        return self.cameras.remove
+        `options` replace those of `live` for this camera. `fps` does so for this branch alone.
+        """
+        self.cameras.add(name, camera, self.own, options)
 
-    @property
-    def status(self) -> Callable[[], dict[str, CameraStatus]]:
-        return self.cameras.status
+    def remove(self, name: str) -> None:
+        """Disconnect a camera and forget it, without waiting. Frames that have left its mailbox still come."""
+        self.cameras.remove(name)
+
+    def status(self) -> dict[str, CameraStatus]:
+        """Return each camera's state and last error, and this branch's counts."""
+        return {camera.name: self.own.status(camera) for camera in self.cameras.cameras()}
+
+    def branch(
+        self,
+        *,
+        fps: float | None = None,
+        when_full: WhenFull = "latest",
+        buffer: int | None = None,
+        name: str | None = None,
+    ) -> Pipeline:
+        """Return a further source on the same connections and decoders, with its own rate and rule for dropping.
+
+        While a "block" branch is full, its camera waits, and so do the other branches.
+        """
+        return Pipeline(Live(self.cameras, self.cameras.new_branch(fps, when_full, buffer), name=name))
+
+    def save(self, name: str, path: Location, *, before_s: float = 5.0, after_s: float = 5.0) -> SavedFiles:
+        """Save a camera's video around now as it came, from the keyframe before. It does not wait.
+
+        Its future, which can be awaited, gives the files: `path`, and one more after each change of format.
+        """
+        return self.cameras.save(name, path, before_s, after_s)
 
     def describe(self, spec: Spec) -> Spec:
         spec = spec.but(item=DecodedClip, shape=(1, None, None, None), facts=frozenset([ARRIVAL]))
-        return spec.but(on_demand=self.drops, uncounted="its source is live", unresumable="its source is live")
+        return spec.but(on_demand=self.own.drops, uncounted="its source is live", unresumable="its source is live")
 
     def build(self, context: StageContext) -> list[Step]:
         context.run.on_handover.append(note_delivery)
-        context.run.counters.read_sources = self.cameras.figures
+        context.run.counters.read_sources = self._figures
         context.counters.executor, context.counters.role, context.counters.advice = "thread", "arrivals", _advise
-        rounds = self.round_size, self.round_timeout_s
-        return [LiveFeed(context, self.reading, self.frames, self.capacity, *rounds, self.cameras.connect)]
+        rounds = RoundSettings(self.round_size, self.round_timeout_s, self.drops_results)
+        return [LiveFeed(context, self.cameras, self.own, ClipMaking(self.window, self.step, self.frames), rounds)]
+
+    def _figures(self) -> dict[str, dict[str, float]]:
+        return {camera.name: self.own.figures(camera) for camera in self.cameras.cameras()}
 
 
 def _advise(stage: StageStats, stats: PipelineFigures) -> str | None:

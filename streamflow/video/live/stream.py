@@ -1,7 +1,8 @@
-"""One connection to a live stream, from opening it to its decoded pictures."""
+"""A live stream, from opening a connection to its decoded pictures."""
 
 import contextlib
 import errno
+import logging
 import threading
 import time
 from collections.abc import Generator, Iterator, Mapping
@@ -18,8 +19,10 @@ from streamflow.video.io.container import ANY_METADATA, Demuxer, Packet
 from streamflow.video.io.storage import LocalFile
 from streamflow.video.limits import MAX_FRAME_PIXELS
 from streamflow.video.live.address import Address
+from streamflow.video.live.history import PacketHistory
 from streamflow.video.live.interrupt import interrupted_by
-from streamflow.video.live.timing import Pacer, Timeline
+from streamflow.video.live.sender import SenderClock
+from streamflow.video.live.timing import CaptureClock, Pacer, Timeline, is_plausible
 from streamflow.video.pixels.picture import Picture
 
 _NETWORK_OPTIONS = {
@@ -33,6 +36,10 @@ _NETWORK_OPTIONS = {
 _IN_SEGMENTS = ("hls", "dash")  # seconds of frames come at once
 _UNTIMED = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")  # FFmpeg makes their timestamps up
 _USUAL_RATE = 25
+_FASTEST_RECORDING, _FASTEST_PLAYLIST = 2.0, 1.25  # times real time. A playlist is late at many a segment
+_AWAITED_S = 0.005  # a packet that takes longer to read was not in a buffer
+
+_log = logging.getLogger("streamflow")
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,8 @@ class LiveFrame(NamedTuple):
     number: int  # among the frames of this connection
     time_s: float
     arrival: float  # on the `time.monotonic` clock
+    taken: float  # when the camera took it, on that clock too
+    captured_at: float  # the same in Unix seconds
     decoding_s: float
 
 
@@ -57,56 +66,122 @@ class _Input(NamedTuple):
     recorded: bool  # it has an end, which is no fault
     paced: bool
     timed: bool = True
+    sender: SenderClock | None = None
+
+    @property
+    def interval_s(self) -> float:
+        rate = float(self.stream.guessed_rate or 0)
+        return 1 / (rate if 0.1 <= rate <= 240 else _USUAL_RATE)
 
 
-def read_live(address: Address, settings: StreamSettings, stop: threading.Event) -> Generator[LiveFrame, None, None]:
-    """Yield frames as they come, until a recording ends or `stop` is set. All else ends in a `VideoError`."""
-    opened = _open_file(address) if address.kind == "file" else _open_stream(address, settings, stop)
-    with opened as source:
-        rate = float(source.stream.guessed_rate or 0)
-        timeline, pacer = Timeline(1 / (rate if 0.1 <= rate <= 240 else _USUAL_RATE)), Pacer()
+class LiveStream:
+    """Connections to one address, one after the other, until `stop` is set."""
+
+    def __init__(
+        self, address: Address, settings: StreamSettings, history: PacketHistory | None, stop: threading.Event
+    ) -> None:
+        self._address = address
+        self._settings = settings
+        self._history = history
+        self._stop = stop
+        self._replay: Pacer | None = None  # of a recording that has played to its end
+        self._was_growing = False
+        self._doubts_sender = False
+
+    def read(self) -> Generator[LiveFrame, None, None]:
+        """Yield frames as they come, until a recording ends or `stop` is set. All else ends in a `VideoError`."""
+        address = self._address
+        opened = _open_file(address) if address.kind == "file" else _open_stream(address, self._settings, self._stop)
+        with opened as source:
+            was_growing, self._was_growing = self._was_growing, source.paced and not source.recorded
+            if was_growing and source.recorded:
+                return  # the playlist that was followed has been closed, and its frames are not played twice
+            try:
+                yield from self._frames(source)
+            finally:
+                if self._history is not None:
+                    self._history.rest()
+
+    def _frames(self, source: _Input) -> Iterator[LiveFrame]:
+        pacer = self._replay or Pacer(_FASTEST_RECORDING if source.recorded else _FASTEST_PLAYLIST)
+        self._replay = None
+        timeline, clock = Timeline(source.interval_s), CaptureClock(source.interval_s)
         time_base, number, time_s = float(source.stream.time_base or 0), -1, 0.0
-        for number, (picture, seconds) in enumerate(_pictures(source, address, settings)):
+        for number, (picture, seconds, waited_s) in enumerate(self._pictures(source)):
             now, pts = time.monotonic(), picture.frame.pts
-            time_s = timeline.place(now if not source.timed else None if pts is None else pts * time_base)
+            stamp_s = pts * time_base if source.timed and pts is not None else None
+            time_s = timeline.place(stamp_s if source.timed else now)
             if source.paced:
-                stop.wait(pacer.wait_s(time_s, now))
-                now = time.monotonic()
-            if stop.is_set():
+                self._stop.wait(pacer.wait_s(time_s, now))
+                pacer.played(time_s, now := time.monotonic())
+            if self._stop.is_set():
                 return
-            yield LiveFrame(picture, number, time_s, now, seconds)
+            if source.recorded:
+                taken = pacer.due(time_s, now)
+            else:
+                taken = clock.place(stamp_s, now, awaited=waited_s > _AWAITED_S)
+            to_unix = time.time() - time.monotonic()
+            captured_at = self._by_sender(source.sender, stamp_s, taken + to_unix)
+            yield LiveFrame(picture, number, time_s, now, min(now, captured_at - to_unix), captured_at, seconds)
         if number < 0:
-            raise VideoError(address.name, "it holds no frame that can be decoded.")
+            raise VideoError(self._address.name, "it holds no frame that can be decoded.")
         if not source.recorded:
-            raise VideoError(address.name, "the stream has ended.")
-        stop.wait(pacer.wait_s(time_s + timeline.interval_s, time.monotonic()))  # the last frame has its time too
+            raise VideoError(self._address.name, "the stream has ended.")
+        length_s = time_s + timeline.interval_s  # the last frame has its time too
+        self._stop.wait(pacer.wait_s(length_s, time.monotonic()))
+        pacer.start_over(length_s)
+        self._replay = pacer
 
+    def _by_sender(self, sender: SenderClock | None, stamp_s: float | None, estimate: float) -> float:
+        if sender is None or sender.start is None or stamp_s is None:
+            return estimate
+        if is_plausible(claimed := sender.start + stamp_s, estimate):
+            return claimed
+        if not self._doubts_sender:
+            self._doubts_sender = True
+            message = "The clock of %s is %+.0f s from this machine's, so capture times are estimated. Set both by NTP."
+            _log.warning(message, self._address.name, claimed - estimate)
+        return estimate
 
-def _pictures(source: _Input, address: Address, settings: StreamSettings) -> Iterator[tuple[Picture, float]]:
-    decoder = source.stream.codec_context
-    decoder.thread_count, decoder.thread_type = settings.threads, "AUTO"
-    decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
-    patience_s = settings.connect_timeout_s + settings.read_timeout_s
-    like: Picture | None = None
-    joined = source.recorded
-    last_picture = time.monotonic()
-    for packet in _then_none(source.packets):
-        start = time.monotonic()
-        # Before the first keyframe, some decoders paint what changed onto gray.
-        joined = joined or packet is None or packet.is_keyframe
-        frames = decode_packet(decoder, packet) if joined else None
-        if not frames:
-            if start - last_picture > patience_s:
-                raise VideoError(address.name, f"data comes, but for {patience_s:g} s none of it made a picture.")
-            continue
-        seconds = (time.monotonic() - start) / len(frames)
-        for frame in frames:
-            if like is None or (frame.height, frame.width) != (like.frame.height, like.frame.width):
-                aspect = decoder.sample_aspect_ratio if like else source.stream.sample_aspect_ratio
-                like = Picture.from_frame(frame, pixel_aspect=float(aspect or 1))
-            # Asking each frame for its orientation would tie it in a cycle that only the garbage collector frees.
-            yield Picture(frame, like.orientation, like.height, like.width, like.pixel_aspect), seconds
-        last_picture = time.monotonic()
+    def _pictures(self, source: _Input) -> Iterator[tuple[Picture, float, float]]:
+        """Yield each picture with the seconds that decoding it took, and that its packet was waited for."""
+        settings, history, stream = self._settings, self._history, source.stream
+        decoder = stream.codec_context
+        decoder.thread_count, decoder.thread_type = settings.threads, "AUTO"
+        decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+        patience_s = settings.connect_timeout_s + settings.read_timeout_s
+        time_base, interval_s = float(stream.time_base or 0), source.interval_s
+        like: Picture | None = None
+        joined = source.recorded
+        last_picture = asked = time.monotonic()
+        if history is not None:
+            history.connect()
+        for packet in _then_none(source.packets):
+            start = time.monotonic()
+            # Before the first keyframe, some decoders paint what changed onto gray.
+            joined = joined or packet is None or packet.is_keyframe
+            frames = (decode_packet(decoder, packet) if joined else None) or []
+            seconds = (time.monotonic() - start) / (len(frames) or 1)
+            if packet is not None and source.sender is not None:
+                source.sender.read(packet)
+            if packet is not None and history is not None:
+                stamp = packet.dts if packet.pts is None else packet.pts
+                stamp_s = start if not source.timed else None if stamp is None else stamp * time_base
+                history.add(packet, stream, stamp_s, interval_s)
+            if not frames and start - last_picture > patience_s:
+                cause = f"data comes, but for {patience_s:g} s none of it made a picture."
+                raise VideoError(self._address.name, cause)
+            for frame in frames:
+                if like is None or (frame.height, frame.width) != (like.frame.height, like.frame.width):
+                    aspect = decoder.sample_aspect_ratio if like else stream.sample_aspect_ratio
+                    like = Picture.from_frame(frame, pixel_aspect=float(aspect or 1))
+                # Asking each frame for its orientation would tie it in a cycle that only the garbage collector frees.
+                picture = Picture(frame, like.orientation, like.height, like.width, like.pixel_aspect)
+                yield picture, seconds, start - asked
+            asked = time.monotonic()
+            last_picture = asked if frames else last_picture
+            if history is not None:
+                history.rest()
 
 
 def _then_none(packets: Iterator[Packet]) -> Iterator["Packet | None"]:
@@ -137,7 +212,8 @@ def _open_stream(address: Address, settings: StreamSettings, stop: threading.Eve
         recorded = address.target.startswith("http") and bool(container.duration)
         paced = recorded or format in _IN_SEGMENTS
         with contextlib.closing(_packets(container, stream, address, settings.read_timeout_s)) as packets:
-            yield _Input(stream, packets, recorded, paced, timed=paced or format not in _UNTIMED)
+            sender = SenderClock(container, float(stream.time_base or 0)) if format == "rtsp" else None
+            yield _Input(stream, packets, recorded, paced, paced or format not in _UNTIMED, sender)
 
 
 def _connect(address: Address, settings: StreamSettings) -> InputContainer:

@@ -1,9 +1,11 @@
 """Decisions about time in a live stream. None of them reads a clock."""
 
+import math
 import random
 
 _JUMP_BACK_S, _JUMP_AHEAD_S = 1.0, 10.0  # beyond these, timestamps have started anew
-_CATCH_UP_S = 0.5
+_DRIFT = 0.01
+_CLOCK_AHEAD_S, _CLOCK_BEHIND_S = 1.0, 60.0
 _FIRST_BACKOFF_S = 0.25
 
 
@@ -36,9 +38,12 @@ class Thinner:
 
     def __init__(self, fps: float) -> None:
         self._period_s = 1 / fps
-        self._due_s = self._last_s = 0.0
+        self._due_s = 0.0
+        self._last_s: float | None = None
 
     def keeps(self, time_s: float) -> bool:
+        if self._last_s is None:
+            self._due_s = self._last_s = time_s
         half_gap, self._last_s = (time_s - self._last_s) / 2, time_s
         if time_s + half_gap < self._due_s:
             return False
@@ -47,15 +52,62 @@ class Thinner:
 
 
 class Pacer:
-    """Plays a recording in real time. After a long hold-up it goes on from there, and doesn't rush."""
+    """Plays frames in real time. After a hold-up it catches up, but not in a burst, most of which would be dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, fastest: float) -> None:
+        self._fastest = fastest  # times real time
         self._began: float | None = None
+        self._earliest = -math.inf  # `_began`, were the rest played at the fastest from the last frame on
+
+    def due(self, time_s: float, now: float) -> float:
+        """Return when a camera would have taken this frame."""
+        if self._began is None:
+            self._began = now - time_s
+        return self._began + time_s
 
     def wait_s(self, time_s: float, now: float) -> float:
-        if self._began is None or now - self._began - time_s > _CATCH_UP_S:
-            self._began = now - time_s
-        return max(0.0, self._began + time_s - now)
+        return max(0.0, self.due(time_s, now) - now, self._earliest + time_s / self._fastest - now)
+
+    def played(self, time_s: float, now: float) -> None:
+        self._earliest = now - time_s / self._fastest
+
+    def start_over(self, length_s: float) -> None:
+        """Times begin at 0 again, and whatever delay there is stays."""
+        if self._began is not None:
+            self._began += length_s
+            self._earliest += length_s / self._fastest
+
+
+class CaptureClock:
+    """Estimates when frames were taken, on our own clock: the one that came soonest after its timestamp came at once.
+
+    It works on the timestamps as they are, since those that jump ahead tell of frames that a slow reader has missed.
+    """
+
+    def __init__(self, interval_s: float) -> None:
+        self._interval_s = interval_s
+        self._offset_s = math.inf
+        self._last: float | None = None
+        self._last_stamp_s = -math.inf
+
+    def place(self, stamp_s: float | None, now: float, *, awaited: bool) -> float:
+        """`awaited` says that the frame did not lie ready in a buffer."""
+        following = now if self._last is None else self._last + self._interval_s
+        if stamp_s is None:
+            self._last = now if awaited else min(now, following)
+            return self._last
+        if (gap_s := stamp_s - self._last_stamp_s) < -_JUMP_BACK_S:
+            self._offset_s = following - stamp_s
+        elif awaited:  # or a camera whose clock is slow would seem to fall behind for ever
+            self._offset_s += _DRIFT * min(max(gap_s, 0.0), _JUMP_AHEAD_S)
+        self._offset_s, self._last_stamp_s = min(self._offset_s, now - stamp_s), stamp_s
+        self._last = stamp_s + self._offset_s
+        return self._last
+
+
+def is_plausible(sender_time: float, estimate: float) -> bool:
+    """Return whether the sender's clock is set. Both times are of one frame, and the estimate is never too early."""
+    return -_CLOCK_AHEAD_S <= estimate - sender_time <= _CLOCK_BEHIND_S
 
 
 def backoff_s(failures: int, most_s: float) -> float:

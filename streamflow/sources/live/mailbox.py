@@ -1,0 +1,184 @@
+"""Where one camera's frames wait for one branch."""
+
+import itertools
+import logging
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from streamflow.engine.envelope import Lane
+from streamflow.engine.stats.counters import StageCounters
+from streamflow.items import Clip
+from streamflow.sources.live.branch import Branch
+from streamflow.sources.live.camera import CameraReader
+from streamflow.video.decode.clip_reader import convert_clip
+from streamflow.video.decode.settings import FrameSettings
+from streamflow.video.live.stream import LiveFrame
+from streamflow.video.live.timing import Thinner
+from streamflow.video.request import DecodedClip
+
+ARRIVAL = "arrival"  # the key in `extras`
+
+_NOTABLE_HOLD_S = 2.0
+
+_log = logging.getLogger("streamflow")
+
+
+class ClipMaking(NamedTuple):
+    """What a camera's thread does to its frames for a branch."""
+
+    window: int
+    step: int
+    frames: FrameSettings | None  # if it converts them too
+
+
+@dataclass(repr=False, eq=False)
+class _CapturedClip(DecodedClip):
+    captured_at: float | None = None
+
+    def clip(self, seed: str) -> Clip:
+        clip = super().clip(seed)
+        clip.captured_at = self.captured_at
+        return clip
+
+
+class Mail(NamedTuple):
+    lane: Lane  # frames of one connection, and of one size
+    item: DecodedClip | Clip | Exception
+    frames: int
+    nbytes: int
+    arrival: float
+    taken: float
+    decoding_s: float
+    seconds: dict[str, float]  # that converting it took, by stage
+
+
+class Mailbox:
+    """The camera's thread thins frames, makes clips of them and posts those. All else needs the lock of `room`."""
+
+    def __init__(
+        self,
+        reader: CameraReader,
+        branch: Branch,
+        making: ClipMaking,
+        stages: list[StageCounters],
+        room: threading.Condition,
+        on_change: Callable[["Mailbox"], None],
+    ) -> None:
+        self.camera = reader.camera
+        self.blocks = not branch.drops
+        self.counts = branch.counts(self.camera)
+        self.clips: deque[Mail] = deque()
+        self.open_lane: Lane | None = None  # that clips have been taken of, and whose end has not been told
+        self.turns = itertools.count()
+        self.decoding_s = 0.0  # that the stage has not been told of. Dropped frames were decoded too
+        self._reader = reader
+        self._capacity = branch.capacity
+        self._fps = self.camera.fps.get(branch.number, branch.fps)
+        self._making = making
+        self._stages = stages
+        self._room = room
+        self._on_change = on_change
+        self._closed = self._has_warned = False
+        self._thread_s: float | None = None
+        self._unposted_s = 0.0
+        self._recent: deque[LiveFrame] = deque(maxlen=making.window)
+        self._lane: Lane | None = None  # that is being filled
+        self._size, self._to_go = (0, 0), 0
+        self._begin_anew()
+
+    def offer(self, frame: LiveFrame) -> None:
+        self._unposted_s += frame.decoding_s
+        if self._thinner is not None and not self._thinner.keeps(frame.time_s):
+            return
+        size = frame.picture.height, frame.picture.width
+        if (lane := self._lane) is None or size != self._size:  # a tracker's old coordinates mean nothing now
+            lane = self._lane = Lane(self.camera.name, self.camera.name)
+            self._size, self._to_go = size, self._making.window
+        self._recent.append(frame)
+        self._to_go -= 1
+        if not self._to_go:
+            self._to_go = self._making.step
+            self._post(self._make_mail(lane, list(self._recent)))
+
+    def interrupt(self) -> None:
+        with self._room:
+            self._begin_anew()
+            if not self._closed:
+                self._on_change(self)
+
+    def close(self) -> None:
+        self._closed = True
+        self.clips.clear()
+        self._room.notify_all()
+
+    def count_drop(self) -> None:
+        self.counts.drops += 1
+        self._stages[0].drops += 1
+
+    def settle(self) -> Lane | None:
+        """Follow any change. Return the lane that has ended by it, if one has."""
+        clips, lane = self.clips, self.open_lane
+        self.counts.oldest_waiting = clips[0].taken if clips else None
+        if lane is None or (clips[0].lane is lane if clips else lane is self._lane and not self._closed):
+            return None
+        self.open_lane = None
+        return lane
+
+    def _begin_anew(self) -> None:
+        self._thinner = Thinner(self._fps) if self._fps else None
+        self._lane = None
+        self._recent.clear()
+
+    def _make_mail(self, lane: Lane, frames: list[LiveFrame]) -> Mail:
+        camera, last = self.camera, frames[-1]
+        pictures, numbers, times, *_ = map(list, zip(*frames, strict=True))
+        extras, timing = {ARRIVAL: last.arrival}, (last.arrival, last.taken, last.decoding_s)
+        decoded = _CapturedClip(pictures, times, numbers, camera.name, camera.number, False, extras, last.captured_at)
+        if self._making.frames is None:
+            return Mail(lane, decoded, len(frames), decoded.nbytes, *timing, {})
+        began, seconds = time.perf_counter(), defaultdict[str, float](float)
+        try:
+            clip = convert_clip(decoded, self._making.frames, "", seconds, None)
+        except Exception as error:
+            return Mail(lane, error, 0, 0, *timing, {})
+        seconds[self._stages[1].name] = time.perf_counter() - began - sum(seconds.values())
+        return Mail(lane, clip, len(frames), clip.frames.nbytes, *timing, seconds)
+
+    def _post(self, mail: Mail) -> None:
+        thread_s = time.thread_time()
+        with self._room:
+            if self.blocks and len(self.clips) >= self._capacity:
+                self._wait_for_room()
+            if self._closed:
+                return
+            self._stages[0].cpu_s += thread_s - (self._thread_s or thread_s)
+            self.decoding_s += self._unposted_s
+            self._thread_s, self._unposted_s = thread_s, 0.0
+            self.counts.offered += 1
+            self.clips.append(mail)
+            if len(self.clips) > self._capacity:
+                self.clips.popleft()
+                self.count_drop()
+            self._on_change(self)
+        if self.blocks and not self._has_warned:
+            self._warn_of_holding(mail)
+
+    def _wait_for_room(self) -> None:
+        since = self.counts.held_since = time.monotonic()
+        self._room.wait_for(lambda: len(self.clips) < self._capacity or self._closed)
+        self.counts.held_since = None
+        self.counts.held_s += time.monotonic() - since
+
+    def _warn_of_holding(self, mail: Mail) -> None:
+        behind = self.counts.held_s > _NOTABLE_HOLD_S and time.monotonic() - mail.taken > _NOTABLE_HOLD_S
+        if behind and len(self._reader.listeners) > 1:
+            self._has_warned = True
+            _log.warning(
+                'A branch with when_full="block" is too slow, and holds up camera %r for the other branches too. '
+                'Speed it up, or give it "drop_oldest".',
+                self.camera.name,
+            )
