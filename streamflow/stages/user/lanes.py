@@ -19,7 +19,7 @@ from streamflow.engine.runtime.steps import Operator
 from streamflow.engine.spec import Spec
 from streamflow.engine.workers.backends import Backend
 from streamflow.engine.workers.pool import Job, Pool, ThreadPool
-from streamflow.engine.workers.work import Outcome, Task, Work
+from streamflow.engine.workers.work import Outcome, Task, Work, perform
 from streamflow.errors import WorkerError
 from streamflow.items import Clip
 from streamflow.stages.user.skipping import Fault, SkippingStep, Spoiled
@@ -200,7 +200,9 @@ class _ClosingPool(ThreadPool):
 
     def _serve(self, worker: int) -> None:
         super()._serve(worker)
-        if worker in self._used:
+        if worker in self._used and not self._backend.sticky:
+            self._report(perform(self._backend.work, [_CLOSE_ALL])[0])  # the user's own executor may be shut down
+        elif worker in self._used:
             with contextlib.suppress(Exception):  # its process has died, or never got the work
                 self._report(self._backend.run(worker, [_CLOSE_ALL])[0])
 

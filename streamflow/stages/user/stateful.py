@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 from streamflow.engine.context import StageContext
@@ -21,7 +22,7 @@ def stateful(
     factory: Callable[..., Function],
     *,
     workers: Workers = "auto",
-    executor: Literal["thread", "process", "inline"] = "thread",
+    executor: Literal["thread", "process", "inline"] | ThreadPoolExecutor = "thread",
     on_error: OnError = "raise",
     name: str | None = None,
 ) -> Pipeline:
@@ -30,7 +31,8 @@ def stateful(
     A factory that requires an argument gets the camera's name or the video's path. When the video or connection
     ends, the object's `close()` is called, if it has one. After `batch`, the batches are split into clips again.
     """
-    check_choice("executor", executor, ("thread", "process", "inline"))  # the others can't keep an object in one place
+    if not isinstance(executor, ThreadPoolExecutor):  # Ray and process pools can't keep an object in one place
+        check_choice("executor", executor, ("thread", "process", "inline"))
     return Pipeline(Stateful(factory, workers, executor, True, check_on_error(on_error), name=name))
 
 
