@@ -89,6 +89,7 @@ def _turn(envelope: Envelope) -> int:
 class _WindowFrames:
     rows: Sequence[Row]
     first: bool
+    last: bool
 
     def __repr__(self) -> str:
         return f"a window of {self.rows[0][0].path}"
@@ -130,11 +131,13 @@ class _Slide(Operator):
         if recent is None or not recent.goes_on_in(envelope):
             recent = self._recent[key] = _Recent((envelope.lane, clip.path), self._frames)
         recent.turn = _turn(envelope)
-        for row in np.flatnonzero(np.asarray(clip.valid)).tolist():
+        rows = np.flatnonzero(np.asarray(clip.valid)).tolist()
+        for at, row in enumerate(rows):
             recent.rows.append((clip, row))
             recent.to_go -= 1
             if not recent.to_go:
-                made = Envelope(_WindowFrames(list(recent.rows), recent.first), 0, envelope.arrival)
+                last = clip.last and at + self._step >= len(rows)
+                made = Envelope(_WindowFrames(list(recent.rows), recent.first, last), 0, envelope.arrival)
                 made.start, made.end, made.lane, made.seed = envelope.start, envelope.end, envelope.lane, envelope.seed
                 made.number, made.receipts = envelope.number, envelope.receipts
                 made.nbytes = envelope.nbytes // len(clip.valid) * self._frames
@@ -158,4 +161,4 @@ class _Join(Work):
             raise UsageError("window() regroups frames, and not their sound. Use clips(frames=, step=), which slides")
         for key in extras.keys() & {ORIGINAL, *last.pathways}:
             extras[key] = stack([clip.extras[key][row] for clip, row in rows])
-        return last.replace(**fields, first=task.value.first, extras=extras)
+        return last.replace(**fields, first=task.value.first, last=task.value.last, extras=extras)

@@ -103,6 +103,12 @@ def test_a_window_starts_anew_after_a_gap(dataset, dropping):
     ]
 
 
+@pytest.mark.parametrize("step", [1, 3])
+def test_only_the_final_window_of_a_video_is_its_last(step, dataset):
+    marks = [clip.last for clip in sf.clips(dataset[:1], 8) | sf.decode() | sf.window(2, step)]
+    assert marks == [False] * (len(marks) - 1) + [True]
+
+
 def test_windows_of_three_views_are_refused(dataset):
     with pytest.raises(sf.UsageError, match="three times"):
         (sf.clips(dataset, 4) | sf.decode() | sf.window(8) | sf.crop(8, 8, "three")).explain()
