@@ -9,10 +9,12 @@ RATE = 25
 BEEP_S = 0.01
 
 
-def make_talkie(path, *, codec="aac", rate=48000, picture_from_s=0, sound_from_s=0, seconds=4, layout="stereo"):
+def make_talkie(
+    path, *, codec="aac", rate=48000, picture_from_s=0, sound_from_s=0, seconds=4, layout="stereo", video_codec=None
+):
     """Write a video in which each 25th frame is white, from the 13th on, and a beep is loudest as it appears."""
     with av.open(str(path), "w") as container:
-        video = container.add_stream("libvpx" if path.suffix == ".webm" else "libx264", rate=RATE)
+        video = container.add_stream(video_codec or ("libvpx" if path.suffix == ".webm" else "libx264"), rate=RATE)
         video.height, video.width, video.gop_size = 32, 48, 20
         sound = container.add_stream(codec, rate=rate, layout=layout)
         since_flash = (np.arange(seconds * rate) / rate + sound_from_s - picture_from_s - 12 / RATE + 0.5) % 1 - 0.5

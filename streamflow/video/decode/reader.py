@@ -134,7 +134,7 @@ class Reader(ProcessBound):
             with closing(PyAVFrames(self._storage, self.index, 1, "exact")) as frames:
                 first = self.index.picture(next(frames.frames([0], True)))
             if first.transfer == UNSPECIFIED:  # some codecs leave these tags to the container
-                with closing(Demuxer(self._storage, probe=not self.index.packets.direct)) as demuxer:
+                with closing(Demuxer.sparing(self._storage, probe=not self.index.packets.direct)) as demuxer:
                     tags = demuxer.stream.codec_context
                     first.transfer, first.primaries = tags.color_trc, tags.color_primaries
             _tone_curves[self.index] = ToneCurve.of(first)

@@ -4,6 +4,7 @@ import os
 import re
 import struct
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
@@ -111,6 +112,14 @@ class Demuxer(ProcessBound):
             self.close()
             raise
         self.format = self.container.format.name.partition(",")[0]
+
+    @classmethod
+    def sparing(cls, storage: Storage, *, probe: bool) -> "Demuxer":
+        """Probe if asked to, or if the header lacks the stream, as in an FLV that starts with its sound."""
+        if not probe:
+            with suppress(VideoError):
+                return cls(storage, probe=False)
+        return cls(storage)
 
     def _video_stream(self, name: str, number: int) -> av.VideoStream:
         videos = [each for each in self.container.streams.video if not each.disposition & Disposition.attached_pic]

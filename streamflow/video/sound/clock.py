@@ -25,7 +25,7 @@ _known: weakref.WeakKeyDictionary[VideoIndex, FileClock] = weakref.WeakKeyDictio
 def clock_of(storage: Storage, index: VideoIndex) -> FileClock:
     if (clock := _known.get(index)) is not None:
         return clock
-    with closing(Demuxer(storage, probe=not index.packets.direct)) as demuxer:
+    with closing(Demuxer.sparing(storage, probe=not index.packets.direct)) as demuxer:
         shown = set(index.frame_packets[: 1 if index.from_timestamps else _OPENING_FRAMES].tolist())
         packets = enumerate(islice(demuxer.packets(), max(shown) + 1))
         stamps = [packet.dts if packet.pts is None else packet.pts for number, packet in packets if number in shown]
