@@ -14,8 +14,9 @@ from streamflow.errors import StreamflowError, UsageError, redact
 from streamflow.sources.dataset.catalog import Catalog, Entry
 from streamflow.sources.dataset.files import is_url
 from streamflow.sources.dataset.formats.manifest import OWN_MANIFEST, UNFINISHED_MANIFEST, manifest_text
+from streamflow.video.pixels.deep import DEEP_COLORS
 from streamflow.video.prepare.dataset import PrepareReport, PrepareSettings, measure_speedup, prepare_videos, psnr_db
-from streamflow.video.request import CAMERAS, cameras_of
+from streamflow.video.request import CAMERAS, CameraFile, cameras_of
 
 JSON_VERSION = 1
 
@@ -72,6 +73,12 @@ def run(arguments: argparse.Namespace) -> int:
     listed = [row.with_copies(copies) for row in rows if all(path in copies for path in row.files)]
     _write(manifest, manifest_text(listed, catalog.classes))
     result = _result(report, manifest)
+    if originals := sorted({path for row in rows for path in row.originals}):
+        result["warnings"].append(
+            f"The manifest names the originals of {counted(len(originals), 'camera file')}, such as "
+            f"{redact(originals[0])}, since a copy has neither 16 bits nor a second stream. Keep those files, and "
+            "resize before you crop, as their size may differ from the copies'."
+        )
     if arguments.json:
         print(json.dumps(result, indent=2))
     else:
@@ -82,20 +89,34 @@ def run(arguments: argparse.Namespace) -> int:
 class _Row(NamedTuple):
     entry: Entry
     meta: dict[str, Any]
-    files: list[str]  # its own, and then those of its cameras
+    files: list[str]  # to be copied: its own, or those of its cameras
+    originals: list[str]  # of the cameras that a copy can't stand for
 
     @classmethod
     def of(cls, catalog: Catalog, number: int) -> "_Row":
         entry, meta = catalog.entries[number], dict(catalog.meta(number) or {})
-        own = entry.path if catalog.contents is None else catalog.contents[number] or entry.path
-        return cls(entry, meta, [own, *(str(camera.video) for camera in cameras_of(meta))])
+        if cameras := cameras_of(meta):
+            files = ([str(each.video) for each in cameras if _is_copied(each) == copied] for copied in (True, False))
+            return cls(entry, meta, *files)
+        return cls(
+            entry, meta, [entry.path if catalog.contents is None else catalog.contents[number] or entry.path], []
+        )
 
     def with_copies(self, copies: dict[str, str]) -> tuple[Any, ...]:
-        cameras = {
-            camera.name: {"path": copies[str(camera.video)], "start": camera.start_s, "color": camera.color}
-            for camera in cameras_of(self.meta)
-        }
-        return copies[self.files[0]], *self.entry[1:], self.meta | ({CAMERAS: cameras} if cameras else {}) or None
+        cameras = {camera.name: _listed(camera, copies) for camera in cameras_of(self.meta)}
+        path = next(iter(cameras.values()))["path"] if cameras else copies[self.files[0]]
+        return path, *self.entry[1:], self.meta | ({CAMERAS: cameras} if cameras else {}) or None
+
+
+def _is_copied(camera: CameraFile) -> bool:
+    """A copy has 8 bits, and only the first video stream."""
+    return camera.color not in DEEP_COLORS and not camera.stream
+
+
+def _listed(camera: CameraFile, copies: dict[str, str]) -> dict[str, Any]:
+    path = str(camera.video)
+    path = copies[path] if _is_copied(camera) else path if is_url(path) else os.path.abspath(path)
+    return {"path": path, "start": camera.start_s, "color": camera.color, "stream": camera.stream}
 
 
 def _size(text: str) -> tuple[int, int]:

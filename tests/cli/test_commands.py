@@ -3,13 +3,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import streamflow as sf
 from streamflow.cli import main, prepare
 from streamflow.errors import UsageError
 from streamflow.sources.dataset.catalog import Entry, find_videos
 from streamflow.video import Video
 from tests.footage import frame_numbers, make_video
+from tests.samples.media import make_lossless
 
 
 @pytest.fixture(autouse=True)
@@ -130,3 +133,15 @@ def test_bench_gets_its_own_arguments():
     command = [sys.executable, "-m", "streamflow", "bench", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[2])
     assert done.stdout.startswith("usage: streamflow bench [")
+
+
+def test_prepare_leaves_depth_and_second_streams_where_they_are(capsys):
+    depth = make_lossless(Path("depth.mkv"), *np.uint16([1000, 2000]).repeat(32 * 32).reshape(2, 1, 32, 32))
+    cameras = {"rgb": "v/cat/a.mp4", "near": {"path": "depth.mkv", "color": "gray16"}}
+    cameras["far"] = cameras["near"] | {"stream": 1}
+    Path("rows.jsonl").write_text(json.dumps({"cameras": cameras, "times": [0]}))
+    status, result = run(capsys, "prepare", "rows.jsonl", "out", "--json")
+    assert (status, result["videos"]) == (0, 1) and "depth.mkv" in result["warnings"][0]
+    (clip,) = sf.clips("out", sampling="given") | sf.decode()
+    assert clip.path.startswith("out/") and [clip.extras[name].max() for name in ("near", "far")] == [1000, 2000]
+    assert "more than 8 bits" in run(capsys, "prepare", str(depth), "alone")[1]

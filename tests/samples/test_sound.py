@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import streamflow as sf
+from streamflow.cli import main
 from streamflow.video.prepare.encode import PrepareSettings, encode_video
 from tests.footage import make_video
 from tests.samples.media import RATE, beep_time, make_talkie
@@ -34,6 +35,13 @@ def test_a_beep_falls_within_a_millisecond_of_its_flash(ending, codec, rate, pic
     assert len(errors) >= 3 and max(errors) < 0.001
 
 
+def test_a_file_that_shows_its_video_stream_only_after_its_sound_is_read(tmp_path):
+    path = make_talkie(tmp_path / "a.flv", video_codec="flv", codec="libmp3lame", rate=44100, picture_from_s=0.52)
+    with sf.Video(path) as video:
+        assert video.codec.startswith("flv") and video.start_time == pytest.approx(0.52, abs=0.03)
+    assert len(list(misalignments(path))) == 3
+
+
 def test_a_file_without_sound_gives_silence_that_is_not_valid_and_lengths_are_padded(tmp_path):
     files = [make_talkie(tmp_path / "a.mp4"), make_video(tmp_path / "b.mp4", size=(32, 48), rate=20), tmp_path / "c"]
     files[2].write_bytes(b"no video")
@@ -54,9 +62,22 @@ def test_sound_ends_with_its_segment_and_is_the_same_in_a_process_and_from_the_c
     assert all(np.array_equal(first["audio"], other["audio"]) for other in others)
 
 
+@pytest.mark.parametrize("starts", [{"sound_from_s": 1.3}, {"picture_from_s": 1.52}])
+def test_the_prepare_command_adds_no_sound_and_loses_none(starts, tmp_path):
+    files = [make_talkie(tmp_path / "a.mkv", codec="flac", **starts), make_video(tmp_path / "mute.mp4")]
+    assert main(["prepare", *map(str, files), str(tmp_path / "out"), "--audio"]) == 0
+    copies = [video.path for video in sf.clips(tmp_path / "out").videos]
+    talkie, _, copy, mute = (clip.extras for clip in sf.source(files + copies) | sf.decode(audio=48000))
+    assert not mute["audio_valid"].any() and not talkie["audio_valid"].all()
+    assert copy["audio_valid"][talkie["audio_valid"]].all()
+    assert copy["audio_valid"].sum() - talkie["audio_valid"].sum() <= 2048
+    errors = list(misalignments(copies[0]))
+    assert len(errors) >= 2 and max(errors) < 0.001
+
+
 def test_prepare_keeps_the_sound_in_step(tmp_path):
     source, copy = make_talkie(tmp_path / "a.ts", picture_from_s=0.52, seconds=10), tmp_path / "copy.mp4"
     encode_video(str(source), str(copy), PrepareSettings(audio=True))
     errors = list(misalignments(copy))
-    assert len(errors) == 10 and max(errors[:9]) < 0.001
+    assert len(errors) == 9 and max(errors) < 0.001  # the sound ends before the tenth flash
     assert str(PrepareSettings()) == "PrepareSettings(short_side=256, size=None, keyframe_every=4, crf=22)"

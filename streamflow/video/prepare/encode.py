@@ -19,6 +19,8 @@ from streamflow.errors import StreamflowError, UsageError, VideoError
 from streamflow.video.decode.reader import Reader
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.pixels.convert import Converter
+from streamflow.video.pixels.deep import ToneCurve, is_deep_gray
+from streamflow.video.pixels.picture import Picture
 from streamflow.video.sound.reading import SoundFormat
 
 _FINEST_CLOCK = 1_000_000
@@ -90,7 +92,7 @@ def encode_video(
             os.makedirs(folder or ".", exist_ok=True)
             with open(draft, "wb"):  # FFmpeg would report a folder that can't be written only at the first packet
                 pass
-            samples = _encode(reader, os.path.abspath(draft), settings, threads, stop)
+            samples, losses = _encode(reader, os.path.abspath(draft), settings, threads, stop)
             with open(draft, "rb") as file:
                 os.fsync(file.fileno())
             os.replace(draft, output)
@@ -101,7 +103,7 @@ def encode_video(
         finally:
             with suppress(OSError):
                 os.unlink(draft)
-        index, warnings = reader.index, tuple(reader.take_warnings())
+        index, warnings = reader.index, (*reader.take_warnings(), *(f"{reader.name}: {loss}." for loss in losses))
 
     try:
         squared_error = _compare(source, index, output, samples)
@@ -126,8 +128,8 @@ def clock_for(times: NDArray[np.float64]) -> int:
 
 def _encode(
     reader: Reader, draft: str, settings: PrepareSettings, threads: int, stop: threading.Event | None
-) -> dict[int, NDArray[np.uint8]]:
-    """Encode every frame, and return a few as they went in."""
+) -> tuple[dict[int, NDArray[np.uint8]], list[str]]:
+    """Encode every frame. Return a few as they went in, and what is lost."""
     index = reader.index
     size = settings.size_for(index)
     edges = np.append(index.times, index.duration)
@@ -136,7 +138,7 @@ def _encode(
     ticks = (np.maximum.accumulate(np.rint(edges * clock).astype(np.int64) - order) + order).tolist()  # no two alike
     lengths = dict(zip(ticks, np.diff(ticks).tolist(), strict=False))
     sampled = set(np.random.default_rng(0).permutation(len(index))[:_QUALITY_FRAMES].tolist())
-    samples = {}
+    samples, losses = {}, []
     converter, to_yuv = Converter(), VideoReformatter()
 
     muxing = {"movflags": "+faststart", "video_track_timescale": str(clock), "movie_timescale": str(clock)}
@@ -161,6 +163,8 @@ def _encode(
         for number, picture in enumerate(reader.pictures(range(len(index)), final=True)):
             if stop and stop.is_set():
                 raise Stopped
+            if not number:
+                losses = _losses(picture)
             pixels = converter.convert(picture, size=size)
             if number in sampled:
                 samples[number] = pixels
@@ -178,23 +182,46 @@ def _encode(
                 sound_s = next(sound, math.inf)
         write(None)
         deque(sound, maxlen=0)
-    return samples
+    return samples, losses
 
 
 def _write_sound(reader: Reader, container: av.container.OutputContainer) -> Iterator[float]:
-    """Add a sound stream that starts with the first frame. Yield how many seconds are written, from 0 on."""
+    """Add a sound stream, and yield how many seconds are done, from 0 on.
+
+    It starts and ends where the original's does, so that `audio_valid` doesn't take added silence for sound.
+    """
     rate, channels = reader.clock.sound or (0, 0)
     format = SoundFormat(rate if rate in _AAC_RATES else _AAC_RATES[-1], 1 if channels == 1 else 2)
     layout, total = "mono" if format.channels == 1 else "stereo", round(reader.index.duration * format.rate)
     stream = container.add_stream("aac", rate=format.rate, layout=layout)
     stream.bit_rate = min(64_000, 3 * format.rate) * format.channels
+
+    def write(samples: NDArray[np.float32], at: int) -> None:
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), format="fltp", layout=layout)
+        frame.sample_rate, frame.pts, frame.time_base = format.rate, at, Fraction(1, format.rate)
+        container.mux(stream.encode(frame))
+
+    written = None  # up to which sample
     for first in range(0, total, count := _SOUND_AT_ONCE_S * format.rate):
         yield first / format.rate
-        samples = reader.sound(first / format.rate, min(count, total - first), format).samples
-        frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout=layout)
-        frame.sample_rate, frame.pts, frame.time_base = format.rate, first, Fraction(1, format.rate)
-        container.mux(stream.encode(frame))
+        samples, valid, _ = reader.sound(first / format.rate, min(count, total - first), format)
+        if not len(heard := first + np.flatnonzero(valid)):
+            continue
+        start, end = int(heard[0]) if written is None else written, int(heard[-1]) + 1
+        for gap in range(start, first, count):
+            write(np.zeros((format.channels, min(count, first - gap)), np.float32), gap)
+        write(samples[:, max(0, start - first) : end - first], max(start, first))
+        written = end
     container.mux(stream.encode(None))
+
+
+def _losses(picture: Picture) -> list[str]:
+    """Say what the copy of a video that starts with `picture` can no longer give."""
+    if is_deep_gray(picture.frame.format.name):
+        return ["its gray values have more than 8 bits, and the copy's have 8. Read depth from the original"]
+    if ToneCurve.of(picture):
+        return ['it is HDR, and its copy is not tone-mapped, nor can decode(hdr="tonemap") do that later']
+    return []
 
 
 def _compare(source: str, index: VideoIndex, output: str, samples: dict[int, NDArray[np.uint8]]) -> float:
