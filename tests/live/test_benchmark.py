@@ -33,3 +33,10 @@ def test_cpu_time_is_compared_over_the_time_in_which_both_readers_ran():
 def test_the_comparison_of_cpu_time_has_an_interval(capsys):
     assert live.main(["--cpu", "--cameras=2", "--seconds=3", "--repeats=1", "--source=files", "--size=0"]) == 0
     assert re.search(r"no resize +[\d.]+ +[\d.]+ +[\d.]+× \(95% CI", capsys.readouterr().out)
+
+
+def test_the_overlap_of_slow_stages_is_timed(capsys, monkeypatch):
+    monkeypatch.setattr("streamflow.bench.live.overlap._STEP_S", 0.01)
+    assert live.main(["--overlap", "--cameras=1", "--seconds=0.1", "--source=files"]) == 0
+    ages = re.findall(r"^(?:waits|holds).*? +[\d.]+ +(\d+) +\d+$", capsys.readouterr().out, re.MULTILINE)
+    assert len(ages) == 5 and min(map(int, ages)) >= 10

@@ -114,6 +114,13 @@ def test_a_branch_converts_in_its_own_workers_and_can_be_pickled(short):
     assert list(map(number_of, pickle.loads(pickle.dumps(branch)))) == list(range(0, 40, 5))
 
 
+@pytest.mark.parametrize("outputs", [lambda item: [1, 2, 3], lambda item: [item]], ids=["three", "one"])
+def test_delivered_counts_frames_whatever_is_made_of_them(short, outputs):
+    cameras = sf.live({"a": short}, when_full="block")
+    assert list(cameras | sf.decode() | sf.batch(4) | sf.flat_map(outputs) | sf.flat_map(outputs))
+    assert cameras.status()["a"].delivered == 40
+
+
 class Witness(Stage, Operator):
     """Notes what passes it in envelopes."""
 

@@ -35,6 +35,14 @@ def test_the_capture_time_outlives_users_functions_windows_and_batches(short):
     assert [clip.captured_at for clip in pickle.loads(pickle.dumps(batches[0])).clips()] == list(times[:4])
 
 
+@pytest.mark.parametrize("stages", [sf.map(own_clip), sf.batch(2) | sf.map(own_batch) | sf.stateful(lambda: own_clip)])
+def test_it_does_so_too_where_the_cameras_thread_converts(short, stages):
+    pipeline = sf.live(short, when_full="drop_oldest", buffer=40) | sf.decode() | stages
+    assert "live + decode" in pipeline.explain()
+    times = [clip.captured_at for clip in pipeline]
+    assert np.median(np.diff(times)) == pytest.approx(0.01, abs=1e-3) and len(times) == 40
+
+
 def test_files_have_no_capture_time(short):
     batch = next(iter(sf.clips(short, 2) | sf.decode() | sf.batch(2)))
     assert batch.captured_at is None and next(batch.clips()).captured_at is None

@@ -5,14 +5,16 @@ import contextlib
 import http.server
 import threading
 import time
+from pathlib import Path
 
 import av
 import av.container.core
+import numpy as np
 import pytest
 
 import streamflow as sf
 from tests.footage import make_video
-from tests.live.watching import number_of, read, seconds_to_stop, until
+from tests.live.watching import number_of, read, read_all, seconds_to_stop, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
 
@@ -25,8 +27,24 @@ class Handler(http.server.SimpleHTTPRequestHandler):
                 self.server.closing.wait()
             elif self.path == "/mjpeg":
                 self.send_pictures()
+            elif self.path == "/growing.m3u8":
+                self.send_playlist()
             else:
+                time.sleep(self.server.delay_s)
                 super().do_GET()
+
+    def send_playlist(self):
+        """It has one more segment each time, and is closed after the last."""
+        self.server.listed += 1
+        names = sorted(path.name for path in Path(self.directory).glob("*.ts"))
+        lines = [
+            "#EXTM3U",
+            "#EXT-X-TARGETDURATION:1",
+            *(f"#EXTINF:0.2,\n{name}" for name in names[: self.server.listed]),
+        ]
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write("\n".join([*lines, "#EXT-X-ENDLIST\n" * (self.server.listed > len(names))]).encode())
 
     def send_pictures(self):
         self.send_response(200)
@@ -45,7 +63,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 @pytest.fixture
 def web(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), lambda *args: Handler(*args, directory=tmp_path)) as server:
-        server.requests, server.closing = [], threading.Event()
+        server.requests, server.closing, server.delay_s, server.listed = [], threading.Event(), 0, 1
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -71,6 +89,16 @@ def test_a_recording_on_the_web_plays_in_real_time_to_its_end(web, tmp_path, nam
     start = time.monotonic()
     assert [number_of(clip) for clip in sf.live(f"{web.url}/{name}", when_full="block") | sf.decode()] == [*range(40)]
     assert time.monotonic() - start >= 0.39
+
+
+async def test_a_growing_playlist_gives_each_frame_once_and_no_burst_after_a_late_segment(web, tmp_path):
+    make_video(tmp_path / "a.m3u8", 60, rate=50, gop=10, container_options={"hls_time": "0.2", "hls_list_size": "0"})
+    web.delay_s = 0.06  # three frames
+    pipeline = sf.live({"a": f"{web.url}/growing.m3u8"}, when_full="block") | sf.decode()
+    async with pipeline.open() as clips:
+        seen = await read_all(clips)
+    assert list(map(number_of, seen)) == list(range(60)) and pipeline.status()["a"].state == "ended"
+    assert np.diff([clip.extras["arrival"] for clip in seen]).min() > 0.75 / 50
 
 
 async def test_attempts_back_off_and_are_logged_once(web, caplog):

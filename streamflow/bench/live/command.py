@@ -14,6 +14,7 @@ import av
 import numpy as np
 
 from streamflow.bench.live.cameras import Publisher, RtspServer
+from streamflow.bench.live.overlap import compare_overlap
 from streamflow.bench.live.trial import READERS, LiveFigures, LiveTrial, run_trials
 from streamflow.bench.machine import describe_machine, installed_versions
 from streamflow.bench.ratios import ratio_of_turns
@@ -37,13 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--interpolation", choices=("area", "bilinear"), default="area", help="of that resize")
     parser.add_argument("--consumer", choices=("fast", "slow", "both"), default="both")
     parser.add_argument("--cpu", action="store_true", help="compare CPU time alone, with both readers on at once")
+    parser.add_argument("--overlap", action="store_true", help="instead, time slow stages with one worker and several")
     parser.add_argument("--seconds", type=float, default=10, help="the length of each timed run (default 10)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each reader, in turns (default 3)")
     options = parser.parse_args(argv)
     if min(options.cameras, options.repeats) < 1 or options.size < 0 or not 0.1 <= options.seconds <= 86400:
         parser.error("--cameras and --repeats must be from 1 up, --size from 0, and --seconds from 0.1")
     try:
-        lines = _compare_cpu(options) if options.cpu else _race(options)
+        lines = _overlap(options) if options.overlap else _compare_cpu(options) if options.cpu else _race(options)
     except StreamflowError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -74,6 +76,11 @@ def _race(options: argparse.Namespace) -> list[str]:
     resized = f"Resized with {options.interpolation} interpolation" if options.size else "Not resized"
     method = f"Medians of {options.repeats} runs of {options.seconds:g} s, each in a new process"
     return [resized, method, "", *table(runs)]
+
+
+def _overlap(options: argparse.Namespace) -> list[str]:
+    with _cameras(options.cameras, options.source) as cameras:
+        return [f"One run of {options.seconds:g} s each", "", *compare_overlap(cameras, options.seconds)]
 
 
 def _compare_cpu(options: argparse.Namespace) -> list[str]:

@@ -130,9 +130,8 @@ class Run(ProcessBound):
                 self._tear_down()
 
     def _read_loads(self) -> list[StepLoad]:
-        loads = [load for segment in self.segments if (load := segment.head.load()) is not None]
         on_loop = [step.stage.busy_s for segment in self.segments for step in segment.operators if step.stage]
-        return [*loads, StepLoad(sum(on_loop), 0.0, 1)]
+        return [*(segment.head.load() for segment in self.segments), StepLoad(busy_s=sum(on_loop))]
 
     def _tear_down(self) -> None:
         complete = self.failure is None and self.output.ended

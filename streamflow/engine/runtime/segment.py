@@ -13,6 +13,7 @@ from streamflow.engine.runtime.steps import Head, Operator, Relay, Step
 from streamflow.engine.stats.counters import StageCounters, State
 
 _TURN_S = 1e-3  # then other tasks on the loop get theirs
+_GIL_TURN_S = 5e-3  # then other threads get theirs
 _MAX_CHUNK = 128
 _HEAVY_BYTES = 2**20
 
@@ -32,6 +33,7 @@ class Segment:
         first = next((step for step in operators if step.stage or step.gathers > 1), None)
         self._least_chunk = self._chunk_size = first.gathers if first and not run.counters.tracer else 1
         self._flushed = False
+        self._without_nap_s = 0.0
         self.later: list[Head] = []
         self._waits_for_later = False
         self.on_starving: list[Segment] = []  # earlier segments that hold a partial result back until then
@@ -81,6 +83,8 @@ class Segment:
             start = time.monotonic()
             if start > turn_ends:
                 self.clock.enter(State.WORKING)
+                if self._chunk_size <= self._least_chunk:
+                    self._share_the_gil(start - turn_ends + _TURN_S)
                 return self.wake.set()
             if chunk := head.take(min(self._chunk_size, room * self._gathers)):
                 self._move(chunk, start)
@@ -88,6 +92,13 @@ class Segment:
                 self._flush(every=True)
             elif not self._flush(every=False):
                 return self.clock.enter(State.STARVED if head.starved else State.WORKING)
+
+    def _share_the_gil(self, worked_s: float) -> None:
+        """A busy loop drops the GIL so briefly at each turn that no waiting thread gets it, nor ever asks for it."""
+        self._without_nap_s += worked_s
+        if self._without_nap_s > _GIL_TURN_S:
+            self._without_nap_s = 0.0
+            time.sleep(1e-5)
 
     def _move(self, chunk: list[Envelope], start: float) -> None:
         heavy = chunk[-1].nbytes > _HEAVY_BYTES

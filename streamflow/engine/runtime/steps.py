@@ -19,11 +19,12 @@ ITEM_ERRORS = (Exception, SystemExit, GeneratorExit, asyncio.CancelledError)
 
 
 class StepLoad(NamedTuple):
-    """What a source that paces itself needs to know of a later step."""
+    """What a step has spent on the rounds that have passed it, which an on-demand source paces itself by."""
 
-    busy_s: float  # so far, of all its workers
-    job_s: float  # of late, for one item
-    workers: int
+    rounds: int = 0
+    jobs: int = 0
+    busy_s: float = 0.0
+    workers: int = 1
     by_lane: bool = False  # a lane's items keep one worker busy at most
 
 
@@ -78,8 +79,8 @@ class Head(ABC):
         """Show an on-demand source what the consumer is about to get, or a ROUND. Return whether it should get it."""
         return True
 
-    def load(self) -> StepLoad | None:
-        return None
+    def load(self) -> StepLoad:
+        return StepLoad()
 
     def stop(self) -> None:  # noqa: B027
         """Tell its threads to end, from any thread, without waiting. May come before `start`, or twice."""

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import anyio.abc
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import HOLE, VALUE, Affinity, Envelope
+from streamflow.engine.envelope import HOLE, ROUND, VALUE, Affinity, Envelope
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.steps import Head, StepLoad
 from streamflow.engine.stats.counters import State
@@ -87,6 +87,7 @@ class WorkerStep(Head):
         self._unfinished = self._rows = 0
         self._countdown: Iterator[int] | None = None
         self._cost = 0
+        self._load, self._jobs, self._busy_s = StepLoad(), 0, 0.0  # up to the last round, and up to now
         self._probe = GilProbe(self.stages[0].name, self.stages[0].tallies, self._keeps_consumer_waiting)
 
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
@@ -107,12 +108,14 @@ class WorkerStep(Head):
     def take(self, most: int) -> list[Envelope]:
         window = self._window
         chunk: list[Envelope] = []
-        held = 0
+        held, in_rounds = 0, self._spec.on_demand
         while window and len(chunk) < most:
             job = window[0] if self._ordered else next((job for job in window if job.ready), window[0])
             if not job.ready:
                 break
             held += job.held
+            if in_rounds:
+                self._add_to_load(job)
             if self._hand_on(job, chunk):
                 window.remove(job)
                 self._cost -= job.cost
@@ -147,7 +150,7 @@ class WorkerStep(Head):
 
     def load(self) -> StepLoad:
         workers = 1 if self.stages[0].executor == "inline" else self.pool.limit
-        return StepLoad(sum(stage.busy_s for stage in self.stages), self.pool.job_s, workers, self.work.stateful)
+        return self._load._replace(workers=workers, by_lane=self.work.stateful)
 
     def facts(self) -> list[str]:
         return [
@@ -169,6 +172,13 @@ class WorkerStep(Head):
         # A run is full of cycles, so the frames in it would otherwise wait for the garbage collector.
         self._window.clear()
         self._staged, self.reserve_row = [], None
+
+    def _add_to_load(self, job: Job) -> None:
+        if job.envelope.kind is ROUND:
+            self._load = StepLoad(self._load.rounds + 1, self._jobs, self._busy_s)
+        elif job.outcome is not None:
+            self._jobs += not job.outputs  # the parts of one item come one after the other
+            self._busy_s += job.outcome.seconds
 
     def _keeps_consumer_waiting(self) -> bool:
         return not self.idle and self._run.counters.consumer.state is State.STARVED

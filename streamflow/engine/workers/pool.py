@@ -1,6 +1,7 @@
 """Long-lived workers, and which job each takes next."""
 
 import asyncio
+import contextlib
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -18,6 +19,7 @@ from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work, failur
 
 _LONGEST_CALL_S = 0.12  # of jobs that go together only because a call and a wake-up cost less than several
 _LONGEST_SILENCE_S = 0.25  # for which the loop is not told of results that it can't use yet
+_QUICK_AWAIT_S = 1e-3  # for which it isn't worth knowing how much of it blocked the loop
 
 
 class Job:
@@ -260,9 +262,12 @@ class LoopPool(Pool):
 
     async def _await(self, job: Job) -> None:
         started = self.calls[job] = time.monotonic()
+        tallies = {"loop_seconds": 0.0} if self.job_s > _QUICK_AWAIT_S else None
         try:
             scope, result = self._work.scope, self._work.run(job.task)
-            outcome = Outcome(await (result if scope is None else await_within(scope, result)))
+            if tallies is not None:
+                result = await_within(lambda: _timing_the_loop(tallies), result)
+            outcome = Outcome(await (result if scope is None else await_within(scope, result)), tallies=tallies)
         except asyncio.CancelledError as error:
             if self._tasks.cancel_scope.cancel_called or self._stopped:
                 raise
@@ -282,6 +287,15 @@ class LoopPool(Pool):
         _settle_safely(job, outcome, started, "loop")
         self._note(job)
         self._wake.set()
+
+
+@contextlib.contextmanager
+def _timing_the_loop(tallies: dict[str, float]) -> Iterator[None]:
+    start = time.monotonic()
+    try:
+        yield
+    finally:
+        tallies["loop_seconds"] += time.monotonic() - start
 
 
 def _settle_safely(job: Job, outcome: Outcome, started: float, track: str) -> None:

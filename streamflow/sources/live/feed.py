@@ -130,9 +130,11 @@ class LiveFeed(Head):
     @property
     def starved(self) -> bool:
         """So that only waiting for cameras counts as its own time."""
+        if not self._branch.drops or self._owed:
+            return False
         with self._room:
             opens_at = self._rounds.opens_at(now := time.monotonic())
-            return self._branch.drops and not self._owed and (opens_at is None or opens_at > now)
+        return opens_at is None or opens_at > now
 
     @property
     def deadline(self) -> float | None:

@@ -142,7 +142,7 @@ class Mailbox:
             return Mail(lane, decoded, len(frames), decoded.nbytes, *timing, {})
         began, seconds = time.perf_counter(), defaultdict[str, float](float)
         try:
-            clip = convert_clip(decoded, self._making.frames, "", seconds, None)
+            clip = convert_clip(decoded, self._making.frames, f"{camera.number}/{self.counts.offered}", seconds, None)
         except Exception as error:
             return Mail(lane, error, 0, 0, *timing, {})
         seconds[self._stages[1].name] = time.perf_counter() - began - sum(seconds.values())

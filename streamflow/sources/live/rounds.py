@@ -145,9 +145,9 @@ class Rounds:
     def _plan(self) -> _Timetable:
         rounds, steps, through_s = self._finished, [], 0.0
         for load, before in zip(self._read_loads(), self._loads, strict=True):
-            work_s = (load.busy_s - before.busy_s) / len(rounds)
+            passed = load.rounds - before.rounds or len(rounds)  # the event loop doesn't count them
+            work_s, jobs = (load.busy_s - before.busy_s) / passed, max(1, round((load.jobs - before.jobs) / passed))
             workers = min(load.workers, self.lanes) if load.by_lane else load.workers
-            jobs = max(1, round(work_s / load.job_s)) if load.job_s else 1
             through_s += work_s / jobs * math.ceil(jobs / workers)
             steps.append((workers / jobs, work_s / workers))
         # A high estimate, since a round that is late costs less than one that is early. One long pause doesn't count.

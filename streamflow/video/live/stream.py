@@ -168,7 +168,7 @@ class LiveStream:
                 stamp = packet.dts if packet.pts is None else packet.pts
                 stamp_s = start if not source.timed else None if stamp is None else stamp * time_base
                 history.add(packet, stream, stamp_s, interval_s)
-            if not frames and start - last_picture > patience_s:
+            if not frames and packet is not None and start - last_picture > patience_s:
                 cause = f"data comes, but for {patience_s:g} s none of it made a picture."
                 raise VideoError(self._address.name, cause)
             for frame in frames:
@@ -185,8 +185,13 @@ class LiveStream:
 
 
 def _then_none(packets: Iterator[Packet]) -> Iterator["Packet | None"]:
-    yield from packets
-    yield None  # drains the decoder
+    """None drains the decoder, which holds frames back, also when the connection is lost."""
+    try:
+        yield from packets
+    except VideoError:
+        yield None
+        raise
+    yield None
 
 
 @contextlib.contextmanager
