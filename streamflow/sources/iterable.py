@@ -17,8 +17,7 @@ from streamflow.engine.runtime.steps import Step
 from streamflow.engine.runtime.worker_step import Executor, Workers, WorkerStep, check_workers
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.counters import StageCounters
-from streamflow.engine.stats.diagnosis import NEXT_STEPS, Cause, cores_are_full, holds_the_gil
-from streamflow.engine.stats.figures import PipelineFigures, StageStats
+from streamflow.engine.stats.remedies import WorkerAdvice, is_importable
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
@@ -102,7 +101,7 @@ class Source(Stage):
             feed = MemoryFeed(context, indices.take_items)
             feed.specimens = items
             return [feed]
-        context.counters.advice = _advise_on_dataset
+        context.counters.advice = WorkerAdvice(importable=is_importable(items), may_run_inline=False)
         size = self.fetched_together if hasattr(items, "__getitems__") else 1
         feed = MemoryFeed(context, lambda most: indices.take_groups(most, size), StageCounters("indices", "indices"))
         feed.specimens = ([index] for index in range(len(items)))
@@ -149,12 +148,6 @@ def _numbered(item: Any, position: int, number: int, arrival: float) -> Envelope
     envelope = Envelope(item, position, arrival).carry(item)
     envelope.number = number
     return envelope
-
-
-def _advise_on_dataset(stage: StageStats, stats: PipelineFigures) -> str:
-    if holds_the_gil(stage, stats):
-        return NEXT_STEPS[Cause.GIL]
-    return NEXT_STEPS[Cause.CORES if cores_are_full(stats) else Cause.WORKERS]
 
 
 def _length(items: Any) -> int | None:

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 import streamflow as sf
-from tests.monitor.watching import DELAY_S, same, sleep
+from tests.monitor.watching import DELAY_S, keep_the_gil, same, sleep
 
 
 @pytest.mark.parametrize(("executor", "fuse"), [("thread", True), ("thread", False), ("process", True)])
@@ -98,3 +98,27 @@ def test_a_window_that_holds_the_end_of_a_long_start_does_not_blame_the_consumer
     started = dataclasses.replace(starting, elapsed_s=23.0, consumer_wait_s=22.4, startup_s=20.0)
     assert started.since(starting).wait_share == pytest.approx(0.8)
     assert dataclasses.replace(started, elapsed_s=20.01, consumer_wait_s=20.0).wait_share > 0.99
+
+
+def test_the_consumers_own_cpu_time_is_counted_but_none_between_epochs():
+    pipeline = sf.source(range(5))
+    for item in pipeline:
+        keep_the_gil(item)
+    first = pipeline.stats()
+    keep_the_gil(None)
+    assert pipeline.stats().process_cpu_s == first.process_cpu_s >= 4 * DELAY_S
+    assert first.machine_cpu_s > 0
+
+
+def test_a_window_has_the_cameras_counts_of_its_own_time_and_their_present_state():
+    pipeline = sf.source(range(2)) | sf.map(same)
+    list(pipeline)
+
+    def reading(frames, lag_s, step_s):
+        cameras = {"door": {"frames": frames, "drops": frames // 2, "lag_s": lag_s}}
+        return dataclasses.replace(pipeline.stats(), sources=cameras, lag_growth_s=lag_s, consumer_step_s=step_s)
+
+    window = reading(100, 7.0, 5.0).since(reading(40, 3.0, 2.0))
+    assert window.sources == {"door": {"frames": 60, "drops": 30, "lag_s": 7.0}}
+    assert (window.lag_growth_s, window.consumer_step_s) == (4.0, 5.0)
+    assert reading(10, 0.0, 0.0).since(reading(40, 0.0, 0.0)).sources["door"]["frames"] == 10  # it was added anew

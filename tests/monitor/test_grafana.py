@@ -78,4 +78,5 @@ def test_the_containers_are_pinned_stay_on_loopback_and_find_each_others_files()
 def test_the_manual_lists_every_metric_and_cause_and_no_other():
     manual = (ROOT / "docs/monitoring.md").read_text()
     assert set(re.findall(r"^\| `(streamflow_\w+)`", manual, re.MULTILINE)) == exported_names()
-    assert [cause for cause in Cause if f"| `{cause.value}` |" not in manual] == []
+    causes = (ROOT / "docs/bottlenecks.md").read_text()
+    assert [cause for cause in Cause if f"| `{cause.value}` |" not in causes] == []

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from streamflow.engine.envelope import VALUE, Cursor, Envelope
 from streamflow.engine.runtime.queue import Queue
+from streamflow.engine.stats.cpu import CpuMeter
 from streamflow.engine.stats.figures import LATENCY_BOUNDS_S, Advice, Latency, Remarks, Role, StageStats
 from streamflow.engine.stats.snapshot import Stats
 from streamflow.forks import ForkSafeLock, ProcessBound
@@ -33,6 +34,7 @@ class Clock:
     def __init__(self) -> None:
         self.state = State.STOPPED
         self.workers = 1
+        self.on_switch: Callable[[State], None] | None = None  # told of the new state before it starts or stops
         self._seconds = [0.0] * len(State)
         self._worker_seconds = 0.0
         self._since = time.monotonic()
@@ -42,6 +44,12 @@ class Clock:
         if state is not self.state:
             with self._lock:
                 self._settle()
+                if (
+                    (state is State.STOPPED or self.state is State.STOPPED)
+                    and self.on_switch
+                    and state is not self.state
+                ):
+                    self.on_switch(state)
                 self.state = state
 
     def resize(self, workers: int) -> None:
@@ -94,6 +102,9 @@ class StageCounters:
         self.latency = Histogram()
         self.tallies: Counter[str] = Counter()
         self.calls: dict[Hashable, float] = {}  # when each call that is under way began, by worker
+        self.lanes: int | None = None
+        self.timeout_s = 0.0
+        self.abandoned_call_s = 0.0  # the age of the oldest call when the consumer last gave up waiting
 
     def count(self, chunk: list[Envelope], seconds: float) -> None:
         """Add the items that the stage gave out, and the time that it spent on them."""
@@ -109,9 +120,12 @@ class StageCounters:
             self.items += items
             self.latency.add(seconds / items, items)
 
-    def read(self) -> StageStats:
+    def longest_call_s(self) -> float:
+        return max(0.0, (now := time.monotonic()) - min(self.calls.copy().values(), default=now))
+
+    def read(self, *, running: bool) -> StageStats:
         seconds, worker_s = self.clock.read()
-        queue = self.queue
+        queue, latency = self.queue, self.latency.read()
         return StageStats(
             name=self.name,
             kind=self.kind,
@@ -130,7 +144,7 @@ class StageCounters:
             working_s=seconds[State.WORKING],
             starved_s=seconds[State.STARVED],
             blocked_s=seconds[State.BLOCKED],
-            latency=self.latency.read(),
+            latency=latency,
             queue_depth=0 if queue is None else len(queue),
             queue_capacity=0 if queue is None else max(queue.limit, len(queue)),
             queue_bytes=0 if queue is None else queue.nbytes,
@@ -138,6 +152,10 @@ class StageCounters:
             advice=self.advice,
             role=self.role,
             remarks=self.remarks,
+            longest_call_s=self.longest_call_s() if running else self.abandoned_call_s,
+            usual_call_s=latency.quantile(0.99),
+            lanes=self.lanes,
+            timeout_s=self.timeout_s,
         )
 
 
@@ -162,6 +180,9 @@ class PipelineCounters(ProcessBound):
         self.tracer: Tracer | None = None
         self.read_sources: Callable[[], dict[str, dict[str, float]]] = dict  # a live source's figures, by camera
         self._warned: set[str] = set()
+        self._cpu = CpuMeter()
+        switch = weakref.WeakMethod(self._switch)  # or a cycle would keep a dropped pipeline in the exporters' list
+        self.consumer.on_switch = lambda state: (method := switch()) and method(state)
 
     def stage(self, name: str, kind: str, *, before: str | None = None) -> StageCounters:
         if name not in self.stages:
@@ -183,11 +204,16 @@ class PipelineCounters(ProcessBound):
             self.warnings.append(warning)
 
     def read(self) -> Stats:
-        seconds, _ = self.consumer.read()
+        (seconds, _), state = self.consumer.read(), self.consumer.state
+        running, sources, (process_cpu_s, machine_cpu_s) = (
+            state is not State.STOPPED,
+            self.read_sources(),
+            self._cpu.read(),
+        )
         return Stats(
             name=self.name or "pipeline",
-            stages=tuple(stage.read() for stage in list(self.stages.values())),
-            running=self.consumer.state is not State.STOPPED,
+            stages=tuple(stage.read(running=running) for stage in list(self.stages.values())),
+            running=running,
             elapsed_s=sum(seconds[: State.STOPPED]),
             consumer_wait_s=seconds[State.STARVED],
             startup_s=self.startup_s,
@@ -195,8 +221,19 @@ class PipelineCounters(ProcessBound):
             frames=self.frames,
             latency=self.latency.read(),
             skipped=dict(self.skipped),
-            sources=self.read_sources(),
+            sources=sources,
+            consumer_step_s=time.monotonic() - self.delivered_at if state is State.WORKING else 0.0,
+            lag_growth_s=max((figures.get("lag_s", 0.0) for figures in sources.values()), default=0.0),
+            process_cpu_s=process_cpu_s,
+            machine_cpu_s=machine_cpu_s,
         )
+
+    def _switch(self, state: State) -> None:
+        self._cpu.switch(running=state is not State.STOPPED)
+        self.delivered_at = time.monotonic()
+        # Stopping ends or forgets the calls, but whoever pressed Ctrl-C on a hang will ask for the stats afterwards.
+        for stage in list(self.stages.values()):
+            stage.abandoned_call_s = stage.longest_call_s() if self.consumer.state is State.STARVED else 0.0
 
 
 _lock = ForkSafeLock()

@@ -5,15 +5,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeVar
 
+from streamflow.engine.stats.findings import Finding
+
 LATENCY_BOUNDS_S = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 1.5, 2, 3, 5, 7))
 
-# A stage's own word on what to do when it is the bottleneck, or None for the general advice.
-Advice = Callable[["StageStats", "PipelineFigures"], str | None]
+# A stage's own word on why it is the bottleneck and what to do, or None if it has nothing to add.
+Advice = Callable[["StageStats", "PipelineFigures"], Finding | None]
 
 # What a stage adds to its row of the table.
 Remarks = Callable[["StageStats"], list[str]]
-# What a stage's time goes to. One that waits for "arrivals", from cameras or callers, is paced from outside.
-Role = Literal["work", "arrivals", "storage", "decoding", "model"]
+# One that waits for "arrivals", from cameras or callers, is paced from outside.
+Role = Literal["work", "arrivals"]
+
+_COUNTS = ("items", "frames", "bytes", "errors", "skips", "drops", "latency")
+_SOURCE_COUNTS = ("frames", "offered", "delivered", "drops", "reconnections", "held_s")
+_PRESENT_TIMES = ("longest_call_s", "usual_call_s", "timeout_s", "consumer_step_s")
 
 T = TypeVar("T")
 
@@ -72,6 +78,10 @@ class StageStats:
     advice: Advice | None = field(repr=False, compare=False)
     role: Role = field(default="work", repr=False)
     remarks: Remarks | None = field(default=None, repr=False, compare=False)
+    longest_call_s: float = field(default=0.0, repr=False)  # the age of the oldest call that is under way
+    usual_call_s: float = field(default=0.0, repr=False)  # 99% of all its items so far took less
+    lanes: int | None = field(default=None, repr=False)  # it takes one item at a time of so many, or of each camera
+    timeout_s: float = field(default=0.0, repr=False)  # for which it holds items back, to gather more
 
     @property
     def cache_hit_share(self) -> float | None:
@@ -96,6 +106,10 @@ class PipelineFigures:
     latency: Latency
     skipped: dict[str, str]
     sources: dict[str, dict[str, float]]
+    consumer_step_s: float = 0.0  # for which the consumer has had its present item
+    lag_growth_s: float = 0.0  # by which the latest camera fell behind
+    process_cpu_s: float = 0.0
+    machine_cpu_s: float = 0.0  # of all programs, on the cores that this one may use
 
     @property
     def fps(self) -> float:
@@ -109,21 +123,38 @@ class PipelineFigures:
         span = self.elapsed_s - startup_s
         return min(1.0, max(0.0, (self.consumer_wait_s - startup_s) / span)) if span > 0 else 0.0
 
+    @property
+    def drop_share(self) -> float:
+        """The share of the cameras' clips that were dropped, or of the requests that were refused."""
+        source = self.stages[0] if self.stages else None
+        return source.drops / (source.drops + source.items) if source and source.drops else 0.0
+
     def since(self, earlier: "PipelineFigures") -> Self:
         """Return the figures for the time between an earlier reading and this one."""
         before = {stage.name: stage for stage in earlier.stages}
         stages = tuple(_minus(stage, before[stage.name]) if stage.name in before else stage for stage in self.stages)
         startup_s = max(0.0, self.startup_s - earlier.elapsed_s)  # it is noted only at its end, all at once
-        return dataclasses.replace(_minus(self, earlier), stages=stages, startup_s=startup_s)
+        sources = {name: _counted_since(now, earlier.sources.get(name, {})) for name, now in self.sources.items()}
+        return dataclasses.replace(_minus(self, earlier), stages=stages, startup_s=startup_s, sources=sources)
 
     def __getitem__(self, name: str) -> StageStats:
         return {stage.name: stage for stage in self.stages}[name]
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.2f} ms"
+
+
+def _counted_since(now: dict[str, float], then: dict[str, float]) -> dict[str, float]:
+    if now["frames"] < then.get("frames", 0):  # another camera has taken its name
+        return now
+    return now | {key: now[key] - then.get(key, 0) for key in _SOURCE_COUNTS if key in now}
+
+
 def _minus(now: T, then: object) -> T:
     changes: dict[str, Any] = {}
     for name, value in vars(now).items():
-        if name.endswith("_s") or name in ("items", "frames", "bytes", "errors", "skips", "drops", "latency"):
+        if name in _COUNTS or (name.endswith("_s") and name not in _PRESENT_TIMES):
             changes[name] = value - getattr(then, name)
         elif name == "tallies":
             changes[name] = {key: count - getattr(then, name).get(key, 0) for key, count in value.items()}

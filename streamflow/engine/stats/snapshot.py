@@ -10,7 +10,7 @@ class Stats(PipelineFigures):
     @property
     def bottleneck(self) -> str | None:
         """The name of the stage that limits the pipeline, or "consumer", or None before it has run."""
-        return diagnosis.find_bottleneck(self)
+        return None if (found := diagnosis.judge(self)) is None else found.bottleneck
 
     @property
     def diagnosis(self) -> str:

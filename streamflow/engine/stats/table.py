@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
-from streamflow.engine.stats.figures import PipelineFigures, StageStats
+from streamflow.engine.stats.figures import PipelineFigures, StageStats, duration
 from streamflow.errors import redact
 
 _HEADER = ("stage", "runs on", "items", "frames/s", "mean", "p99", "busy", "starved", "blocked", "queue")
@@ -20,7 +20,7 @@ def render(stats: PipelineFigures, diagnosis: str) -> str:
     lines = [f"{stats.name}: {stats.items:,} items in {stats.elapsed_s:.1f} s{rate}"]
     lines += align(rows, left=2)
     if stats.startup_s > max(_NOTABLE_S, 0.1 * stats.elapsed_s):
-        lines.append(f"The first item took {_duration(stats.startup_s)} of that time.")
+        lines.append(f"The first item took {duration(stats.startup_s)} of that time.")
     for stage in stats.stages:
         losses = {"errors": stage.errors, "skipped": stage.skips, "dropped": stage.drops}
         notes = [f"{count:,} {what}" for what, count in losses.items() if count]
@@ -53,14 +53,10 @@ def _row(stage: StageStats, elapsed_s: float) -> tuple[str, ...]:
         stage.executor if stage.executor == "inline" else f"{stage.executor} x{stage.workers}",
         f"{stage.items:,}",
         f"{stage.frames / elapsed_s:,.0f}" if stage.frames else "-",
-        _duration(stage.latency.mean_s),
-        _duration(stage.latency.quantile(0.99)),
+        duration(stage.latency.mean_s),
+        duration(stage.latency.quantile(0.99)),
         f"{stage.utilization:.0%}",
         f"{stage.starved_s / elapsed_s:.0%}",
         f"{stage.blocked_s / elapsed_s:.0%}",
         f"{stage.queue_depth}/{stage.queue_capacity}",
     )
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.2f} ms"

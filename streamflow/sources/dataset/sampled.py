@@ -22,6 +22,7 @@ from streamflow.engine.progress import Renamed
 from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
+from streamflow.engine.stats.findings import Cause, Finding
 from streamflow.errors import UsageError, VideoError, redact
 from streamflow.sources.dataset import extents
 from streamflow.sources.dataset.catalog import Catalog, Entry
@@ -38,15 +39,15 @@ _UNKNOWN = -1
 _REMOTE_THREADS = 8
 _WORTH_PROCESSES = 200  # files to index; fewer are done before a process has started
 _PATIENCE_S = 2.0  # before a progress bar appears
-_SLOW_INDEXING = (
-    "Files are being indexed for the first time, one after another. `streamflow probe` does that ahead, in parallel."
-)
 
 _times_listed: Counter[str] = Counter()  # by folder, glob or manifest: it may have changed when it is listed again
 
 
-def advise_on_indexing(stage: StageStats, stats: PipelineFigures) -> str | None:
-    return _SLOW_INDEXING if stage.executor == "thread" else None
+def advise_on_indexing(stage: StageStats, stats: PipelineFigures) -> Finding | None:
+    if stage.executor != "thread":
+        return None
+    reason = "Files are being indexed for the first time, one after another. Later epochs and runs will not need that."
+    return Finding(Cause.SOURCE, reason, ("Index them ahead with `streamflow probe`.",))
 
 
 class SampledVideos:

@@ -9,7 +9,7 @@ from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Spec
-from streamflow.engine.stats.figures import PipelineFigures, StageStats
+from streamflow.sources.live.advice import offer_camera_advice
 from streamflow.sources.live.branch import Branch, CameraStatus, WhenFull
 from streamflow.sources.live.camera_set import CameraSet
 from streamflow.sources.live.feed import LiveFeed, RoundSettings, note_delivery
@@ -122,17 +122,12 @@ class Live(Stage):
     def build(self, context: StageContext) -> list[Step]:
         context.run.on_handover.append(note_delivery)
         context.run.counters.read_sources = self._figures
-        context.counters.executor, context.counters.role, context.counters.advice = "thread", "arrivals", _advise
+        offer_camera_advice(context, self.cameras, capacity=self.own.capacity)
         rounds = RoundSettings(self.round_size, self.round_timeout_s, self.drops_results)
         return [LiveFeed(context, self.cameras, self.own, ClipMaking(self.window, self.step, self.frames), rounds)]
 
     def _figures(self) -> dict[str, dict[str, float]]:
         return {camera.name: self.own.figures(camera) for camera in self.cameras.cameras()}
-
-
-def _advise(stage: StageStats, stats: PipelineFigures) -> str | None:
-    down = [name for name, figures in stats.sources.items() if not figures["up"]] if stats.running else []
-    return f"No frames come from {', '.join(map(repr, down))}: status() says why." if down else None
 
 
 def _as_list(cameras: Any) -> list[Any]:

@@ -87,6 +87,7 @@ class Batching(Stage):
         spec, batch = context.input, context.output.batch
         assert batch is not None
         timeout_s = 0.0 if spec.serving and self.timeout_s is None else self.timeout_s
+        context.counters.timeout_s = timeout_s or 0.0
         return [
             *keep_facts(spec, fields=False),
             *fill_holes(context, for_batch=True),

@@ -10,6 +10,7 @@ from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.spec import Spec
+from streamflow.engine.stats.findings import Cause, Finding
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import Array, Batch, arrange, as_tensor, is_array
@@ -38,9 +39,8 @@ class DaliGraph(Stage):
         return spec
 
     def build(self, context: StageContext) -> list[Step]:
-        context.counters.advice = lambda stage, stats: (
-            "DALI is the ceiling: shrink the frames with resize() before batch(), or run its operators on a GPU."
-        )
+        reason = "DALI is the ceiling, and takes no workers. Its time goes with the size of the frames, and its device."
+        context.counters.advice = lambda *_: Finding(Cause.SERIAL, reason)
         deliver_from_gpu(context)
         size = context.input.batch.size if context.input.batch else 1
         return [WorkerStep(context, _RunGraph(self, size, resolve_device("auto")), jobs_per_worker=2)]

@@ -14,6 +14,7 @@ from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Spec
+from streamflow.engine.stats.findings import Cause, Finding
 from streamflow.errors import UsageError
 from streamflow.forks import ProcessBound
 from streamflow.stages.device import deliver_from_gpu
@@ -138,7 +139,9 @@ class DaliSource(Stage):
 
     def build(self, context: StageContext) -> list[Step]:
         deliver_from_gpu(context)
-        context.counters.advice = lambda *_: "DALI is the ceiling: raise its num_threads, or give it less to do."
+        context.counters.advice = lambda *_: Finding(
+            Cause.SOURCE, "DALI is the ceiling, so only its settings will help."
+        )
         return [ThreadFeed(context, lambda: self._envelopes(context), "the DALI pipeline")]
 
     def _count(self) -> int:

@@ -6,9 +6,9 @@ from typing import Any
 
 from streamflow.engine.context import StageContext
 from streamflow.engine.runtime.worker_step import WorkerStep
-from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import VideoError
+from streamflow.stages.decode.advice import advise_on_fetching
 from streamflow.video.decode.spans import byte_spans
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import index_of
@@ -38,7 +38,7 @@ def fetching_step(context: StageContext, session: RemoteSession, *, packets: boo
     run = context.run
     taken = _KIND in run.counters.stages and run.counters.stages[_KIND].kind != _KIND
     counters = run.counters.stage(f"{context.name} {_KIND}" if taken else _KIND, _KIND, before=context.name)
-    counters.role, counters.advice = "storage", _advise
+    counters.advice = advise_on_fetching
     work = FetchWork(session, run.max_bytes // _THREADS if packets else 0)
     own = replace(context, output=context.input, counters=counters, fused=())
     return WorkerStep(own, work, workers=_THREADS, jobs_per_worker=_CLIPS_PER_THREAD)
@@ -74,10 +74,3 @@ def _spans_of(request: ClipRequest, index: VideoIndex, seed: str) -> list[ByteSp
     with suppress(VideoError):  # such as a segment that has no frames, which is no fault of the whole file
         return byte_spans(index, request.resolve(index, seed)[0], final=request.last)
     return []
-
-
-def _advise(stage: StageStats, stats: PipelineFigures) -> str:
-    return (
-        "The server or the network is slow. If files are new to this machine, they are being indexed, which "
-        "`streamflow probe` does ahead. Otherwise bring the videos closer, with cache() or a local copy."
-    )

@@ -15,16 +15,15 @@ from streamflow.engine.runtime.buffers import Buffers
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.runtime.worker_step import Executor, Workers, WorkerStep, check_workers
 from streamflow.engine.spec import Spec
-from streamflow.engine.stats import diagnosis
 from streamflow.engine.stats.counters import MAX_REMEMBERED_FILES, PipelineCounters
-from streamflow.engine.stats.figures import PipelineFigures, StageStats
+from streamflow.engine.stats.figures import StageStats
 from streamflow.errors import UsageError, VideoError, check_choice, check_count
 from streamflow.items import AUDIO, AUDIO_VALID, Clip
 from streamflow.stages.batch.rows import BatchShape, RowSupply
+from streamflow.stages.decode.advice import DecodeAdvice
 from streamflow.stages.decode.fetch import fetching_step
 from streamflow.stages.decode.work import DECODED_BY, DecodeWork, Parallelism
 from streamflow.stages.user.facts import SAMPLE
-from streamflow.system import usable_cores
 from streamflow.video import native
 from streamflow.video.decode.reader import BACKENDS, QUALITIES
 from streamflow.video.decode.reader_pool import ReaderPool
@@ -34,7 +33,6 @@ from streamflow.video.request import DecodedClip
 from streamflow.video.sound.reading import SoundFormat
 
 _JOBS_PER_WORKER = 4
-_WASTEFUL = 3  # frames decoded per frame delivered
 
 _log = logging.getLogger("streamflow")
 
@@ -133,7 +131,8 @@ class Decode(Stage):
 
     def build(self, context: StageContext) -> list[Step]:
         run, spec, scheduling = context.run, context.input, context.input.scheduling
-        context.counters.role, context.counters.advice, context.counters.remarks = "decoding", advise, _remarks
+        context.counters.advice, context.counters.remarks = DecodeAdvice.of(self.frames, spec), _remarks
+        context.counters.lanes = None if scheduling.in_runs else scheduling.parallel_inputs
         # A request to `serve` may name a file that has just been replaced.
         session = run.shared.keep("remote session", lambda: RemoteSession(remembers=not spec.serving))
         work = DecodeWork(self.frames, session, skips=self.max_skips is not None)
@@ -190,32 +189,3 @@ def _remarks(stage: StageStats) -> list[str]:
     for name, count in paths.items():
         remarks.append(f"{count / sum(paths.values()):.0%} {name}" if len(paths) > 1 else name)
     return remarks
-
-
-def advise(stage: StageStats, stats: PipelineFigures) -> str | None:
-    """Say what to do when decoding, or a stage that is fused into it, is the bottleneck."""
-    head = stats[stage.segment]
-    if not head.frames:
-        return None
-    if diagnosis.waits_for_storage(head, stats):
-        return (
-            "Storage is slow: its workers spend most of their time waiting for files. "
-            "Give it more workers than cores, or bring the videos closer, with cache() or a local copy."
-        )
-    steps = []
-    if head.executor in ("thread", "process", "inline") and head.workers < usable_cores():
-        steps.append(f"Give {head.name!r} more workers than its {head.workers}: there are {usable_cores()} cores.")
-    if (waste := head.tallies.get("frames_decoded", 0) / head.frames) > _WASTEFUL:
-        steps.append(
-            f"It decodes {waste:.0f} frames for each one delivered. Decode less: add cache(), "
-            're-encode with `streamflow prepare`, or use sampling="keyframe".'
-        )
-    elif not steps or diagnosis.cores_are_full(stats):
-        more_cores = (
-            "add nodes to the cluster" if head.executor == "ray" else 'move it to more cores with executor="ray"'
-        )
-        steps = [
-            "More workers will not help, so make decoding cheaper: shrink the videos with `streamflow prepare`, "
-            f"add cache(), or {more_cores}."
-        ]
-    return " ".join(steps)

@@ -193,6 +193,7 @@ class DecodeWork(Work):
         tallies["open_cpu_seconds"] += 0.0 if kept else reader.open_cpu_seconds
         if decoded_now := reader.decoded - decoded:
             tallies[DECODED_BY + reader.decoding_path] += decoded_now
+            tallies["pixels_decoded"] += decoded_now * reader.index.height * reader.index.width
         if self.settings.cache is not None:
             tallies["cache_hits"] += clips.cache_hits
         if request.last:

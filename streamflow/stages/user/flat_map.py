@@ -14,6 +14,7 @@ from streamflow.engine.runtime.worker_step import Executor, Workers, WorkerStep
 from streamflow.engine.spec import Spec
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Task
+from streamflow.stages.user.advice import offer_function_advice
 from streamflow.stages.user.facts import keep_facts
 from streamflow.stages.user.functions import FunctionStage, FunctionWork
 
@@ -53,6 +54,7 @@ class FlatMap(FunctionStage):
         return {}
 
     def build(self, context: StageContext) -> list[Step]:
+        offer_function_advice(context, self.fn, ordered=self.ordered)
         # An iterator can't leave another process, so there all of an item's outputs come at once.
         work = _AsyncExpand(self.fn) if self.awaited else _Expand(self.fn, self.executor in ("thread", "inline"))
         return [*keep_facts(context.input), self.in_workers(context, work, _FlatStep), *keep_facts(context.input)]

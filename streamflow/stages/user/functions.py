@@ -21,6 +21,7 @@ from streamflow.errors import UsageError
 from streamflow.items import Batch, blank_like, convert_arrays, split_rows
 from streamflow.stages.batch.collate import without_rows
 from streamflow.stages.padding import OfferStandIn
+from streamflow.stages.user.advice import offer_function_advice
 from streamflow.stages.user.facts import keep_facts
 from streamflow.stages.user.skipping import (
     AsyncSkippingWork,
@@ -125,6 +126,7 @@ class Map(FunctionStage):
         return self.describe_errors(self.describe_order(spec)).without_form()
 
     def build(self, context: StageContext) -> list[Step]:
+        offer_function_advice(context, self.fn, ordered=self.ordered)
         step: Step
         if self.inline and not self.skips:
             step = Apply(context.counters, self.fn)
@@ -146,6 +148,7 @@ class Filter(FunctionStage):
         return {}
 
     def build(self, context: StageContext) -> list[Step]:
+        offer_function_advice(context, self.fn, ordered=self.ordered)
         step = (
             _InlineFilter(context, self.fn)
             if self.inline

@@ -15,6 +15,7 @@ from streamflow.errors import UsageError
 from streamflow.items import Batch, Clip, as_tensor, convert_arrays, split_rows
 from streamflow.stages.checks import need_decoded
 from streamflow.stages.device import deliver_from_gpu, move_arrays
+from streamflow.stages.user.advice import offer_model_advice
 from streamflow.stages.user.functions import is_async
 from streamflow.stages.user.rows import take_rows
 from streamflow.stages.user.skipping import OnError, SkippingStep, SkippingWork, check_on_error, describe_skips, rows_of
@@ -60,7 +61,7 @@ class Model(Stage):
         return describe_skips(spec, self.title) if self.skips else spec
 
     def build(self, context: StageContext) -> list[Step]:
-        context.counters.role = "model"
+        offer_model_advice(context)
         deliver_from_gpu(context)
         work = _Infer(self)
         return [SkippingStep(context, SkippingWork(work, context.input) if self.skips else work, jobs_per_worker=2)]

@@ -12,6 +12,7 @@ from streamflow.engine.runtime.worker_step import Workers
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError, check_choice
 from streamflow.stages.batch.unbatch import SplitBatches, describe_rows
+from streamflow.stages.user.advice import offer_function_advice
 from streamflow.stages.user.facts import keep_facts
 from streamflow.stages.user.functions import Function, FunctionStage, is_async
 from streamflow.stages.user.lanes import AsyncLaneWork, LaneStep, LaneWork, MarkLaneEnds, takes
@@ -54,6 +55,7 @@ class Stateful(FunctionStage):
         return self.describe_errors(describe_rows(spec) if spec.batch else spec).without_form()
 
     def build(self, context: StageContext) -> list[Step]:
+        offer_function_advice(context, self.fn, ordered=self.ordered, by_lane=True)
         work = (AsyncLaneWork if self.awaited else LaneWork)(_Factory(self.fn))
         work.label = f"the function {getattr(self.fn, '__qualname__', type(self.fn).__qualname__)}"
         work.runs_user_code = True

@@ -1,0 +1,1 @@
+"""The advice benchmark: plants a bottleneck, does what the diagnosis says, and measures again."""
