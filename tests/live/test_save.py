@@ -135,3 +135,15 @@ async def test_what_can_not_be_saved_is_said(short, tmp_path, caplog):
             await saved(cameras.save("vp8", path, after_s=0))
         assert len(frames_of((await saved(cameras.save("vp8", tmp_path / "a.mkv", after_s=0)))[0]))
     assert "inside.mp4 of camera 'a' was not saved" in caplog.text and not path.exists()
+
+
+@pytest.mark.parametrize("b_frames", [0, 3])
+def test_a_first_packet_without_a_timestamp_costs_no_frame_and_no_long_pause(tmp_path, b_frames):
+    history = PacketHistory("a", 10, 10**6)
+    with av.open(make_video(tmp_path / "a.mp4", 20, options={"bf": str(b_frames)})) as file:
+        for number, packet in enumerate(each for each in file.demux() if each.size):
+            packet.decode()
+            history.add(packet, file.streams[0], 7 + float(packet.pts * packet.time_base) if number else None, 0.04)
+    with sf.Video(history.save(tmp_path / "clip.mp4", 10, 0).saved.result(PATIENCE_S)[0]) as video:
+        assert frame_numbers(video[:]) == list(range(20))
+        assert np.diff(video.times) == pytest.approx([0.08 if b_frames else 0.04] + [0.04] * 18)

@@ -12,6 +12,7 @@ from streamflow.video.io.container import Packet
 from streamflow.video.live.event_clip import EventClip, KeptPacket, StreamFormat
 
 _JUMP_BACK_S, _JUMP_AHEAD_S = 2.0, 10.0  # beyond these, timestamps have started anew. B-frames go back a little
+_MOST_B_FRAMES = 4
 _MOST_CLIPS = 32  # each has a thread and an open file
 
 
@@ -30,29 +31,30 @@ class PacketHistory:
         self._format: StreamFormat | None = None
         self._latest_s = 0.0
         self._idle_since: float | None = None  # None while the reader is busy with a packet, and time stands still
+        self._joined = False  # whether this connection has sent a keyframe
         self._offset_s: float | None = None  # from this connection's timestamps to our time
         self._group: list[KeptPacket] | None = None  # that the next packet belongs to, if it is kept
 
     def connect(self) -> None:
-        self._offset_s = self._group = None
+        self._joined, self._offset_s, self._group = False, None, None
 
     def add(self, packet: Packet, stream: av.VideoStream, stamp_s: float | None, interval_s: float) -> None:
         """Add a packet that the stream's decoder has just seen. Call `rest` before waiting for the next."""
-        begins, key = self._offset_s is None, packet.is_keyframe
+        begins, key = not self._joined, packet.is_keyframe
         if begins and not (key and stream.codec_context.width):
             return
         if key:
-            self._format = StreamFormat.of(stream, self._format)
+            self._joined, self._format = True, StreamFormat.of(stream, self._format)
         assert self._format is not None
         self._format.reorder_depth = max(self._format.reorder_depth, stream.codec_context.reorder_depth)
         with self._lock:
             time_s = (self._now_s() if begins else self._latest_s) + interval_s
-            if self._offset_s is None:
-                self._offset_s = time_s - (stamp_s or 0.0)  # RTSP's first packet has no timestamp
-            elif stamp_s is not None and -_JUMP_BACK_S < stamp_s + self._offset_s - time_s < _JUMP_AHEAD_S:
+            if stamp_s is not None:
+                if self._offset_s is None or not -_JUMP_BACK_S < stamp_s + self._offset_s - time_s < _JUMP_AHEAD_S:
+                    # RTSP's first packet has no timestamp, and B-frames may yet come between it and this one.
+                    time_s += _MOST_B_FRAMES * interval_s * bool(self._format.reorder_depth and not key)
+                    self._offset_s = time_s - stamp_s
                 time_s = stamp_s + self._offset_s
-            elif stamp_s is not None:
-                self._offset_s = time_s - stamp_s
             self._latest_s, self._idle_since = max(self._latest_s, time_s), None
             kept = KeptPacket(bytes(packet), time_s, interval_s, key, begins, self._format)
             for clip in self._clips and self.clips():
