@@ -113,7 +113,7 @@ CASES = {
     "train-iterator": PlantedCase("source", "source", _numbers(_BATCH, items=_SLOW_ITERATOR)),
     "train-dataset": PlantedCase("source", "workers", _numbers(_BATCH, items=work.SlowRows(Wait(0.01)), workers=1)),
     "train-one-decoder": PlantedCase("decode", "decoding", _reading("few_keyframes", 16, 1, workers=1)),
-    "train-one-file": PlantedCase("decode", "decoding", _reading("few_keyframes", 1, 256, workers=1)),
+    "train-one-file": PlantedCase("decode", "decoding", _reading("few_keyframes", 1, 256, workers=1), 2),
     "train-large-videos": PlantedCase("decode", "decoding", _reading("large", 8, 1)),
     "train-remote": PlantedCase("fetch", "storage", _remote),
     "train-unindexed": PlantedCase("clips", "source", _unindexed),

@@ -30,7 +30,7 @@ class CpuMeter:
         if start is None:
             return before
         now = _clocks()
-        return before[0] + now[0] - start[0], before[1] + max(0.0, now[1] - start[1])
+        return before[0] + now[0] - start[0], before[1] + (max(0.0, now[1] - start[1]) if start[1] else 0.0)
 
 
 def _clocks() -> tuple[float, float]:

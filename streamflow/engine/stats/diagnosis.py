@@ -150,7 +150,7 @@ def _is_overdue(stage: StageStats, least_s: float) -> bool:
 def _stuck(stage: StageStats) -> Finding:
     if stage.usual_call_s and stage.longest_call_s:
         times = f"has lasted {duration(stage.longest_call_s)}, where most take under {duration(stage.usual_call_s)}"
-        return Finding(Cause.STUCK, f"One of its calls {times}, so it is stuck: look at what it waits for.")
+        return Finding(Cause.STUCK, f"One of its calls {times}, so it seems stuck: look at what it waits for.")
     starting = "still starting, " if stage.executor in ("process", "ray") and not stage.usual_call_s else ""
     return Finding(Cause.STUCK, f"It has finished no item in this time, so it is {starting}very slow or stuck.")
 
