@@ -147,3 +147,18 @@ def test_a_first_packet_without_a_timestamp_costs_no_frame_and_no_long_pause(tmp
     with sf.Video(history.save(tmp_path / "clip.mp4", 10, 0).saved.result(PATIENCE_S)[0]) as video:
         assert frame_numbers(video[:]) == list(range(20))
         assert np.diff(video.times) == pytest.approx([0.08 if b_frames else 0.04] + [0.04] * 18)
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+@pytest.mark.parametrize("open_groups", [0, 1])
+def test_a_clip_is_split_where_a_decoder_could_not_go_on_after_a_reconnection(tmp_path, codec, open_groups):
+    options = {f"{codec[3:]}-params": f"open-gop={open_groups}" + ":log-level=none:pools=none" * (codec == "libx265")}
+    path, history = make_video(tmp_path / "a.ts", 36, codec=codec, options=options), PacketHistory("a", 10, 10**6)
+    for skipped in (0, 5):
+        history.connect()
+        with av.open(path) as file:
+            for packet in [each for each in file.demux() if each.size][skipped:]:
+                history.add(packet, file.streams[0], float(packet.pts * packet.time_base), 0.04)
+    files = history.save(tmp_path / "clip.mp4", 10, 0).saved.result(PATIENCE_S)
+    assert len(files) == 1 + open_groups
+    assert [number for file in files for number in frame_numbers(frames_of(file))] == [*range(36), *range(12, 36)]

@@ -6,6 +6,7 @@ import heapq
 import itertools
 import logging
 import math
+import re
 import threading
 import time
 from collections import deque
@@ -18,11 +19,13 @@ from typing import Any, NamedTuple
 import av
 
 from streamflow.errors import VideoError
+from streamflow.video.io.container import Packet
 
 # In fragments while it is written, so that a killed process leaves a file that plays. Once closed, it is a plain one.
 _MP4_OPTIONS = {"movflags": "hybrid_fragmented+frag_keyframe+delay_moov", "flush_packets": "1"}
 CONTAINERS = {".mp4": ("mp4", _MP4_OPTIONS), ".mov": ("mov", _MP4_OPTIONS), ".mkv": ("matroska", {})}
 
+_IDR_SLICE = {"h264": re.compile(b"\0\0\1[\x25\x45\x65]"), "hevc": re.compile(b"\0\0\1[\x26\x28]")}
 _TICKS = 90_000  # a second
 _SILENCE_S = 2.0  # for which a clip whose time is up still waits for late packets
 _PACKET_OVERHEAD = 200  # bytes of Python's objects
@@ -44,6 +47,13 @@ class StreamFormat:
         decoder = stream.codec_context
         key = decoder.name, decoder.width, decoder.height, decoder.extradata
         return last if last is not None and last.key == key else cls(stream, key)
+
+
+def can_follow_a_cut(keyframe: Packet, stream: av.VideoStream) -> bool:
+    """The keyframe of an open group of pictures goes on counting frames, which puts them out of order after a cut."""
+    decoder = stream.codec_context
+    from_a_file = (decoder.extradata or b"").startswith(b"\1")  # which has no start codes, and begins at its beginning
+    return from_a_file or decoder.name not in _IDR_SLICE or bool(_IDR_SLICE[decoder.name].search(bytes(keyframe)))
 
 
 class KeptPacket(NamedTuple):

@@ -9,7 +9,7 @@ import av
 
 from streamflow.errors import OverloadedError
 from streamflow.video.io.container import Packet
-from streamflow.video.live.event_clip import EventClip, KeptPacket, StreamFormat
+from streamflow.video.live.event_clip import EventClip, KeptPacket, StreamFormat, can_follow_a_cut
 
 _JUMP_BACK_S, _JUMP_AHEAD_S = 2.0, 10.0  # beyond these, timestamps have started anew. B-frames go back a little
 _MOST_B_FRAMES = 4
@@ -44,7 +44,8 @@ class PacketHistory:
         if begins and not (key and stream.codec_context.width):
             return
         if key:
-            self._joined, self._format = True, StreamFormat.of(stream, self._format)
+            last = self._format if not begins or can_follow_a_cut(packet, stream) else None
+            self._joined, self._format = True, StreamFormat.of(stream, last)
         assert self._format is not None
         self._format.reorder_depth = max(self._format.reorder_depth, stream.codec_context.reorder_depth)
         with self._lock:
