@@ -121,7 +121,7 @@ def test_the_page_shows_moving_pictures_and_takes_an_upload(address, browser, vi
     gate, odd, usb = cards("#cameras")
     assert "live" in gate["text"] and "stop sign #1" in gate["text"]
     assert ODD_NAME in odd["text"]
-    assert "reconnecting" in usb["text"] and "No such file" in usb["text"]
+    assert "connecting" in usb["text"] and "No such file" in usb["text"]
     wait_for(lambda: cards("#cameras")[0]["source"] != gate["source"])
 
     browser.find_element("id", "video").send_keys(str(video))

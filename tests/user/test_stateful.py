@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import streamflow as sf
-from tests.live.watching import until
+from tests.footage import make_video
+from tests.live.watching import read_until, until
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -79,6 +80,20 @@ def test_leaving_the_loop_closes_what_is_open(videos, log, executor):
         if len(seen) == 2:
             break
     assert {line.split()[0] for line in closed(log)} == {"door", "yard"}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("when_full", ["latest", "block"])
+async def test_a_removed_camera_is_closed_while_the_others_go_on(tmp_path, log, when_full):
+    long = make_video(tmp_path / "long.mp4", 150, size=(32, 32), rate=2)
+    cameras = sf.live({"door": long, "yard": long}, when_full=when_full)
+    pipeline = cameras | sf.decode() | sf.batch(2, timeout_s=0.01) | sf.stateful(functools.partial(Counter, log))
+    async with pipeline.open() as results:
+        await read_until(results, lambda result: result[0] == "door")
+        cameras.remove("door")
+        await read_until(results, lambda result: closed(log))
+        assert [line.split()[0] for line in closed(log)] == ["door"]
+    assert [line.split()[0] for line in closed(log)] == ["door", "yard"]
 
 
 def test_only_a_factory_that_requires_an_argument_gets_the_name(videos):
