@@ -25,6 +25,7 @@ from streamflow.stages.user.functions import filter, map
 from streamflow.stages.user.model import model
 from streamflow.stages.user.stateful import stateful
 from streamflow.stages.window import window
+from streamflow.stages.write import write
 from streamflow.trainers import TrainerMixin
 from streamflow.video import Video
 
@@ -67,4 +68,5 @@ __all__ = [
     "trace",
     "unbatch",
     "window",
+    "write",
 ]

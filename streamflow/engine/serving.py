@@ -28,6 +28,30 @@ class _Request:
     number: int
     arrival: float
     answer: "asyncio.Future[Any]"
+    results: list[Any] | None = None  # of its parts, if a stage has split it
+    missing: int = 0
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """An envelope's `reply`: which request, or which part of one, its item answers."""
+
+    request: _Request
+    part: int | None = None
+    retried: tuple[int, ...] | None = None  # the only parts that are still to be made
+
+    @property
+    def wanted(self) -> bool:
+        return not self.request.answer.done()
+
+    def split(self, count: int) -> list["Ticket"]:
+        """Return a ticket for each part to make. The answer is then the list of all parts' results."""
+        request = self.request
+        if request.results is None:
+            request.results, request.missing = [None] * count, count
+        elif len(request.results) != count and self.wanted:
+            request.answer.set_exception(StreamflowError("the request's item changed while it was worked on"))
+        return [Ticket(request, part) for part in self.retried or range(count)]
 
 
 class RequestSource(Stage):
@@ -83,7 +107,7 @@ class _RequestServer:
             raise OverloadedError(f"{self._max_pending} requests are waiting already: try again later")
         request = _Request(item, self._count, time.monotonic(), self._loop.create_future())
         self._count += 1
-        envelope = self._send(request)
+        envelope = self._send(Ticket(request))
         self._pending.add(request)
         try:
             return await request.answer
@@ -108,9 +132,9 @@ class _RequestServer:
         for request in list(self._pending):
             self._resolve(request, error=reason)
 
-    def _send(self, request: _Request, *, alone: bool = False) -> Envelope:
-        envelope = Envelope(None, request.number, request.arrival).carry(request.item)
-        envelope.reply, envelope.alone = request, alone
+    def _send(self, ticket: Ticket, *, alone: bool = False) -> Envelope:
+        envelope = Envelope(None, ticket.request.number, ticket.request.arrival).carry(ticket.request.item)
+        envelope.reply, envelope.alone = ticket, alone
         self._inbox.waiting.append(envelope)
         self._inbox.wake.set()
         return envelope
@@ -118,26 +142,40 @@ class _RequestServer:
     def _answer(self, envelope: Envelope) -> None:
         for member in envelope.members or ():
             if member.rowless:  # a stage has skipped it
-                self._resolve(member.reply)
-        requests = [member.reply for member in envelope.members or [envelope] if not member.rowless]
+                self._fill(member.reply, None)
+        tickets = [member.reply for member in envelope.members or [envelope] if not member.rowless]
         try:
             value = None if envelope.kind is HOLE else self._run.deliver(envelope)
             batch = self._run.plan.spec.batch if envelope.kind is not HOLE else None
-            results = batch.split(value, len(requests)) if batch else [value] * len(requests)
+            results = batch.split(value, len(tickets)) if batch else [value] * len(tickets)
         except BaseException as error:
-            if len(requests) == 1 or envelope.kind is not ERROR:
+            if len(tickets) == 1 or envelope.kind is not ERROR:
                 failure = error if isinstance(error, Exception) else StreamflowError(f"a stage raised {error!r}")
-                for request in requests:
-                    self._resolve(request, error=failure)
-            else:  # nothing says which request spoiled the batch, so each goes again by itself
-                for request in requests:
-                    if request.answer.done():
-                        self._pending.discard(request)
-                    else:
-                        self._send(request, alone=True)
+                for ticket in tickets:
+                    self._resolve(ticket.request, error=failure)
+            else:
+                self._retry(tickets)
             return
-        for request, result in zip(requests, results, strict=True):
-            self._resolve(request, result)
+        for ticket, result in zip(tickets, results, strict=True):
+            self._fill(ticket, result)
+
+    def _retry(self, tickets: list[Ticket]) -> None:
+        """Nothing says which item spoiled the batch, so each goes again by itself."""
+        for request in dict.fromkeys(ticket.request for ticket in tickets):
+            parts = sorted(ticket.part for ticket in tickets if ticket.request is request and ticket.part is not None)
+            if request.answer.done():
+                self._pending.discard(request)
+            else:
+                self._send(Ticket(request, retried=tuple(parts) or None), alone=True)
+
+    def _fill(self, ticket: Ticket, result: Any) -> None:
+        request = ticket.request
+        if ticket.part is None or request.results is None or not ticket.wanted:
+            return self._resolve(request, result)
+        request.results[ticket.part] = result
+        request.missing -= 1
+        if not request.missing:
+            self._resolve(request, request.results)
 
     def _resolve(self, request: _Request, result: Any = None, *, error: BaseException | None = None) -> None:
         self._pending.discard(request)

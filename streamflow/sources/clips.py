@@ -2,22 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from streamflow.engine.context import StageContext
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Stage
-from streamflow.engine.runtime.steps import Apply, Step
-from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError, check_choice, check_count, check_positive
 from streamflow.sources.dataset.catalog import find_videos
 from streamflow.sources.dataset.choice import Weights, Where
 from streamflow.sources.dataset.labels import Classes
 from streamflow.sources.dataset.sampled import SampledVideos
+from streamflow.sources.each import ClipOfEach, ClipsOfEach
 from streamflow.sources.epoch import Clips
 from streamflow.sources.sharding import ShardOption, check_shard
-from streamflow.video.request import ClipRequest, request_for
 from streamflow.video.sampling import Chooser, Mode, Sampler, WhenShort
 
 
@@ -51,6 +46,7 @@ def clips(
     `frames=(least, most)`. "given" reads each row's `times`, to within `tolerance_s`, or its `indices`. A function
     `sampling(times, meta, rng)` returns frame numbers. `shuffle` mixes the files, and then the clips within each
     `group_size` files. With no `videos` this is a stage, which takes one clip of each video or dict that it is given.
+    In `serve()` it can take several, such as all "sequential" ones, and each answer is then a list.
 
     `columns` and `root` say how to read a manifest or table, `where` chooses its rows, and `weights` draws them
     unevenly. `shard_by="video"` keeps each video on one rank.
@@ -64,13 +60,13 @@ def clips(
     if sampling != "sequential" and (step is not None or tail != "pad"):
         raise UsageError('step and tail are for sampling="sequential"')
     seed = check_count("seed", seed, least=0)
+    step = sampler.frames * sampler.stride if step is None else check_count("step", step)
     if videos is None:
         if any(option is not None for option in (columns, root, where, weights)):
             raise UsageError("columns, root, where and weights are for a dataset, and clips() was given no videos")
         if sampling == "sequential" or count != 1:
-            raise UsageError('with no videos, clips() takes one clip of each: choose a sampling such as "uniform"')
+            return Pipeline(ClipsOfEach(sampler, seed, step, tail == "pad", name=name))
         return Pipeline(ClipOfEach(sampler, seed, name=name))
-    step = sampler.frames * sampler.stride if step is None else check_count("step", step)
     options = step, tail == "pad", bool(shuffle), check_count("group_size", group_size), seed, check_shard(shard)
     by_video = shard_by == "video"
     if by_video and weights is not None:
@@ -79,24 +75,6 @@ def clips(
         videos, classes=classes, columns=columns, root=root, where=where, weights=weights, may_be_empty=by_video
     )
     return Pipeline(Clips(SampledVideos(catalog, sampler, origin=videos), *options, by_video, name=name))
-
-
-@dataclass(frozen=True, eq=False)
-class ClipOfEach(Stage):
-    kind = "clips"
-
-    sampler: Sampler
-    seed: int
-
-    def describe(self, spec: Spec) -> Spec:
-        gaps = "these clips don't follow each other, since clips() takes one of each video"
-        return spec.but(item=ClipRequest, shape=None, seed=f"{self.seed}/{spec.seed}", gaps=gaps)
-
-    def identity(self, output: Spec) -> dict[str, Any]:
-        return {**self.sampler.identity(), "seed": self.seed}
-
-    def build(self, context: StageContext) -> list[Step]:
-        return [Apply(context.counters, lambda item: request_for(item, self.sampler) or item)]
 
 
 def _sampler_for(

@@ -12,6 +12,7 @@ from streamflow.engine.plan import Node, Stage, describe
 from streamflow.engine.runtime.worker_step import shares_memory
 from streamflow.sources.buckets import BucketedClips
 from streamflow.sources.dataset.sampled import DatasetSource
+from streamflow.sources.each import ClipsOfEach
 from streamflow.sources.epoch import Clips
 from streamflow.sources.iterable import Source
 from streamflow.sources.live.source import Live
@@ -36,6 +37,7 @@ from streamflow.video.request import DecodedClip
 def fuse(line: list[Node], settings: Settings) -> list[Node]:
     _index_where_decoding_is(line)
     line = _plan_by_stream(line)
+    line = _index_uploads_as_decoded(line)
     line = _repeat_clips_for_views(line)
     line = _make_windows_in_cameras(line)
     line = _tell_source_of_batch(line)
@@ -68,6 +70,15 @@ def _plan_by_stream(line: list[Node]) -> list[Node]:
     if not stream or not isinstance(source, DatasetSource):
         return line
     return _describe_again(line, [replace(source, dataset=source.dataset.of_stream(stream)), *stages])
+
+
+def _index_uploads_as_decoded(line: list[Node]) -> list[Node]:
+    """A request's video is measured in the stream that will be decoded, and as far from this process."""
+    decode = next((node.stage for node in line if isinstance(node.stage, Decode)), None)
+    if decode is None:
+        return line
+    tell = functools.partial(_told, stream=decode.frames.stream, isolated=decode.executor == "process")
+    return [tell(node) if isinstance(node.stage, ClipsOfEach) else node for node in line]
 
 
 def _group_by_bucket(line: list[Node]) -> list[Node]:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import streamflow as sf
-from tests.footage import frame_numbers
+from tests.footage import frame_numbers, make_video
 from tests.live.watching import until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
@@ -71,6 +71,81 @@ async def test_a_videos_bytes_are_sampled_as_clips_would(short, small):
     for answer, clip in zip([answers[0], answers[2], answers[5]], [*expected, expected[0]], strict=True):
         assert np.array_equal(answer.frames, clip.frames)
     assert frame_numbers(answers[0].frames) == answers[0].indices.tolist()
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [{}, {"stride": 2, "step": 5, "tail": "drop"}, {"fps": 30}, {"sampling": "spaced", "clips_per_video": 3}],
+)
+async def test_an_upload_is_answered_with_all_its_clips_as_a_dataset_would_give_them(short, small, sampling):
+    shrink = sf.decode() | sf.resize(32, 32)
+    stages = sf.clips(frames=6, **sampling) | shrink | sf.batch(4, timeout_s=0.01)
+    async with stages.serve() as infer:
+        with open(small, "rb") as file:
+            answers = await asyncio.gather(infer(short.read_bytes()), infer(file), infer({"path": str(short)}))
+    for answer, video in zip(answers, [short, small, short], strict=True):
+        expected = list(sf.clips(video, 6, **sampling) | shrink)
+        assert len(answer) == len(expected) > 1
+        for clip, other in zip(answer, expected, strict=True):
+            assert (clip.first, clip.last) == (other.first, other.last)
+            assert all(np.array_equal(vars(clip)[key], vars(other)[key]) for key in ("frames", "times", "valid"))
+    assert answers[0][0].path == f"<{short.stat().st_size} bytes>"
+
+
+def first_numbers(batch):
+    numbers = frame_numbers(batch.frames[:, 0])
+    if 1016 in numbers:
+        raise ValueError("a bad clip")
+    return numbers
+
+
+async def test_clips_of_several_uploads_share_a_batch_and_a_bad_one_fails_its_own_upload_alone(short, small):
+    sizes = []
+    stages = sf.clips(frames=8) | sf.decode() | sf.resize(32, 32) | sf.batch(10, timeout_s=1)
+    async with (stages | sf.map(lambda batch: (sizes.append(len(batch)), first_numbers(batch))[1])).serve() as infer:
+        uploads = short.read_bytes(), small.read_bytes(), b"not a video"
+        good, bad, unreadable = await asyncio.gather(*map(infer, uploads), return_exceptions=True)
+    assert sizes[0] > 5 and good == [0, 8, 16, 24, 32]
+    assert str(bad) == "a bad clip" and isinstance(unreadable, sf.VideoError)
+    async with (stages | sf.map(first_numbers, on_error="skip")).serve() as infer:
+        assert await asyncio.gather(*map(infer, uploads[:2])) == [good, [1000, 1008, None, 1024, 1032]]
+
+
+async def test_a_long_upload_holds_up_no_short_one_and_stops_when_it_is_cancelled(short, tmp_path):
+    long = make_video(tmp_path / "long.mp4", 3000, size=(32, 32), draw=lambda _, size: np.zeros((*size, 3), np.uint8))
+    gate, seen = threading.Semaphore(0), []
+
+    def slowly(clip):
+        seen.append(clip.path)
+        assert gate.acquire(timeout=30)
+
+    stages = sf.clips(frames=8) | sf.decode() | sf.map(slowly)
+    async with stages.configure(prefetch=2).serve(max_pending=2) as infer:
+        first = asyncio.ensure_future(infer(long.read_bytes()))
+        await until(lambda: seen)
+        second = asyncio.ensure_future(infer(short))
+        await until(lambda: stages.stats()["clips"].items == 375 + 5)
+        gate.release(150)
+        assert len(await asyncio.wait_for(second, 30)) == 5 and not first.done()
+        first.cancel()
+        await asyncio.sleep(0)
+        gate.release(1000)
+        await infer(short)
+        assert len(await asyncio.gather(infer(short), infer(short))) == 2  # both places are free again
+    assert len(seen) < 250
+    assert stages.stats()["decode"].tallies["frames_decoded"] < 1.2 * stages.stats()["decode"].frames
+
+
+async def test_uploads_are_indexed_apart_when_they_are_decoded_apart(short, monkeypatch):
+    monkeypatch.setattr("streamflow.sources.each.load_index", None)
+    with sf.clips(frames=16) | sf.decode(executor="process", workers=1) as stages:
+        async with stages.serve() as infer:
+            assert [frame_numbers(clip.frames)[0] for clip in await infer(short.read_bytes())] == [0, 16, 32]
+
+
+def test_several_clips_of_each_video_are_for_serve_alone(short):
+    with pytest.raises(sf.UsageError, match="only in serve"):
+        list(sf.source([short]) | sf.clips(frames=4) | sf.decode())
 
 
 async def test_a_request_that_spoils_its_batch_fails_alone():

@@ -126,16 +126,16 @@ class _LaneEnd(Envelope):
 
     def __init__(self, first: Envelope) -> None:
         super().__init__(_Close(), first.position, first.arrival)
-        self.lane = first.lane
+        self.lane, self.path = first.lane, first.value.path if isinstance(first.value, Clip) else None
 
 
 class MarkLaneEnds(Operator):
     """Follows the last item of each lane with a task to close its object, as soon as it is known to be the last."""
 
-    def __init__(self, spec: Spec, *, anew_at_first: bool) -> None:
+    def __init__(self, spec: Spec, *, by_path: bool = False) -> None:
         super().__init__(None)
         self._trusts_last = spec.count is not None  # or the parts and windows of a last clip may all be `last`
-        self._anew_at_first = anew_at_first
+        self._by_path = by_path  # where there are no lanes, a clip of another video begins anew
         self._open: dict[Hashable, _LaneEnd] = {}
 
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
@@ -146,7 +146,7 @@ class MarkLaneEnds(Operator):
             if known is not None and kind is LANE_END and known.lane is lane:
                 passed.append(self._open.pop(key))
             elif kind is VALUE:
-                if known is not None and (known.lane is not lane or (self._anew_at_first and is_clip and clip.first)):
+                if known is not None and (known.lane is not lane or (is_clip and self._begins_anew(clip, known))):
                     passed.append(self._open.pop(key))
                 if key not in self._open:
                     self._open[key] = _LaneEnd(envelope)
@@ -158,6 +158,9 @@ class MarkLaneEnds(Operator):
     def flush(self) -> list[Envelope]:
         ends, self._open = self._open, {}
         return [*ends.values()]
+
+    def _begins_anew(self, clip: Clip, known: _LaneEnd) -> bool:
+        return clip.first or (self._by_path and known.lane is None and clip.path != known.path)
 
 
 def _key_of(lane: Lane | None) -> Hashable:

@@ -62,7 +62,7 @@ class Stateful(FunctionStage):
         return [
             *([SplitBatches(context, counted=False)] if context.input.batch else ()),
             *keep_facts(context.input),
-            MarkLaneEnds(context.output, anew_at_first=True),
+            MarkLaneEnds(context.output),
             self.in_workers(context, work, LaneStep),
             *keep_facts(context.input),
         ]

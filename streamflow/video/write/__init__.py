@@ -1,0 +1,1 @@
+"""Encoding frames to files and streams."""
