@@ -6,11 +6,13 @@ import threading
 import time
 from collections import deque
 
+import psutil
 import pytest
 
 import streamflow as sf
 from streamflow.engine.runtime.steps import StepLoad
 from streamflow.sources.live.rounds import Rounds
+from tests.engine.functions import own_pid
 from tests.live.watching import PATIENCE_S, read, read_until, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
@@ -115,6 +117,15 @@ async def test_stages_overlap_with_each_other_and_with_the_consumer(short, undet
     async with pipeline.open() as clips, asyncio.timeout(PATIENCE_S):
         while crowd.most < 3:
             await asyncio.to_thread(crowd, await anext(clips))
+
+
+def test_worker_processes_start_together_and_not_one_stall_after_another(short):
+    before = set(psutil.Process().children())
+    with sf.live(short, loop=True) | sf.decode() | sf.map(own_pid, 2, "process") as pipeline:
+        pid = next(clips := iter(pipeline))
+        started = {child.pid for child in set(psutil.Process().children()) - before}
+        clips.close()
+    assert len(started) == 2 and pid in started
 
 
 @pytest.mark.parametrize("has_events", [False, True])

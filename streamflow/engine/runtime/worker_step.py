@@ -72,6 +72,8 @@ class WorkerStep(Head):
         self.backend = _make_backend(context, work, executor)
         self.stages[0].executor = "async" if awaited else "inline" if executor == "inline" else self.backend.label
         limit = self.backend.default_workers() if workers == "auto" else workers
+        if spec.on_demand and not self.tuned:  # or each would stall the cameras' frames in its turn
+            self.backend.start_together = limit
         self.pool: Pool
         if awaited or executor == "inline":
             self.pool = LoopPool(work, limit, run.max_bytes, awaited=awaited)

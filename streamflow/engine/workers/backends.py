@@ -17,6 +17,7 @@ class Backend:
     label = "thread"
     sticky = False  # workers don't share memory, so items with one affinity should stay with one
     call_cost_s = 0.0  # what a call costs beyond its work, so that short tasks can travel together
+    start_together = 0  # so many workers, if they are slow to start, at the first call and not each at its own
 
     def __init__(self, work: Work) -> None:
         self.work = work

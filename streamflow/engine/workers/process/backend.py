@@ -241,6 +241,8 @@ class ProcessBackend(Backend):
                     ) from error
                 buffers = self.row_buffers()
                 self._processes = self._resources.keep(f"processes of {self._stage}", lambda: StageProcesses(buffers))
+                for member in [self._processes.member(worker) for worker in range(self.start_together)]:
+                    member.tell("import", self._pickled)
             return self._processes
 
     def _members(self) -> list[WorkerProcess]:

@@ -1,5 +1,6 @@
 """The program of a worker process."""
 
+import contextlib
 import functools
 import multiprocessing.spawn
 import os
@@ -58,6 +59,9 @@ class Worker:
                     reply = self._run(work, tasks)
                     # The parent must not reuse the blocks that the user's function has kept a view of.
                     self._connection.send(("done", reply, list(self._leases)))
+                case ("import", work):
+                    with contextlib.suppress(BaseException):  # the first call raises it again, to somebody
+                        self._load(work)
                 case ("finish",) if self._work is not None:
                     self._work.close()
                     self._work = None
