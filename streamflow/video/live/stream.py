@@ -120,7 +120,8 @@ class LiveStream:
                 taken = pacer.due(time_s, now)
             else:
                 taken = clock.place(stamp_s, now, awaited=waited_s > _AWAITED_S)
-            to_unix = time.time() - time.monotonic()
+            # Twice, since the thread may be switched out between the two clocks.
+            to_unix = max(time.time() - time.monotonic(), time.time() - time.monotonic())
             captured_at = self._by_sender(source.sender, stamp_s, taken + to_unix)
             yield LiveFrame(picture, number, time_s, now, min(now, captured_at - to_unix), captured_at, seconds)
         if number < 0:
