@@ -183,7 +183,13 @@ IN_PROCESSES = """Give 'map' executor="process" and workers=4."""
         (spent(1, workers=4, cores=3.8), Cause.CORES, None),
         (spent(1, workers=4, cores=1) | {"executor": "process"}, Cause.WORKERS, "Give 'map' workers=16."),
         (spent(0.3, workers=4, working=1), Cause.SERIAL, None),
-        (spent(0.1, items=10**6, working=1), Cause.OVERHEAD, """Give 'map' executor="inline"."""),
+        (spent(0.1, items=10**6, cores=0.1), Cause.OVERHEAD, """Give 'map' executor="inline"."""),
+        (
+            spent(0.5, items=10**5, working=0.03, cores=0.5, **HOLDS_THE_GIL),
+            Cause.OVERHEAD,
+            """Give 'map' executor="inline".""",
+        ),
+        (spent(0.9, items=10**5, working=1, cores=1, **HOLDS_THE_GIL), Cause.GIL, None),  # too short for processes
         (spent(0, working=1, items=0), Cause.STUCK, None),
     ],
 )
@@ -227,6 +233,12 @@ def test_workers_that_wait_behind_slow_items_are_told_of_the_order():
     uneven = spent(0.3, workers=4, working=1) | {"latency": lasting((96, 0.02), (4, 2.5))}
     assert "ordered=False" in counted(around(sf.map(same)), map=uneven).diagnosis
     assert "ordered=False" not in counted(around(sf.map(same, ordered=False)), map=uneven).diagnosis
+
+
+def test_threads_are_not_advised_before_the_gil_can_have_been_sampled():
+    brief = {"elapsed_s": 0.1, "consumer_wait_s": 0.1, "process_cpu_s": 0.1, "machine_cpu_s": 0.1}
+    stats = counted(around(sf.map(same)), map=spent(1) | {"busy_s": 0.1, "cpu_s": 0.1, "worker_s": 0.1}, whole=brief)
+    assert (stats.bottleneck, steps(stats)) == ("map", [])
 
 
 def test_a_small_gain_is_called_small():

@@ -109,6 +109,7 @@ CASES = {
     "train-inline": PlantedCase("slow", "event_loop", _training(_slow(Wait(0.02), executor="inline"))),
     "train-stragglers": PlantedCase("slow", "serial", _numbers(_slow(work.Uneven(0.002), workers=4))),
     "train-tiny-calls": PlantedCase("slow", "overhead", _numbers(_slow(abs))),
+    "train-short-calls": PlantedCase("slow", "overhead", _numbers(_slow(Interpreted(30e-6)))),
     "train-full-cores": PlantedCase("slow", "cores", _training(_slow(Compiled(0.02), workers=usable_cores()))),
     "train-iterator": PlantedCase("source", "source", _numbers(_BATCH, items=_SLOW_ITERATOR)),
     "train-dataset": PlantedCase("source", "workers", _numbers(_BATCH, items=work.SlowRows(Wait(0.01)), workers=1)),

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from streamflow.engine.stats import evidence
-from streamflow.engine.stats.evidence import WORTHWHILE
+from streamflow.engine.stats.evidence import NEARLY, WORTHWHILE
 from streamflow.engine.stats.figures import PipelineFigures, StageStats, duration
 from streamflow.engine.stats.findings import Cause, Finding
 from streamflow.system import usable_cores
@@ -13,8 +13,9 @@ from streamflow.system import usable_cores
 _HEADROOM = 1.25
 _LARGEST_STEP = 8  # times the present workers
 _IDLING = 0.6  # a load under which workers lack items
-_TINY_S = 20e-6  # a call that costs less than its trip to a worker
+_TINY_S = 100e-6  # a call that holds up nothing on the event loop
 _QUICK_S = 300e-6  # one that no worker would gain much on
+_TO_SAMPLE_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,11 @@ class WorkerAdvice:
             return self._off_the_loop(stage, stats)
         if stage.executor == "async" and stage.tallies.get("loop_seconds", 0) > 0.5 * stats.elapsed_s:
             return self._off_the_loop(stage, stats)
-        if stage.items and stage.busy_s < _TINY_S * stage.items and stage.executor in ("thread", "process"):
+        if stage.executor in ("thread", "process") and _costs_less_than_its_trip(stage):
             steps = (f'Give {stage.name!r} executor="inline".',) if self.may_run_inline else ()
             return Finding(Cause.OVERHEAD, "Its calls cost less than their trip to a worker.", steps)
+        if stage.executor == "thread" and stats.elapsed_s < _TO_SAMPLE_S and stage.cpu_s > 0.5 * stage.busy_s:
+            return Finding(Cause.WORKERS, "It computes, but has not run long enough to show if it holds the GIL.")
         if evidence.holds_the_gil(stage, stats):
             return self._out_of_the_gil(stage, stats)
         if self.may_reorder and _waits_for_stragglers(stage, stats):
@@ -135,6 +138,10 @@ def _wanted_gain(stats: PipelineFigures) -> float:
 def _workers_for_cores(own: float, stats: PipelineFigures) -> int:
     fitting = math.ceil(own + evidence.spare_cores(stats) - 0.25)
     return max(1, min(fitting, math.ceil(_HEADROOM * evidence.demand(stats)), usable_cores()))
+
+
+def _costs_less_than_its_trip(stage: StageStats) -> bool:
+    return 0 < stage.latency.mean_s < _TINY_S and stage.utilization < NEARLY
 
 
 def _waits_for_stragglers(stage: StageStats, stats: PipelineFigures) -> bool:

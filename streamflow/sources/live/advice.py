@@ -29,19 +29,17 @@ def _advise(capacity: int, threads: int, stage: StageStats, stats: PipelineFigur
     if down and stats.running:
         names = ", ".join(down[:_NAMED]) + f" and {len(down) - _NAMED} more" * (len(down) > _NAMED)
         return Finding(Cause.CAMERA_DOWN, f"No frames come from {names}: status() says why.")
-    in_cameras = [each for each in stats.stages if each.role == "arrivals"]
+    in_cameras, spare = [each for each in stats.stages if each.role == "arrivals"], evidence.spare_cores(stats)
     if evidence.falls_behind(stats) and evidence.load(in_cameras, stats) > evidence.SATURATED:
         reason = "The cameras' frames come faster than they are decoded."
-        if (wanted := min(_MOST_THREADS, usable_cores() // len(stats.sources))) > threads and evidence.spare_cores(
-            stats
-        ) > 0.5:
+        cores_each = usable_cores() // len(stats.sources)
+        if threads < min(cores_each, _MOST_THREADS) and spare > 0.5:
+            wanted = min(cores_each + 1, _MOST_THREADS)  # one more than the cores, since frames wait for each other
             return Finding(Cause.DECODING, reason, (f"Give {stage.name!r} threads={wanted}.",))
         return Finding(Cause.CORES, f"{reason} Only smaller streams, fewer cameras or more cores will help.")
     if evidence.lost_share(stats) > evidence.NEGLIGIBLE_LOSS and stage.drops > _HICCUP:
-        if evidence.spare_cores(stats) < 0.1 * usable_cores():
-            return Finding(
-                Cause.CORES, "The cores are busy, so frames wait for one. Only less work or more cores will help."
-            )
+        if spare < 0.1 * usable_cores():
+            return Finding(Cause.CORES, "Frames wait for a core. Only less work or more cores will help.")
         step = f'Give {stage.name!r} when_full="drop_oldest" and buffer={max(_BURST_BUFFER, 4 * capacity)}.'
         return Finding(Cause.BURSTS, "The stages have time to spare, but frames come in bursts.", (step,))
     return None
