@@ -93,6 +93,11 @@ def _with_a_dead_camera(footage: Footage) -> Recipe:
     return Recipe((call("live", footage.cameras(1) | {"dead": footage.broken}, loop=True), *_decoding()))
 
 
+def _recording(footage: Footage) -> Recipe:
+    source = call("live", dict.fromkeys(("door", "gate", "yard"), footage.large), loop=True)
+    return Recipe((source, call("decode"), call("write", footage.output("{camera}.mp4"))))
+
+
 def _hanging(around: Callable[[Call], Callable[[Footage], Recipe]]) -> Callable[[Footage], Recipe]:
     return lambda footage: around(_slow(work.Hanging()))(footage)
 
@@ -130,6 +135,7 @@ CASES = {
     "live-model": PlantedCase("model", "model", _live(4, call("batch", size=2), call("model", Wait(0.06)))),
     "live-bursts": PlantedCase("live", "bursts", _one_camera("bursty", Wait(0.008))),
     "live-decoding": PlantedCase("live", "decoding", _one_camera("too_fast", fps=500)),
+    "live-recording": PlantedCase("write", "serial", _recording),
     "live-dead-camera": PlantedCase("live", "camera_down", _with_a_dead_camera, 0.5),
     "live-hung": PlantedCase("slow", "stuck", _hanging(lambda stage: _live(2, stage))),
     "live-healthy": PlantedCase("live", "arrivals", _live(4, _BATCH, _slow(Wait(0.005)))),

@@ -70,8 +70,9 @@ def _try_case(
         and (stage := stats[stats[found.bottleneck].segment]).kind in _TAKE_WORKERS
     ):
         changes.append((f"Give {stage.name!r} workers={2 * stage.workers}.", "Against its word, twice the workers."))
+    subject = next((each for each in stats.stages if each.name == found.bottleneck), None)
     for step, shown in changes:
-        after = measure(follow(step, recipe, folder), seconds).rate
+        after = measure(follow(step, recipe, folder, subject), seconds).rate
         yield f"  {f'{after / before:.2f}×' if before else '-':>7} {after:9,.0f}/s  {shown}"
 
 

@@ -55,6 +55,9 @@ class Footage:
                 load_index(shutil.copy(video, copy))
         return copies
 
+    def output(self, name: str) -> str:
+        return str(self._folder / "written" / name)
+
     def cameras(self, count: int) -> dict[str, str]:
         return {f"camera_{number}": self.small for number in range(count)}
 

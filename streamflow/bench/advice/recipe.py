@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import streamflow as sf
 from streamflow.bench.advice import work
+from streamflow.engine.stats.figures import StageStats
 from streamflow.video.index.store import load_index
 from streamflow.video.prepare.dataset import prepare_videos
 
@@ -62,8 +63,8 @@ class Recipe:
         return self.changing(self.calls[0].name, lambda source: replace(source, arguments=(videos,)))
 
 
-def follow(step: str, recipe: Recipe, folder: Path) -> Recipe:
-    """Return the recipe with a sentence of advice carried out. It goes by the words alone, and knows no case."""
+def follow(step: str, recipe: Recipe, folder: Path, subject: StageStats | None = None) -> Recipe:
+    """Return the recipe with a sentence of advice on `subject` carried out. It goes by the words alone."""
     before = recipe
     for name, options in re.findall(rf"[Gg]ive (?:'(\w+)'|batch\(\)) {_OPTIONS}", step):
         recipe = recipe.changing(name or "batch", functools.partial(Call.given, **_parse(options)))
@@ -74,6 +75,12 @@ def follow(step: str, recipe: Recipe, folder: Path) -> Recipe:
     if found := re.search(rf"give only names, and load them in a map\(\) with {_OPTIONS}", step):
         loading = call("map", *recipe.calls[0].arguments[0].args, **_parse(found[1]))
         recipe = replace(recipe, calls=(call("source", range(10**9)), loading, *recipe.calls[1:]))
+    if subject and (found := re.search(r"[Gg]ive it options=(\{.*?\})", step)):
+        recipe = recipe.changing(subject.name, functools.partial(Call.given, options=ast.literal_eval(found[1])))
+    if subject and "a resize() before it" in step:
+        at = [each.name for each in recipe.calls].index(subject.name)
+        halving = call("resize", max_pixels=subject.bytes // subject.frames // 3 // 4)  # each side, of RGB frames
+        recipe = replace(recipe, calls=(*recipe.calls[:at], halving, *recipe.calls[at:]))
     if "a larger max_pending" in step:
         recipe = replace(recipe, max_pending=4 * recipe.max_pending)
     if "to a local disk" in step:
