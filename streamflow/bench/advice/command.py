@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import fnmatch
+import logging
 import os
 import tempfile
 import textwrap
@@ -41,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="streamflow-advice-")))
         stack.enter_context(_indexes_in(folder))
+        logging.disable(logging.ERROR)  # what the planted faults log would break up the report
+        stack.callback(logging.disable, logging.NOTSET)
         footage = Footage(folder, stack)
         for name in names:
             try:
