@@ -16,7 +16,7 @@ _WASTEFUL = 6  # frames decoded per frame delivered. Prepared videos still need 
 _PREPARED_PIXELS = 256 * 456
 _OVERSIZED = 3  # times the pixels that are needed
 
-_FEW_FILES = "Too few files are read at a time to share out, so more workers will not help."
+_FEW_FILES = "Too few files are read at once to share out, so what more workers would gain is uncertain."
 _NO_CORES = "The cores are busy, so more workers will not help."
 _COPY = "Copy the videos to a local disk."
 
