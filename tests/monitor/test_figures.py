@@ -2,11 +2,13 @@
 
 import dataclasses
 import time
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
 import streamflow as sf
+from streamflow.engine.stats import cpu
 from tests.monitor.watching import DELAY_S, keep_the_gil, same, sleep
 
 
@@ -122,3 +124,15 @@ def test_a_window_has_the_cameras_counts_of_its_own_time_and_their_present_state
     assert window.sources == {"door": {"frames": 60, "drops": 30, "lag_s": 7.0}}
     assert (window.lag_growth_s, window.consumer_step_s) == (4.0, 5.0)
     assert reading(10, 0.0, 0.0).since(reading(40, 0.0, 0.0)).sources["door"]["frames"] == 10  # it was added anew
+
+
+def test_frequent_readings_seldom_ask_the_system_and_still_add_up(monkeypatch):
+    now, asked = [100.0], []
+    monkeypatch.setattr(cpu, "time", SimpleNamespace(monotonic=lambda: now[0], process_time=lambda: now[0] / 2))
+    monkeypatch.setattr(cpu, "machine_cpu_s", lambda: asked.append(now[0]) or 1.5 * now[0])
+    meter = cpu.CpuMeter()
+    meter.switch(running=True)
+    for step in range(1, 1001):
+        now[0] = 100 + step / 100
+        assert meter.read() == pytest.approx((0.5 * step / 100, 1.5 * step / 100))
+    assert len(asked) < 40
