@@ -3,7 +3,7 @@
     python examples/cameras/app.py
     python examples/cameras/app.py door=rtsp://user:password@192.168.1.20/stream yard=yard.mp4 /dev/video0
 
-With no cameras named, it plays three drawn street scenes.
+With no cameras named, it plays three drawn street scenes. On the page, cameras can be added, recorded and removed.
 """
 
 import argparse
@@ -15,13 +15,17 @@ import re
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
 
 import torch
 import uvicorn
 from detector import DEFAULT_MODEL, load_detector
-from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import FileResponse
+from fastapi import Body, FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse
+from guard import check_address, own_page_only
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from recorder import Recorder
 from street import sample_cameras
 from tracker import Tracker, annotate, things_in
 
@@ -29,15 +33,16 @@ import streamflow as sf
 
 HEIGHT, WIDTH = 288, 512
 MAX_UPLOAD_BYTES = 64 * 2**20
+MAX_CAMERAS = 16
 
 
-def create_app(cameras, detector):
-    def follow():
+def create_app(cameras, detector, *, recordings="recordings", allow_files=False, host_names=()):
+    def follow(camera):
         tracker = Tracker()
 
         def step(clip):
             things = tracker.update(things_in(clip, 0, detector.classes))
-            return clip.path, things, annotate(clip.extras["original"][0], things)
+            return camera, things, annotate(clip.extras["original"][0], things)
 
         return step
 
@@ -54,8 +59,8 @@ def create_app(cameras, detector):
         | sf.decode()
         | sf.resize(HEIGHT, WIDTH, fit="pad", keep_original=True)
         | sf.batch(8, timeout_s=0.03)
-        | sf.model(detector)
-        | sf.stateful(follow, name="tracker")
+        | sf.model(detector, on_error="skip")
+        | sf.stateful(follow, on_error="skip", name="tracker")
     ).named("cameras")
 
     uploads = (
@@ -69,17 +74,21 @@ def create_app(cameras, detector):
     ).named("uploads")
 
     latest = {}  # by camera: its things, and its picture
+    recorder = Recorder(cameras, recordings)
 
     async def watch():
+        """The pipeline ends only if all cameras are files that have failed. One that is added later must still run."""
+        reported = None
         while True:
             try:
                 async with watching.open() as results:
                     async for camera, things, jpeg in results:
-                        latest[camera] = things, jpeg
-                return
-            except Exception:
-                logging.exception("The cameras' pipeline has failed, and starts again in 5 s")
-                await asyncio.sleep(5)
+                        if camera in cameras.status():
+                            latest[camera] = things, jpeg
+            except Exception as error:
+                if reported != (reported := str(error)):
+                    logging.exception("The cameras' pipeline has failed, and starts again")
+            await asyncio.sleep(2)
 
     @contextlib.asynccontextmanager
     async def lifespan(app):
@@ -87,8 +96,10 @@ def create_app(cameras, detector):
             watcher = tasks.create_task(watch())
             yield {"infer": infer}
             watcher.cancel()
+            await recorder.close()
 
     app = FastAPI(title="streamflow cameras", lifespan=lifespan, docs_url=None, redoc_url=None)
+    app.middleware("http")(own_page_only(host_names))
     registry = CollectorRegistry()
     registry.register(sf.metrics_collector(watching, uploads))
 
@@ -96,12 +107,59 @@ def create_app(cameras, detector):
     async def page():
         return FileResponse(Path(__file__).with_name("page.html"))
 
+    @app.exception_handler(RequestValidationError)
+    async def malformed(request, error):  # the usual answer would repeat the request, and a password in it
+        problems = (f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
+        return JSONResponse({"detail": ". ".join(problems)}, 422)
+
+    def known(camera):
+        if camera not in cameras.status():
+            raise HTTPException(404, "There is no such camera.")
+        return camera
+
     @app.get("/cameras")
     async def status():
         return [
-            {"name": name, **asdict(status), "things": latest[name][0] if name in latest else None}
+            asdict(status)
+            | {"name": name, "things": latest[name][0] if name in latest else None}
+            | {"recording": recorder.is_recording(name), "recording_error": recorder.errors.get(name)}
             for name, status in cameras.status().items()
         ]
+
+    @app.post("/cameras", status_code=201)
+    def add(address: Annotated[str, Body(max_length=2000)], name: Annotated[str, Body(max_length=100)] = ""):
+        check_address(address := address.strip(), allow_files)
+        if len(cameras.status()) >= MAX_CAMERAS:
+            raise HTTPException(409, f"The app takes at most {MAX_CAMERAS} cameras.")
+        try:
+            cameras.add(name.strip() or address, address)  # a URL as a name loses its password
+        except sf.StreamflowError as error:
+            raise HTTPException(422, str(error)) from None
+
+    @app.delete("/cameras")
+    async def remove(camera: str):
+        cameras.remove(known(camera))
+        latest.pop(camera, None)
+        await recorder.stop(camera)
+
+    @app.put("/recording")
+    async def start_recording(camera: str):
+        recorder.start(known(camera))
+
+    @app.delete("/recording")
+    async def stop_recording(camera: str):
+        await recorder.stop(known(camera))
+
+    @app.get("/recordings")
+    def list_recordings():
+        return recorder.newest()
+
+    @app.get("/recordings/{camera}/{file}")
+    def play_recording(camera: str, file: str):
+        for path in recorder.folder.glob("*/*.mp4"):  # the caller's text is compared, and never made a path
+            if (path.parent.name, path.name) == (camera, file):
+                return FileResponse(path)
+        raise HTTPException(404, "There is no such recording.")
 
     @app.get("/picture")
     async def picture(camera: str):
@@ -142,6 +200,9 @@ def main():
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a DETR on the Hugging Face Hub, or its folder")
     parser.add_argument("--host", default="127.0.0.1", help="the app has no login, so think before you open it up")
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--recordings", default="recordings", metavar="FOLDER", help="where recordings go")
+    parser.add_argument("--allow-files", action="store_true", help="let callers add this machine's files and devices")
+    parser.add_argument("--allow-host", action="append", default=[], metavar="NAME", help="a name of this machine")
     options = parser.parse_args()
     logging.basicConfig(format="%(levelname)s: %(message)s")
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # the cameras need a core too
@@ -150,7 +211,8 @@ def main():
             cameras = sf.live(loop=True)
             for name, location in options.cameras or sample_cameras(folder).items():
                 cameras.add(name, location)
-            app = create_app(cameras, load_detector(options.model))
+            allowed = {"allow_files": options.allow_files, "host_names": [options.host, *options.allow_host]}
+            app = create_app(cameras, load_detector(options.model), recordings=options.recordings, **allowed)
         except (sf.StreamflowError, OSError) as error:
             parser.exit(1, f"error: {error}\n")
         uvicorn.run(app, host=options.host, port=options.port, access_log=False)

@@ -1,8 +1,13 @@
 """The example app, in a real browser."""
 
+import contextlib
+import functools
+import http.server
 import json
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -18,6 +23,7 @@ import torch
 import streamflow as sf
 from streamflow.bench.live.cameras import free_port
 from tests.conftest import need_module, need_program
+from tests.footage import make_video
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cameras"
 ODD_NAME = "<img src=x onerror=alert(1)> & #1"
@@ -53,11 +59,9 @@ def video(example, tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="module")
-def address(example, video):
+@contextlib.contextmanager
+def serving(app):
     uvicorn, port = need_module("uvicorn"), free_port()
-    cameras = {"gate": video, ODD_NAME: video, "usb": "/dev/video-absent"}
-    app = example["app"].create_app(sf.live(cameras, fps=5, loop=True), RedThing())
     server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=port, log_config=None))
     thread = threading.Thread(target=server.run)
     thread.start()
@@ -69,8 +73,51 @@ def address(example, video):
         thread.join()
 
 
-@pytest.fixture
-def browser(tmp_path):
+@pytest.fixture(scope="module")
+def recordings(tmp_path_factory):
+    return tmp_path_factory.mktemp("kept") / "{recordings}"
+
+
+@pytest.fixture(scope="module")
+def address(example, video, recordings):
+    cameras = sf.live({"gate": video, ODD_NAME: video, "usb": "/dev/video-absent"}, fps=5, loop=True)
+    with serving(example["app"].create_app(cameras, RedThing(), recordings=recordings)) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def site(video):
+    """Another web server. It has the video, and playlists and a redirection that lead to the local file."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.path != "/moved":
+                return super().do_GET()
+            self.send_response(302)
+            self.send_header("Location", video.as_uri())
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    folder = video.parent
+    segment = make_video(folder / "segment.ts", 25)
+    playlist = "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{}\n#EXT-X-ENDLIST\n"
+    (folder / "remote.m3u8").write_text(playlist.format(segment.name))
+    (folder / "local.m3u8").write_text(playlist.format(segment.as_uri()))
+    (folder / "nested.m3u8").write_text(playlist.format(f"crypto+{segment.as_uri()}"))
+    (folder / "local.ffconcat").write_text(f"ffconcat version 1.0\nfile {segment.as_uri()}\n")
+    (folder / "other.html").write_text("<title>Another site</title>")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
+        server.handle_error = lambda *_: None  # readers hang up
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("browser")
     webdriver = need_module("selenium.webdriver")
     options = webdriver.ChromeOptions()
     options.binary_location = need_program("chromium")
@@ -97,15 +144,24 @@ def wait_for(condition):
     return result
 
 
-def fetch(url, body=None):
+def fetch(url, body=None, method=None, **headers):
     try:
-        with urllib.request.urlopen(url, body, timeout=30) as reply:
+        with urllib.request.urlopen(urllib.request.Request(url, body, headers, method=method), timeout=30) as reply:
             return reply.status, reply.read()
     except urllib.error.HTTPError as error:
         with error:
             return error.code, error.read()
     except OSError:
         return None, b""
+
+
+def add(address, name, camera, **headers):
+    body = json.dumps({"name": name, "address": str(camera)}).encode()
+    return fetch(f"{address}/cameras", body, **{"Content-Type": "application/json"}, **headers)
+
+
+def cameras_of(address):
+    return {camera["name"]: camera for camera in json.loads(fetch(f"{address}/cameras")[1])}
 
 
 def test_the_page_shows_moving_pictures_and_takes_an_upload(address, browser, video, tmp_path):
@@ -131,6 +187,101 @@ def test_the_page_shows_moving_pictures_and_takes_an_upload(address, browser, vi
     (empty := tmp_path / "page.mp4").write_text("<html>")
     browser.find_element("id", "video").send_keys(str(empty))
     wait_for(lambda: "it is a web page" in browser.find_element("id", "progress").text)
+
+
+def test_cameras_are_added_recorded_and_removed_on_the_page(address, browser, site, recordings):
+    def submit(name, camera):
+        for field, text in {"name": name, "address": camera}.items():
+            browser.find_element("id", field).clear()
+            browser.find_element("id", field).send_keys(text)
+        browser.find_element("css selector", "#add button").click()
+
+    def card(name):
+        return next(iter(browser.find_elements("xpath", f"//div[@id='cameras']/article[.//h3='{name}']")), None)
+
+    def press(name, label):
+        wait_for(lambda: card(name).find_elements("xpath", f".//button[.='{label}' and not(@disabled)]"))[0].click()
+
+    browser.get(address)
+    submit("mine", "/dev/video-absent")
+    wait_for(lambda: "--allow-files" in browser.find_element("id", "refusal").text)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        submit("dead", f"rtsp://me:secret@127.0.0.1:{closed.getsockname()[1]}/door")
+        wait_for(lambda: card("dead") and "refused" in card("dead").text)
+        submit("../web", f"{site}/remote.m3u8")
+        figures = r"live.*Frames/s\s+[\d.]+\s+Analysed/s\s+[\d.]+\s+Dropped\s+\d+%"
+        wait_for(lambda: card("../web") and re.search(figures, card("../web").text, re.DOTALL))
+        assert "secret" not in browser.page_source + str(cameras_of(address))
+        press("dead", "Remove")
+        wait_for(lambda: not card("dead"))
+
+    press("../web", "Record")
+    wait_for(lambda: json.loads(fetch(f"{address}/recordings")[1]))
+    press("../web", "Stop recording")
+    wait_for(lambda: "Stop" not in card("../web").text)
+    press("../web", "Remove")
+    wait_for(lambda: not card("../web"))
+    plays = """const [done] = arguments, video = document.createElement('video');
+        video.onloadeddata = video.onerror = () => done(video.videoWidth);
+        video.src = document.querySelector('#recordings a').href;"""
+    wait_for(lambda: browser.find_elements("css selector", "#recordings a"))
+    assert browser.execute_async_script(plays) == 96
+    assert {file.parent.parent for file in recordings.parent.rglob("*.mp4")} == {recordings}
+    assert list(cameras_of(address)) == ["gate", ODD_NAME, "usb"]
+
+
+def test_a_recording_has_the_cameras_full_rate(address, recordings):
+    assert fetch(f"{address}/recording?camera=gate", method="PUT")[0] == 200
+    wait_for(lambda: list(recordings.glob("gate/*.mp4")))
+    assert fetch(f"{address}/recording?camera=gate", method="DELETE")[0] == 200
+    with sf.Video(max(recordings.glob("gate/*.mp4"), key=os.path.getsize)) as recorded:
+        assert recorded.times[1] == pytest.approx(1 / 15, abs=1e-3)  # the detector gets 5 a second
+    assert not cameras_of(address)["gate"]["recording"]
+
+
+def test_a_caller_can_open_no_local_file(address, video, site, recordings):
+    spellings = [video, f" {video}", os.path.relpath(video), video.as_uri(), f"FILE://{video}", f"file:{video}"]
+    spellings += [f"concat:{video}", f"cache:{video.as_uri()}", f"http:/../..{video}", video.with_name("absent.mp4")]
+    assert len({add(address, "mine", spelling) for spelling in spellings}) == 1
+    assert add(address, "mine", video)[0] == 403 and add(address, "mine", f"{site}/a\r\nb")[0] == 422
+    indirect = ["local.m3u8", "nested.m3u8", "local.ffconcat", "moved"]
+    assert [add(address, name, f"{site}/{name}")[0] for name in indirect] == [201] * 4
+    wait_for(lambda: all(each["error"] or each["frames"] for each in map(cameras_of(address).get, indirect)))
+    assert [cameras_of(address)[name]["frames"] for name in indirect] == [0] * 4
+    assert [fetch(f"{address}/cameras?camera={name}", method="DELETE")[0] for name in indirect] == [200] * 4
+    (recordings.parent / "private.mp4").touch()
+    assert fetch(f"{address}/recordings/%2E%2E/private.mp4")[0] == 404
+    (recordings.parent / "private.mp4").unlink()
+
+
+def test_with_files_allowed_one_that_fails_stops_no_later_camera(example, video, tmp_path):
+    (broken := tmp_path / "broken.mp4").write_text("<html>")
+    with serving(example["app"].create_app(sf.live(fps=5, loop=True), RedThing(), allow_files=True)) as address:
+        assert [add(address, "a", file)[0] for file in (tmp_path / "absent.mp4", broken, video)] == [422, 201, 422]
+        wait_for(lambda: cameras_of(address)["a"]["state"] == "failed")
+        assert add(address, "b", video)[0] == 201
+        wait_for(lambda: cameras_of(address)["b"]["things"])
+
+
+def test_another_sites_page_cannot_drive_it_or_see_it(address, browser, site):
+    browser.get(f"{site}/other.html")
+    attempts = """const [app, camera, done] = arguments, body = JSON.stringify({name: 'theirs', address: camera});
+        const picture = Object.assign(new Image(), {src: app + '/picture?camera=gate'});
+        Promise.allSettled([
+            fetch(app + '/cameras', {method: 'POST', mode: 'no-cors', body: new Blob([body])}),
+            fetch(app + '/cameras', {method: 'POST', body, headers: {'Content-Type': 'application/json'}}),
+            fetch(app + '/cameras?camera=gate', {method: 'DELETE'}),
+            picture.decode(),
+        ]).then(() => done(picture.naturalWidth));"""
+    wait_for(lambda: cameras_of(address)["gate"]["things"])
+    assert browser.execute_async_script(attempts, address, f"{site}/remote.m3u8") == 0
+    rebound = f"other.example:{address.rpartition(':')[2]}"
+    for headers in [{"Origin": site}, {"Origin": "null"}, {"Host": rebound, "Origin": f"http://{rebound}"}]:
+        assert add(address, "theirs", f"{site}/remote.m3u8", **headers)[0] == 403
+    assert list(cameras_of(address)) == ["gate", ODD_NAME, "usb"]
+    with urllib.request.urlopen(address, timeout=30) as page:
+        assert page.headers["Content-Security-Policy"] == "frame-ancestors 'none'"
 
 
 def test_boxes_are_in_the_pixels_of_the_original(address, video):
