@@ -6,7 +6,8 @@ import sys
 from typing import TYPE_CHECKING
 
 from streamflow.engine.pipeline import Pipeline
-from streamflow.errors import UsageError, check_count
+from streamflow.errors import UsageError, check_count, check_positive
+from streamflow.monitor.farewell import Farewell
 from streamflow.monitor.recent import Watcher
 
 if TYPE_CHECKING:
@@ -26,10 +27,13 @@ def metrics_collector(*pipelines: Pipeline) -> "PipelineCollector":
     return PipelineCollector(Watcher(pipelines))
 
 
-def serve_metrics(*pipelines: Pipeline, port: int = DEFAULT_PORT, host: str = LOOPBACK) -> "MetricsServer":
+def serve_metrics(
+    *pipelines: Pipeline, port: int = DEFAULT_PORT, host: str = LOOPBACK, linger_s: float = 30.0
+) -> "MetricsServer":
     """Serve Prometheus metrics at `/metrics` and a table at `/stats`: of `pipelines`, or of all in this process.
 
     In a distributed job each rank adds its number on the host to `port`. Port 0 takes any free one.
+    If a Prometheus is scraping, closing or exiting waits up to `linger_s` for it, to tell it that this was no kill.
     """
     from prometheus_client import generate_latest
 
@@ -42,10 +46,11 @@ def serve_metrics(*pipelines: Pipeline, port: int = DEFAULT_PORT, host: str = LO
         raise UsageError(f"port, with the rank added, must be at most {_LAST_PORT}, not {port}")
     if not isinstance(host, str) or not host:
         raise UsageError(f'host must be an address of this machine, such as "{LOOPBACK}" or "0.0.0.0", not {host!r}')
+    farewell = Farewell(0 if linger_s == 0 else check_positive("linger_s", linger_s))
     watcher = Watcher(pipelines)
-    collector = PipelineCollector(watcher)
+    collector = PipelineCollector(watcher, farewell)
     pages = {"/metrics": lambda: generate_latest(collector), "/stats": lambda: _tables(watcher).encode()}
-    return MetricsServer(pages, host, port)
+    return MetricsServer(pages, host, port, farewell)
 
 
 def local_rank() -> int:

@@ -2,15 +2,18 @@
 
 import itertools
 import re
+import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
 from streamflow.engine.stats import diagnosis
-from streamflow.engine.stats.figures import LATENCY_BOUNDS_S, Latency
+from streamflow.engine.stats.crashes import Crash
+from streamflow.engine.stats.figures import LATENCY_BOUNDS_S, Latency, PipelineFigures
 from streamflow.errors import redact
+from streamflow.monitor.farewell import Farewell
 from streamflow.monitor.recent import RecentStats, Watcher, as_label
 
 # Name after `streamflow_`, the field of the reading, and the help text. Counters are the names that end in `_total`.
@@ -20,14 +23,16 @@ _PIPELINE = (
     ("delivered_frames_total", "frames", "Frames that the consumer received, without padding."),
     ("delivered_items_total", "items", "Items, usually batches, that the consumer received."),
     ("consumer_wait_seconds_total", "consumer_wait_s", "Time that the consumer waited for its next item."),
+    ("consumer_step_seconds", "consumer_step_s", "Time for which the consumer has had its present item."),
 )
 _STAGE = (
     ("stage_frames_total", "frames", "Frames that the stage gave out."),
     ("stage_items_total", "items", "Items that the stage gave out."),
     ("stage_bytes_total", "bytes", "Bytes that the stage gave out."),
     ("stage_errors_total", "errors", "Items on which the stage raised."),
-    ("stage_skips_total", "skips", "Unreadable clips that became padding."),
+    ("stage_skips_total", "skips", 'Items that on_error="skip" went past.'),
     ("stage_drops_total", "drops", "Frames dropped or requests refused because the pipeline was full."),
+    ("stage_unwritten_frames_total", "unwritten_frames", "Frames that write() could not get to its target."),
     ("stage_busy_seconds_total", "busy_s", "Time spent on items, added up over the workers."),
     ("stage_worker_seconds_total", "worker_s", "Time that workers were there for, added up over them."),
     ("stage_starved_seconds_total", "starved_s", "Time spent waiting for input."),
@@ -37,14 +42,20 @@ _STAGE = (
     ("stage_queue_capacity", "queue_capacity", "Items that the queue after the stage can hold."),
     ("stage_queue_bytes", "queue_bytes", "Bytes in the queue after the stage."),
 )
-_SOURCE = (
+# Of a camera's connection, which the branches of a source share.
+_CONNECTION = (
     ("source_up", "up", "1 while the camera is connected."),
+    ("source_ended", "ended", "1 once a file or stream has reached its end."),
     ("source_frames_total", "frames", "Frames decoded from the camera."),
+    ("source_reconnections_total", "reconnections", "Times that the camera was connected again."),
+    ("source_silence_seconds", "since_last_frame_s", "Time since the camera's last frame."),
+)
+_SOURCE = (
+    ("source_offered_frames_total", "offered", "Frames of the camera that fps= kept for this pipeline."),
     ("source_delivered_frames_total", "delivered", "Frames of the camera that were handed on."),
     ("source_drops_total", "drops", "Frames of the camera that were dropped for a slow consumer."),
-    ("source_reconnections_total", "reconnections", "Times that the camera was connected again."),
-    ("source_frame_age_seconds", "frame_age_s", "Age of the camera's last delivered frame at its delivery."),
-    ("source_silence_seconds", "since_last_frame_s", "Time since the camera's last frame."),
+    ("source_frame_age_seconds", "frame_age_s", "Time from the capture of the last delivered frame to its delivery."),
+    ("source_lag_seconds", "lag_s", "That age, or the age of the oldest frame that is waiting, if that is more."),
 )
 _ADDRESS = re.compile(
     r"://|^(?!/dev/)/|\.(mp4|m4v|mov|mkv|webm|avi|m?ts|mpe?g|m?jpe?g|flv|wmv|og[gv]|gif|3gp|h26[45])$", re.I
@@ -56,14 +67,16 @@ _BOUNDS = (*map(floatToGoString, LATENCY_BOUNDS_S), "+Inf")
 class PipelineCollector:
     """A `prometheus_client` collector. It reads the counters when scraped, and costs nothing in between."""
 
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: Watcher, farewell: Farewell | None = None) -> None:
         self._watcher = watcher
+        self._farewell = farewell
 
     def describe(self) -> Iterator[Metric]:
-        return _families([])
+        return _families([], {}, None)
 
     def collect(self) -> Iterator[Metric]:
-        return (metric for metric in _families(self._watcher.read()) if metric.samples)
+        families = _families(self._watcher.read(), self._watcher.crashes(), self._farewell)
+        return (metric for metric in families if metric.samples)
 
 
 def family(name: str, text: str, labels: Sequence[str]) -> CounterMetricFamily | GaugeMetricFamily:
@@ -71,16 +84,19 @@ def family(name: str, text: str, labels: Sequence[str]) -> CounterMetricFamily |
     return kind(f"streamflow_{name}", text, labels=labels)
 
 
-def _families(readings: list[RecentStats]) -> Iterator[Metric]:
+def _families(readings: list[RecentStats], crashes: Mapping[str, Crash], farewell: Farewell | None) -> Iterator[Metric]:
     pipelines = [([label], total) for label, total, _ in readings]
     stages, sources = [], []
-    for label, total, _ in readings:
+    # Running ones come first, since a camera that several pipelines read is reported under the first.
+    for label, total, _ in sorted(readings, key=lambda reading: not reading.total.running):
         stages += [([label, name], total[given]) for given, name in _labels([s.name for s in total.stages]).items()]
         cameras = _labels(list(total.sources), _without_address)
         sources += [([label, name], total.sources[given]) for given, name in cameras.items()]
+    connections = {figures.get("connection", id(figures)): (labels, figures) for labels, figures in reversed(sources)}
     for table, names, rows in (
         (_PIPELINE, ["pipeline"], [(labels, vars(total)) for labels, total in pipelines]),
-        (_STAGE, ["pipeline", "stage"], [(labels, vars(stage)) for labels, stage in stages]),
+        (_STAGE, ["pipeline", "stage"], [(labels, stage.tallies | vars(stage)) for labels, stage in stages]),
+        (_CONNECTION, ["pipeline", "source"], [*reversed(connections.values())]),
         (_SOURCE, ["pipeline", "source"], sources),
     ):
         for name, field, text in table:
@@ -94,6 +110,32 @@ def _families(readings: list[RecentStats]) -> Iterator[Metric]:
     text = "Time that the stage spent on one item."
     yield _histogram("stage", text, ["pipeline", "stage"], [(labels, stage.latency) for labels, stage in stages])
     yield from _verdicts(readings)
+    info = family("info", "Always 1. Its kind is loader, job, live or serve.", ["pipeline", "kind"])
+    for label, total, _ in readings:
+        if total.stages:
+            info.add_metric([label, _kind(total)], 1)
+    yield info
+    yield from _endings(crashes, farewell)
+
+
+def _kind(stats: PipelineFigures) -> str:
+    """What is healthy depends on this: only a loader's consumer should never wait."""
+    if stats.stages[0].role == "arrivals":
+        return "serve" if stats.stages[0].kind == "requests" else "live"
+    return "job" if any(stage.kind in ("model", "write") for stage in stats.stages) else "loader"
+
+
+def _endings(crashes: Mapping[str, Crash], farewell: Farewell | None) -> Iterator[Metric]:
+    # An age, since a counter whose first sample is 1 shows no increase, and a timestamp needs clocks that agree.
+    age = family("crash_age_seconds", "Time since the pipeline last ended with an error.", ["pipeline", "error"])
+    for label, crash in crashes.items():
+        age.add_metric([label, as_label(crash.error)], time.monotonic() - crash.at)
+    started = family("process_start_time_seconds", "When serve_metrics() was called, in Unix time.", [])
+    finished = family("process_finished", "1 in the last scrape of a program that ends without an error.", [])
+    if farewell:
+        started.add_metric([], farewell.started_at)
+        finished.add_metric([], farewell.finished)
+    yield from (age, started, finished)
 
 
 def _labels(names: list[str], shown: Callable[[str], str] = str) -> dict[str, str]:

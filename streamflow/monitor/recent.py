@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from streamflow.engine.pipeline import Pipeline, counters_of
 from streamflow.engine.stats.counters import PipelineCounters, published_counters
+from streamflow.engine.stats.crashes import Crash, latest_crashes
 from streamflow.engine.stats.snapshot import Stats
 from streamflow.errors import UsageError, redact
 from streamflow.forks import ForkSafeLock
@@ -30,6 +31,10 @@ def as_label(name: str, taken: Container[str] = ()) -> str:
     label = "".join(each if each.isprintable() and each != "\\" else "_" for each in redact(name))
     numbered = (f"{label} ({number})" for number in itertools.count(2))
     return next(option for option in itertools.chain([label], numbered) if option not in taken)
+
+
+def _pipeline_label(name: str, taken: Container[str] = ()) -> str:
+    return as_label(redact(name).replace("`", "_"), taken)  # the live dashboard puts these names between backticks
 
 
 @dataclass
@@ -87,13 +92,18 @@ class Watcher:
                 if (watched := self._watched[counters]).label is not None
             ]
 
+    def crashes(self) -> dict[str, Crash]:
+        """Return the last crash of each pipeline, by its label, even if the pipeline is no more."""
+        names = {counters.name for counters in self._chosen}
+        return {_pipeline_label(name): crash for name, crash in latest_crashes().items() if name in names or not names}
+
     def _label(self, counters: PipelineCounters, totals: dict[PipelineCounters, Stats]) -> None:
         stats, known = totals[counters], self._watched.get(counters)
         if known and known.name == stats.name and (known.label is not None or not stats.running):
             return
         others = {each.label: other for other, each in self._watched.items() if each.label and other is not counters}
         # A loader that is built anew for each epoch takes over the series of the one before, which awaits collection.
-        holder = others.get(as_label(stats.name))
+        holder = others.get(_pipeline_label(stats.name))
         if holder and not known and not self._chosen and not totals[holder].running:
-            self._watched[others.pop(as_label(stats.name))].label = None
-        self._watched[counters] = _Watched(stats.name, as_label(stats.name, others))
+            self._watched[others.pop(_pipeline_label(stats.name))].label = None
+        self._watched[counters] = _Watched(stats.name, _pipeline_label(stats.name, others))

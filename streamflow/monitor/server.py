@@ -1,5 +1,6 @@
 """A small HTTP server for pages of plain text, which leaves nothing behind when it is closed."""
 
+import atexit
 import contextlib
 import errno
 import logging
@@ -7,6 +8,7 @@ import socket
 import socketserver
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -14,11 +16,13 @@ from typing import Any, Self
 
 from streamflow.errors import StreamflowError
 from streamflow.forks import ProcessBound
+from streamflow.monitor.farewell import Farewell, uncaught_error
 
 Pages = Mapping[str, Callable[[], bytes]]
 
 _POLL_S = 0.2
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+_SCRAPE_TIMEOUT = "X-Prometheus-Scrape-Timeout-Seconds"  # tells Prometheus and its like from curl and browsers
 
 _log = logging.getLogger("streamflow")
 
@@ -26,9 +30,9 @@ _log = logging.getLogger("streamflow")
 class MetricsServer(ProcessBound):
     """Serves from its making until `close`, or the end of its `with` block. `port` and `url` say where."""
 
-    def __init__(self, pages: Pages, host: str, port: int) -> None:
+    def __init__(self, pages: Pages, host: str, port: int, farewell: Farewell | None = None) -> None:
         try:
-            self._server = _Server(pages, host, port)
+            self._server = _Server(pages, host, port, farewell or Farewell(0))
         except (OSError, UnicodeError) as error:
             if getattr(error, "errno", None) == errno.EADDRINUSE:
                 problem = (
@@ -43,6 +47,7 @@ class MetricsServer(ProcessBound):
             target=self._server.serve_forever, args=(_POLL_S,), name="streamflow-metrics", daemon=True
         )
         self._thread.start()
+        atexit.register(self._at_exit)
 
     def after_fork(self) -> None:
         super().after_fork()
@@ -50,12 +55,23 @@ class MetricsServer(ProcessBound):
             server.socket.close()  # only this process's copy, which would keep the port from being freed
 
     def close(self) -> None:
-        """Stop serving and free the port."""
+        """Stop serving and free the port. If a Prometheus is scraping, first let it see how the program ends."""
+        atexit.unregister(self._at_exit)
         if not self.inherited and self._thread.is_alive():
-            self._server.shutdown()
-            self._thread.join()
-            self._server.hang_up()
-        self._server.server_close()
+            try:
+                self._server.farewell.say(sys.exception())
+            finally:
+                self._server.shutdown()
+                self._thread.join()
+                self._server.hang_up()
+                self._server.server_close()
+        else:
+            self._server.server_close()
+
+    def _at_exit(self) -> None:
+        if not self.inherited:
+            with contextlib.suppress(KeyboardInterrupt):
+                self._server.farewell.say(uncaught_error())
 
     def __enter__(self) -> Self:
         return self
@@ -73,8 +89,9 @@ class _Server(socketserver.TCPServer):
     allow_reuse_address = sys.platform != "win32"  # there it would let two servers have one port
     request_queue_size = 64
 
-    def __init__(self, pages: Pages, host: str, port: int) -> None:
+    def __init__(self, pages: Pages, host: str, port: int, farewell: Farewell) -> None:
         self.pages = pages
+        self.farewell = farewell
         self._connections: dict[threading.Thread, socket.socket] = {}
         choices = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         self.address_family, *_, address = min(choices, key=lambda choice: choice[0] != socket.AF_INET)
@@ -84,7 +101,11 @@ class _Server(socketserver.TCPServer):
         thread = threading.Thread(
             target=self._answer, args=(request, client_address), name="streamflow-scrape", daemon=True
         )
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError:  # Python 3.12 starts no thread at exit, which is when the last scrape comes
+            self._answer(request, client_address)
+            return
         self._connections = {each: it for each, it in self._connections.items() if each.is_alive()} | {thread: request}
 
     def hang_up(self) -> None:
@@ -107,6 +128,7 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
+        began = time.monotonic()
         path, pages = self.path.partition("?")[0], self.server.pages
         status, body = HTTPStatus.NOT_FOUND, f"This server has {' and '.join(pages)}.\n".encode()
         if path in pages:
@@ -121,6 +143,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
+        with contextlib.suppress(ValueError):
+            in_time = time.monotonic() - began < 0.8 * float(self.headers.get(_SCRAPE_TIMEOUT, ""))
+            if path == "/metrics":
+                self.server.farewell.note_scrape(self.client_address[0], began, in_time=in_time)
 
     def log_message(self, format: str, *args: Any) -> None:
         """Keep scrapes out of the user's terminal."""

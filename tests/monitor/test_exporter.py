@@ -14,6 +14,7 @@ import streamflow as sf
 from streamflow.monitor import recent
 from streamflow.monitor.exporter import local_rank
 from streamflow.monitor.server import MetricsServer
+from tests.conftest import need_module
 from tests.monitor.watching import DELAY_S, ENDLESS, Scrape, get, read_for, same, scrape, sleep, wait_until
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -148,6 +149,29 @@ def test_a_camera_with_no_name_shows_neither_its_file_nor_its_url(video):
     assert sum(sample.value for sample in page.select("source_delivered_frames_total")) == stats.frames
 
 
+def test_a_pipeline_with_a_model_is_a_job_whose_consumer_may_wait():
+    need_module("torch")
+    pipelines = [counting(2), sf.source([1.0]) | sf.batch(1) | sf.model(same)]
+    for pipeline in pipelines:
+        list(pipeline)
+    assert collected(sf.metrics_collector(*pipelines)).labels("info", "kind") == ["loader", "job"]
+
+
+def test_a_camera_passes_to_the_next_branch_when_the_first_stops(video):
+    cameras = sf.live({"door": video}, loop=True)
+    pipelines = [cameras.named("first"), cameras.branch().named("second"), sf.live({"door": video}).named("other")]
+    collector, readers = sf.metrics_collector(*pipelines), [iter(pipeline) for pipeline in pipelines]
+    for reader in readers:
+        next(reader)
+    page = collected(collector)
+    assert page.labels("source_frames_total", "pipeline") == ["first", "other"]
+    assert page.labels("source_drops_total", "pipeline") == ["first", "second", "other"]
+    readers[0].close()
+    assert sorted(collected(collector).labels("source_frames_total", "pipeline")) == ["other", "second"]
+    for reader in readers:
+        reader.close()
+
+
 def test_names_stay_text_and_stay_apart():
     names = ['a"} 1\nevil{b="', "back\\slash", "back\nslash", "bad\udc80", "rtsp://me:hunter2@host/a", "日本語"]
     pipeline = sf.source([1]).named(names[0])
@@ -236,6 +260,7 @@ def test_the_rank_comes_from_whatever_started_the_job(monkeypatch, variables, ra
         ([9000], {}, "Give a port as port="),
         ([], {"port": "9000"}, "port must be a whole number"),
         ([], {"port": -1}, "port must be a whole number"),
+        ([], {"linger_s": -1}, "linger_s must be a number"),
         ([], {"host": ""}, "host must be an address"),
     ],
 )

@@ -126,6 +126,8 @@ class LiveView:
         merged: dict[str, Metric] = {}  # a page may name each family only once
         for page in self._stage_series.values():
             for parsed in text_string_to_metric_families(page.decode()):
+                if parsed.name.startswith("streamflow_process_"):  # a run's process ends by design
+                    continue
                 if merged.setdefault(parsed.name, parsed) is not parsed:
                     merged[parsed.name].samples += parsed.samples
         yield from merged.values()
