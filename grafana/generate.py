@@ -15,18 +15,21 @@ DATA_SOURCE = options.DataSourceRef("prometheus", "${datasource}")
 INSTANCE = "instance=${instance:doublequote}"
 PIPELINE = f"{INSTANCE}, pipeline=${{pipeline:doublequote}}"
 WORKLOAD = f"{INSTANCE}, workload=${{workload:doublequote}}"
+# For several at once. `regex` escapes each value, and a quote between backticks is text. Pipelines have no backticks.
+INSTANCES = "instance=~`${instance:regex}`"
+PIPELINES = f"{INSTANCES}, pipeline=~`${{pipeline:regex}}`"
 
 
-def now(metric):
-    return f"streamflow_{metric}{{{PIPELINE}}}"
+def now(metric, chosen=PIPELINE):
+    return f"streamflow_{metric}{{{chosen}}}"
 
 
-def rate(metric):
-    return f"rate({now(metric)}[$__rate_interval])"
+def rate(metric, chosen=PIPELINE):
+    return f"rate({now(metric, chosen)}[$__rate_interval])"
 
 
-def quantile(share, histogram):
-    return f"histogram_quantile({share}, {rate(f'{histogram}_latency_seconds_bucket')})"
+def quantile(share, histogram, chosen=PIPELINE):
+    return f"histogram_quantile({share}, {rate(f'{histogram}_latency_seconds_bucket', chosen)})"
 
 
 def latest(metric):
@@ -62,6 +65,14 @@ def words(title, description, metric, label, *, span):
     return built.text_mode(options.BigValueTextMode.NAME).no_value("not run yet")
 
 
+def lines(title, description, queries, *, span, empty):
+    """Show one line of text for each series."""
+    built = panel(stat.Panel(), title, description, "none", queries, span=span, height=7, instant=True)
+    built.reduce_options(last_value()).graph_mode(options.BigValueGraphMode.NONE).thresholds(colors("text"))
+    built.orientation(options.VizOrientation.HORIZONTAL).text(common.VizTextDisplayOptions().value_size(14))
+    return built.text_mode(options.BigValueTextMode.NAME).no_value(empty)
+
+
 def graph(title, description, unit, queries, *, span=8):
     built = panel(timeseries.Panel(), title, description, unit, queries, span=span, height=8, instant=False)
     legend = common.VizLegendOptions().show_legend(True).display_mode(options.LegendDisplayMode.LIST)
@@ -73,8 +84,17 @@ def by_stage(title, description, unit, expression):
     return graph(title, description, unit, {"{{stage}}": expression})
 
 
+def by_branch(title, description, unit, expression):
+    return graph(title, description, unit, {"{{instance}} {{pipeline}} {{source}}": expression})
+
+
 def by_camera(title, description, unit, expression):
-    return graph(title, description, unit, {"{{source}}": expression})
+    return graph(title, description, unit, {"{{instance}} {{source}}": of_chosen_cameras(expression)})
+
+
+def of_chosen_cameras(expression):
+    """A camera's connection is reported under just one of the branches that read it, which may not be a chosen one."""
+    return f"({expression}) and on (instance, source) {now('source_drops_total', PIPELINES)}"
 
 
 def by_loader(title, description, unit, expression):
@@ -86,21 +106,24 @@ def by_loader(title, description, unit, expression):
     return built.reduce_options(last_value()).thresholds(colors("blue")).display_name("${__field.labels.loader}")
 
 
-def choice(label, series):
+def choice(label, series, several):
     variable = dashboard.QueryVariable(label).label(label.title()).datasource(DATA_SOURCE)
     variable.query(f"label_values({series}, {label})").sort(model.VariableSort.ALPHABETICAL_ASC)
+    if several:
+        variable.multi(True).include_all(True).current(model.VariableOption(selected=True, text="All", value="$__all"))
     return variable.refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
 
 
-def page(name, title, metric, label, rows, *, since="now-5m"):
-    """Return a dashboard on which the user picks an instance, and then one `label` among those that have `metric`."""
+def page(name, title, series, label, rows, *, since="now-5m", several=False):
+    """Return a dashboard on which the user picks one or `several` instances of `series`, and then of its `label`."""
+    metric, *matchers = series
     board = dashboard.Dashboard(f"streamflow: {title}").uid(f"streamflow-{name}").tags(["streamflow"])
     board.refresh("2s").time(since, "now").tooltip(model.DashboardCursorSync.CROSSHAIR)
     board.timepicker(dashboard.TimePicker().refresh_intervals(["2s", "5s", "30s", "1m"]))
     board.link(dashboard.DashboardLink("Dashboards").type(model.DashboardLinkType.DASHBOARDS).tags(["streamflow"]))
     board.with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
-    board.with_variable(choice("instance", f"streamflow_{metric}"))
-    board.with_variable(choice(label, f"streamflow_{metric}{{{INSTANCE}}}"))
+    board.with_variable(choice("instance", now(metric, ", ".join(matchers)).removesuffix("{}"), several))
+    board.with_variable(choice(label, now(metric, ", ".join([*matchers, INSTANCES if several else INSTANCE])), several))
     numbers = iter(range(1, 100))
     for heading, panels in rows.items():
         board.with_row(dashboard.Row(heading).id(next(numbers)))
@@ -109,8 +132,8 @@ def page(name, title, metric, label, rows, *, since="now-5m"):
     return board
 
 
-def delivered_fps():
-    return figure("Frames a second", "Frames that the consumer received.", "short", rate("delivered_frames_total"))
+def delivered_fps(expression):
+    return figure("Frames a second", "Frames that the consumer received.", "short", expression)
 
 
 def verdict():
@@ -134,7 +157,7 @@ def pipeline_dashboard():
     losses = {f"{{{{stage}}}} {kind}": rate(f"stage_{kind}_total") for kind in ("errors", "skips", "drops")}
     delivery = {"frames": rate("delivered_frames_total"), "items": rate("delivered_items_total")}
     rows = {
-        "At a glance": [delivered_fps(), wait.no_value("stopped"), *verdict()],
+        "At a glance": [delivered_fps(rate("delivered_frames_total")), wait.no_value("stopped"), *verdict()],
         "Stages": [
             by_stage("Frames a second by stage", "Frames that each gave out.", "short", rate("stage_frames_total")),
             by_stage("Utilisation", "The share of its workers' time that the stage used.", "percentunit", busy),
@@ -156,27 +179,101 @@ def pipeline_dashboard():
             end_to_end(),
         ],
     }
-    return page("pipeline", "pipeline", "running", "pipeline", rows)
+    return page("pipeline", "pipeline", ["running"], "pipeline", rows)
+
+
+def alarming(built, *steps):
+    return built.thresholds(colors("green", *steps)).color_mode(options.BigValueColorMode.BACKGROUND).span(6)
 
 
 def live_dashboard():
-    down = figure("Cameras down", "Cameras that are not connected.", "none", f"sum(1 - {now('source_up')})")
-    down.thresholds(colors("green", (1, "red"))).color_mode(options.BigValueColorMode.BACKGROUND)
-    again = f"increase({now('source_reconnections_total')}[$__rate_interval])"
+    dropped, offered, delivered = (
+        rate(f"source_{name}_total", PIPELINES) for name in ("drops", "offered_frames", "delivered_frames")
+    )
+    running = f"and on (instance, pipeline) {now('running', INSTANCES)} == 1"
+    # A camera that is down keeps its last lag, which would hide that of the others.
+    lag = (
+        f"{now('source_lag_seconds', PIPELINES)} {running} and on (instance, source) {now('source_up', INSTANCES)} == 1"
+    )
+    up = now("source_up", INSTANCES)
+    down = of_chosen_cameras(f"{up} == 0 {running} unless {now('source_ended', INSTANCES)} == 1")
+    worst_share = f"max(sum without (source) ({dropped}) / (sum without (source) ({offered}) > 0))"
+    # The camera's own line says more than the cause `camera_down`, and is there whatever else is wrong.
+    cause = now("bottleneck_cause", f'{PIPELINES}, cause!="camera_down"')
+    blamed = (
+        f"({now('bottleneck', PIPELINES)} == 1) * on (job, instance, pipeline) group_left (next_step) ({cause} == 1)"
+    )
+    steps = {
+        "{{instance}}: camera {{source}} is down. The log and status() say why.": down,
+        "{{instance}} {{pipeline}}, at {{stage}}: {{next_step}}": f"{blamed} {running}",
+    }
+    firing = f'ALERTS{{{INSTANCES}, alertstate="firing", severity!="info", alertname=~"Streamflow.*"}}'
+    again = f"increase({now('source_reconnections_total', INSTANCES)}[$__rate_interval])"
+    latency = {"{{instance}} {{pipeline}}": quantile(0.95, "end_to_end", PIPELINES)}
+    busy, there = (rate(f"stage_{name}_seconds_total", PIPELINES) for name in ("busy", "worker"))
+    stage = "{{instance}} {{pipeline}} {{stage}}"
+    losses = {
+        f"{stage} {name}": f"{rate(f'stage_{metric}_total', PIPELINES)} > 0"
+        for name, metric in {"skipped": "skips", "unwritten": "unwritten_frames"}.items()
+    }
+    share_text = "Of the frames that fps= kept, those that were dropped because the pipeline was full."
+    lag_text = "Time from a frame's capture to its delivery, or the age of the oldest that still waits."
     rows = {
-        "At a glance": [delivered_fps(), down, *verdict()],
+        "At a glance": [
+            delivered_fps(f"sum(max by (instance, source) ({delivered}))")
+            .description("Frames that got through. A camera with several branches counts with its fastest.")
+            .span(6),
+            alarming(
+                figure("Share dropped", f"{share_text} Of the worst pipeline.", "percentunit", worst_share),
+                (0.05, "orange"),
+                (0.25, "red"),
+            ),
+            alarming(figure("Lag", f"{lag_text} Of the worst camera.", "s", f"max({lag})"), (2, "orange"), (10, "red")),
+            alarming(
+                figure("Cameras down", "Not connected, nor ended.", "none", f"count({down}) or 0 * count({up})"),
+                (1, "red"),
+            ),
+            lines("Next step", "print(pipeline.stats()) gives more detail.", steps, span=16, empty="nothing runs"),
+            lines(
+                "Alerts",
+                "Those that are firing. A process that has died shows only here.",
+                {"{{instance}} {{pipeline}} {{source}} {{stage}} {{alertname}}": firing},
+                span=8,
+                empty="none",
+            ),
+        ],
+        "Pipelines": [
+            by_branch("Share dropped by camera", share_text, "percentunit", f"{dropped} / ({offered} > 0)"),
+            by_branch("Lag by camera", lag_text, "s", lag),
+            graph("End-to-end latency", "95% of items took less, from capture to the consumer.", "s", latency),
+            by_branch("Delivered a second", "Frames that got through.", "short", delivered),
+            by_branch("Dropped a second", "Frames lost to a slow stage or consumer.", "short", dropped),
+            by_branch(
+                "Frame age",
+                "Of the last frame, when it was delivered.",
+                "s",
+                now("source_frame_age_seconds", PIPELINES),
+            ),
+            graph(
+                "Utilisation",
+                "The share of its workers' time that the stage used.",
+                "percentunit",
+                {stage: f"clamp_max({busy} / ({there} > 0), 1)"},
+                span=12,
+            ),
+            graph("Lost in stages", "Items skipped, and frames not written, each second.", "short", losses, span=12),
+        ],
         "Cameras": [
-            by_camera("Decoded a second", "Frames read from the camera.", "short", rate("source_frames_total")),
-            by_camera("Delivered a second", "Frames that got through.", "short", rate("source_delivered_frames_total")),
-            by_camera("Dropped a second", "Frames lost to a slow consumer.", "short", rate("source_drops_total")),
-            by_camera("Frame age", "Of the last frame, when it was delivered.", "s", now("source_frame_age_seconds")),
-            by_camera("Silence", "Time since the camera's last frame.", "s", now("source_silence_seconds")),
-            end_to_end(),
-            by_camera("Connected", "1 while the camera is connected.", "none", now("source_up")).span(12),
-            by_camera("Reconnections", "New connections in the last seconds.", "short", again).span(12),
+            each.span(6)
+            for each in (
+                by_camera("Decoded a second", "Frames read.", "short", rate("source_frames_total", INSTANCES)),
+                by_camera("Silence", "Time since its last frame.", "s", now("source_silence_seconds", INSTANCES)),
+                by_camera("Connected", "1 while the camera is connected.", "none", up),
+                by_camera("Reconnections", "New connections in the last seconds.", "short", again),
+            )
         ],
     }
-    return page("live", "live sources", "source_up", "pipeline", rows)
+    return page("live", "live sources", ["info", 'kind="live"'], "pipeline", rows, several=True)
 
 
 def benchmark_dashboard():
@@ -207,7 +304,7 @@ def benchmark_dashboard():
             .thresholds(colors("green", (1, "red"))),
         ],
     }
-    return page("benchmark", "benchmark", "bench_frames_total", "workload", rows, since="now-30m")
+    return page("benchmark", "benchmark", ["bench_frames_total"], "workload", rows, since="now-30m")
 
 
 def render():

@@ -1,4 +1,4 @@
-"""The benchmark's own exporter. What Prometheus and --watch see of a run is in test_prometheus.py."""
+"""The benchmark's own exporter. What Prometheus and --watch see of a run is in prometheus/."""
 
 import streamflow as sf
 from streamflow.bench.run import metrics

@@ -1,4 +1,4 @@
-"""What can be checked of grafana/ with no server. The queries are run in test_prometheus.py."""
+"""What can be checked of grafana/ with no server. The queries are run in prometheus/."""
 
 import json
 import re
@@ -48,8 +48,10 @@ def test_promtool_passes_the_configuration_and_the_rules_own_tests():
 
 def test_every_alert_is_tested_and_uses_only_metrics_that_exist():
     (group,) = load("prometheus/alerts.yml")["groups"]
-    checks = [check for test in load("prometheus/alerts.test.yml")["tests"] for check in test["alert_rule_test"]]
-    assert {rule["alert"] for rule in group["rules"]} == {check["alertname"] for check in checks if check["exp_alerts"]}
+    tests = load("prometheus/alerts.test.yml")["tests"]
+    tested = {check["alertname"] for test in tests for check in test.get("alert_rule_test", ()) if check["exp_alerts"]}
+    tested |= set(re.findall(r'alertname="(\w+)"', str([test.get("promql_expr_test") for test in tests])))
+    assert {rule["alert"] for rule in group["rules"]} == tested
     assert set(re.findall(r"streamflow_\w+", str(group))) <= exported_names()
 
 
@@ -80,3 +82,9 @@ def test_the_manual_lists_every_metric_and_cause_and_no_other():
     assert set(re.findall(r"^\| `(streamflow_\w+)`", manual, re.MULTILINE)) == exported_names()
     causes = (ROOT / "docs/bottlenecks.md").read_text()
     assert [cause for cause in Cause if f"| `{cause.value}` |" not in causes] == []
+
+
+def test_the_manual_lists_every_alert_with_its_severity():
+    (group,) = load("prometheus/alerts.yml")["groups"]
+    listed = re.findall(r"^\| `(Streamflow\w+)` \| (\w+) ", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE)
+    assert dict(listed) == {rule["alert"]: rule["labels"]["severity"] for rule in group["rules"]}
