@@ -15,6 +15,7 @@ from streamflow.engine.runtime.steps import Operator, Step
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError, VideoError
 from streamflow.items import IGNORED_LABEL, Array, Batch, Clip, blank_like, convert_arrays, is_array
+from streamflow.stages.user.rows import take_rows
 from streamflow.video.request import ClipRequest
 
 SKIPPED = "skipped"  # among the facts of a hole: a stage of the user's raised on its item
@@ -43,6 +44,14 @@ class Padding(Stage):
 def fill_holes(context: StageContext, *, for_batch: bool) -> list[Step]:
     """Return the steps, if any are needed, that give each hole in a stage's input a value."""
     return [_FillHoles(context, for_batch)] if context.input.holes and not context.input.serving else []
+
+
+def in_place_of(item: Any) -> Any:
+    """Return the blank for an item that was skipped or rejected. It still says that its video has ended."""
+    blank = blank_like(item)
+    if isinstance(item, Clip | Batch):
+        blank.last = item.last
+    return blank
 
 
 class _FillHoles(Operator):
@@ -119,11 +128,23 @@ class _FillHoles(Operator):
             conversions = self._spec.conversions if isinstance(own, Clip) else ()
             return functools.reduce(lambda blank, convert: convert(blank), conversions, own)
         blank = blank_like(self._model[0][0])  # each has arrays of its own
+        if isinstance(blank, Batch) and isinstance(own, Batch):
+            return _with_rows_of(own, blank)
         if not isinstance(blank, Clip):
             return blank
         last = isinstance(own, Clip) and own.last
         own = own if isinstance(own, Clip) else ClipRequest("", first=False)
         return blank.replace(path=own.path, video_id=own.video_id, first=own.first, last=last)
+
+
+def _with_rows_of(own: Batch, model: Batch) -> Batch:
+    """Return a blank batch for the rows of one that was skipped, which may be more or fewer."""
+    blank: Batch = take_rows(model, [0] * len(own), len(model))
+    blank.paths = own.paths
+    for name in ("video_ids", "first", "last"):
+        like, rows = getattr(blank, name), getattr(own, name).tolist()
+        setattr(blank, name, np.array(rows, like.dtype) if isinstance(like, np.ndarray) else like.new_tensor(rows))
+    return blank
 
 
 def _later_filler(context: StageContext) -> Callable[[], bool]:

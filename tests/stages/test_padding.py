@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import streamflow as sf
+from tests.footage import make_video
 from tests.training.numbered import make_dataset
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -133,3 +134,21 @@ def test_padding_that_is_all_that_is_left_of_a_batch_on_resuming_has_the_form_of
     resumed.load_state_dict(stopped.state_dict())
     (padding,) = resumed
     assert form(padding) == form(real) and not padding.valid.any()
+
+
+@pytest.mark.parametrize("after", [sf.map(lambda batch: batch), sf.to_device("cpu"), sf.unbatch() | sf.batch(2)])
+def test_a_skipped_batch_keeps_its_rows_and_says_which_video_has_ended(after, tmp_path):
+    def fussy(batch):
+        return batch if len(batch) == 2 else 1 / 0
+
+    paths = [str(make_video(tmp_path / name, count)) for name, count in (("a.mp4", 4), ("b.mp4", 2))]
+    _, batch = sf.clips(paths, 2) | sf.decode() | sf.batch(2) | sf.map(fussy, on_error="skip") | after
+    assert (batch.paths, batch.first.tolist(), batch.last.tolist()) == (paths[1:], [True], [True])
+    assert batch.frames.shape[0] == 1 and not batch.valid.any()
+
+
+def test_a_rejected_or_skipped_clip_still_ends_its_video(tmp_path):
+    path = make_video(tmp_path / "a.mp4", 4)
+    for stage in (sf.filter(lambda clip: clip.first), sf.map(lambda clip: [clip][clip.last], on_error="skip")):
+        (batch,) = sf.clips([path] * 2, 2, shard=(0, 2), shard_by="video") | sf.decode() | stage | sf.batch(2)
+        assert (batch.valid.any(1).tolist(), batch.last.tolist()) == ([True, False], [False, True])

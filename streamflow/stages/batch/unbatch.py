@@ -99,8 +99,9 @@ class SplitBatches(Operator):
 def _hand_back(batch: Envelope, members: list[Envelope]) -> None:
     """Give each member of a batch its row."""
     if batch.kind is HOLE:
-        for member in members:
-            member.kind = HOLE
+        rows = list(batch.value.clips()) if isinstance(batch.value, Batch) else []
+        for at, member in enumerate(members):
+            member.kind, member.value = HOLE, rows[at] if len(rows) == len(members) else member.value
         return
     with_rows = [member for member in members if not member.rowless]
     padded = any(member.kind is HOLE for member in with_rows)

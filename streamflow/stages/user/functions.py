@@ -20,7 +20,7 @@ from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.items import Batch, blank_like, convert_arrays, split_rows
 from streamflow.stages.batch.collate import without_rows
-from streamflow.stages.padding import OfferStandIn
+from streamflow.stages.padding import OfferStandIn, in_place_of
 from streamflow.stages.user.advice import offer_function_advice
 from streamflow.stages.user.facts import keep_facts
 from streamflow.stages.user.skipping import (
@@ -171,7 +171,7 @@ def _reject(envelope: Envelope, spec: Spec) -> list[Envelope]:
             return [envelope]
     envelope.kind, envelope.frames, envelope.nbytes = HOLE, 0, 0
     if not isinstance(envelope.value, ClipRequest):
-        envelope.value = blank_like(envelope.value)
+        envelope.value = in_place_of(envelope.value)
     return [envelope]
 
 
@@ -184,7 +184,7 @@ def _copy_of(envelope: Envelope) -> Envelope:
 def _empty_batch(batch: Envelope, members: list[Envelope]) -> bool:
     """Make every member a hole, and return whether the batch can say so. Later stages then see it like any other."""
     if isinstance(batch.value, Batch):
-        batch.carry(convert_arrays(blank_like(batch.value), copy.copy))  # copied, since later stages may write to it
+        batch.carry(convert_arrays(in_place_of(batch.value), copy.copy))  # copied, since later stages may write to it
     else:
         with_rows = [member for member in members if not member.rowless]
         try:

@@ -16,8 +16,8 @@ from streamflow.engine.spec import Spec
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Outcome, Task, Work
 from streamflow.errors import WorkerError, check_choice, redact
-from streamflow.items import Batch, Clip, blank_like, convert_arrays
-from streamflow.stages.padding import SKIPPED
+from streamflow.items import Batch, Clip, convert_arrays
+from streamflow.stages.padding import SKIPPED, in_place_of
 from streamflow.stages.user.facts import SAMPLE
 from streamflow.stages.user.rows import take_rows
 from streamflow.video.request import ClipRequest
@@ -229,7 +229,7 @@ class SkippingStep(WorkerStep):
         if self._keeps_places or envelope.stand_in:
             _make_hole(envelope)
             if not isinstance(envelope.value, ClipRequest):
-                envelope.value = blank_like(envelope.value)
+                envelope.value = in_place_of(envelope.value)
             chunk.append(envelope)
         return True
 
