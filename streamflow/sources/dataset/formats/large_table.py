@@ -4,9 +4,12 @@ It bears on speed alone: at anything unusual it gives up, and the table is read 
 """
 
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
@@ -18,10 +21,12 @@ from streamflow.sources.dataset.files import is_url
 from streamflow.sources.dataset.formats.table import Layout, RowReader, find_layout, has_open_quote
 from streamflow.sources.dataset.listing import Coded, Lazy, Listing, Options
 from streamflow.sources.dataset.locate import resolve
+from streamflow.system import usable_cores
 from streamflow.video.io.storage import CHANGED, LocalFile
 
 LEAST_BYTES = 8 * 2**20
 _BLOCK_BYTES = 2**20  # its passes stay within the processor's cache
+_MOST_THREADS = 4  # each rank of a machine has as many
 _WIDEST_CODED = 128
 _NEWLINE, _RETURN, _QUOTE, _SPACE = b'\n\r" '
 _ENDINGS = np.frombuffer(b".mp4.mkv.avi.movwebm.m4v.MP4.MOV.AVI", np.uint32)
@@ -29,14 +34,11 @@ _UNUSUAL = (b"\0", b"\x1a")
 _INVISIBLE = ("\ufeff", "\u200b")
 _MIXERS = np.random.RandomState(0).randint(0, 2**63, _WIDEST_CODED // 8, np.uint64) * np.uint64(2) + np.uint64(1)
 
+T = TypeVar("T")
 Positions = NDArray[np.intp]
 
 
 class _Unusual(Exception):
-    pass
-
-
-class _OpenQuote(Exception):
     pass
 
 
@@ -77,14 +79,20 @@ def _scan(listing: Listing, file: BinaryIO, options: Options) -> None:
         offset := sum(len(line) + 1 for line in top[: layout.first_line]) or 3 * top[0].startswith(b"\xef\xbb\xbf")
     )
     starts, checksum, remote, line = [], xxhash.xxh3_128(), False, layout.first_line + 1
-    for block in _blocks(file, layout, width):
-        remote |= block.check_paths(layout.fields["path"], spaced)
+
+    def examine(data: bytes) -> tuple[_Block, bool, list[_Column]]:
+        block = _Block(data, layout, width)
         block.check_bounds(bounds)
-        for at, coder in coders.items():
-            coder.add(block, at, line)
-        starts.append(block.starts + offset)
-        checksum.update(block.data)
-        offset, line = offset + len(block.data), line + block.lines
+        return block, block.check_paths(layout.fields["path"], spaced), [block.column(at) for at in coders]
+
+    with closing(_side_by_side(examine, _whole_rows(file))) as examined:
+        for block, has_urls, columns in examined:
+            remote |= has_urls
+            for coder, column in zip(coders.values(), columns, strict=True):
+                coder.add(column, block, line)
+            starts.append(block.starts + offset)
+            checksum.update(block.data)
+            offset, line = offset + len(block.data), line + block.lines
     storage.check_unchanged()
 
     rows = _Rows(storage, layout, np.concatenate([*starts, [offset]]), listing.folder)
@@ -101,18 +109,32 @@ def _scan(listing: Listing, file: BinaryIO, options: Options) -> None:
     listing.remote = remote or is_url(listing.folder)
 
 
-def _blocks(file: BinaryIO, layout: Layout, width: int) -> Iterator["_Block"]:
-    """Yield whole rows. A line break after an odd number of quotes is within a cell."""
+def _whole_rows(file: BinaryIO) -> Iterator[bytes]:
+    """A line break after an odd number of quotes is within a cell."""
     while data := file.read(_BLOCK_BYTES) + file.readline():
-        try:
-            yield _Block(data, layout, width)
-        except _OpenQuote:
-            more = b""
-            while more.count(b'"') % 2 == 0:
-                if len(more) > 2**17 or not (line := file.readline()):
-                    raise _Unusual from None
-                more += line
-            yield _Block(data + more, layout, width)
+        more, quotes = b"", np.count_nonzero(np.frombuffer(data, np.uint8) == _QUOTE)
+        while quotes % 2:
+            if len(more) > 2**17 or not (line := file.readline()):
+                raise _Unusual
+            more, quotes = more + line, quotes + line.count(b'"')
+        yield data + more
+
+
+def _side_by_side(work: Callable[[bytes], T], parts: Iterator[bytes]) -> Generator[T, None, None]:
+    """Like `map`, on a few threads, since NumPy lets go of the GIL. Only a few parts are in memory at once."""
+    threads = min(usable_cores(), _MOST_THREADS)
+    running: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(threads, "streamflow-manifest") as pool:
+        for part in parts:
+            running.append(pool.submit(work, part))
+            if len(running) > 2 * threads:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+
+
+class _Column(NamedTuple):
+    cells: NDArray[np.uint8]
+    hashes: NDArray[np.uint64]
 
 
 class _Block:
@@ -136,8 +158,7 @@ class _Block:
         if b"\r" in data and np.count_nonzero(text == _RETURN) != np.count_nonzero(text[breaks - 1] == _RETURN):
             raise _Unusual
         if quoted:
-            if len(quotes := marks.compress(is_quote := kinds == _QUOTE)) % 2:
-                raise _OpenQuote
+            quotes = marks.compress(is_quote := kinds == _QUOTE)
             beside_quotes = np.zeros(256, bool)
             beside_quotes[[delimiter, _NEWLINE, _RETURN, _QUOTE, 0]] = True  # before the first byte stands a 0
             outside = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
@@ -175,6 +196,11 @@ class _Block:
         cells &= (np.tri(width + 1, width, -1, np.uint8) * np.uint8(255)).take(ends - starts, axis=0)
         return cells
 
+    def column(self, at: int) -> _Column:
+        cells = self.padded(at)
+        words = cells.view(np.uint64)
+        return _Column(cells, (words ^ (words >> np.uint64(29))) @ _MIXERS[: words.shape[1]])
+
     def _windows(self, width: int) -> NDArray[np.void]:
         """Return a view in which item n is the `width` bytes from position n on."""
         return np.ndarray(len(self._bytes) - width + 1, f"V{width}", self._bytes.data, strides=(1,))
@@ -188,7 +214,7 @@ class _Block:
         endings = self._windows(4)[np.maximum(ends - 4, 0)].view(np.uint32)
         usual = (ends - starts > 4) & (self._bytes[self.starts] != ord("#"))
         if (
-            not np.isin(endings[endings != _ENDINGS[0]], _ENDINGS).all()
+            not (endings[endings != _ENDINGS[0], None] == _ENDINGS).any(axis=1).all()
             or not usual.all()
             or (spaced and (b"\t" in self.data or b"'" in self._bytes[starts].tobytes()))
         ):
@@ -219,10 +245,8 @@ class _Coder:
         self._codes: list[NDArray[np.int32]] = []
         self._hashes, self._code_of_hash = np.empty(0, np.uint64), np.empty(0, np.int32)
 
-    def add(self, block: _Block, at: int, line: int) -> None:
-        cells = block.padded(at)
-        words = cells.view(np.uint64)
-        hashes = (words ^ (words >> np.uint64(29))) @ _MIXERS[: words.shape[1]]
+    def add(self, column: _Column, block: _Block, line: int) -> None:
+        cells, hashes = column
         places = self._hashes.searchsorted(hashes)
         if len(new := np.flatnonzero(np.append(self._hashes, np.uint64(1))[places] != hashes)):
             rows = np.sort(new[np.unique(hashes[new], return_index=True)[1]])
