@@ -6,6 +6,7 @@ import random
 import statistics
 import tarfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,17 @@ import av
 import numpy as np
 
 import streamflow as sf
+from streamflow.bench.ratios import paired_ratio
 from streamflow.bench.workloads.sample import camera_bit_rate, scene
 from streamflow.system import usable_cores
 from streamflow.video import load_opencv
 
 _SIZE, _RATE, _GOP, _LENGTH = (454, 256), 30, 30, 150
 _FRAMES, _STRIDE, _BATCH, _SIDE = 16, 2, 4, 224
-_ROUNDS = 9
+_LEAST_TURNS = 2
 
 
-def race(folder: Path, count: int) -> None:
+def race(folder: Path, count: int, seconds: float) -> None:
     workers = usable_cores()
     load_opencv().setNumThreads(1)  # before the DataLoader forks, so that its workers inherit no thread pool
     shards = _write(folder, count, workers)
@@ -33,18 +35,27 @@ def race(folder: Path, count: int) -> None:
         | sf.batch(_BATCH)
         for name, videos in (("plain files", folder / "videos"), ("tar shards", shards))
     }
-    if all(map(importlib.util.find_spec, ("webdataset", "torchcodec"))):
-        loaders["webdataset with TorchCodec"] = _peer(shards, workers)
-    rates: dict[str, list[float]] = {name: [] for name in loaders}
-    for number in range(_ROUNDS + 1):
-        for name in list(loaders)[:: 1 if number % 2 else -1]:
+    with loaders["plain files"] as plain, loaders["tar shards"] as ours:
+        others = {"plain files": (plain, seconds * 0.75)}
+        if all(map(importlib.util.find_spec, ("webdataset", "torchcodec"))):
+            # It goes first, so that its workers are forked before any decoding thread has started.
+            others = {"webdataset with TorchCodec": (_peer(shards, workers), seconds * 0.25), **others}
+        for name, (other, share_s) in others.items():
+            theirs, own = _take_turns(other, ours, share_s)
+            rates = f"{statistics.fmean(own):.0f} clips/s against {statistics.fmean(theirs):.0f}, in {len(own)} turns"
+            print(f"Tar shards to {name}: {paired_ratio(own, theirs)}; {rates}", flush=True)
+
+
+def _take_turns(first: Iterable[Any], second: Iterable[Any], seconds: float) -> tuple[list[float], list[float]]:
+    """Return each loader's clips a second in each turn, which is one epoch. The very first only warms up."""
+    rates: tuple[list[float], list[float]] = [], []
+    sides, end = list(zip((first, second), rates, strict=True)), time.perf_counter() + seconds
+    while len(rates[0]) <= _LEAST_TURNS or time.perf_counter() < end:
+        for loader, own in sides:
             began = time.perf_counter()
-            clips = sum(map(len, loaders[name]))
-            rates[name] += [clips / (time.perf_counter() - began)] if number else []  # the first only warms up
-    for name, own in rates.items():
-        ratios = sorted(tar / other for tar, other in zip(rates["tar shards"], own, strict=True))
-        spread = f"{statistics.median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(f"{name}: {statistics.median(own):.0f} clips/s; tar shards are {spread}")
+            own.append(sum(map(len, loader)) / (time.perf_counter() - began))
+        sides.reverse()
+    return rates[0][1:], rates[1][1:]
 
 
 def _write(folder: Path, count: int, shards: int) -> list[str]:
