@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from hypothesis import strategies as st
 
 import streamflow as sf
-from tests.chains.samples import Senseless, can_be_marked
+from tests.chains.samples import Sample, Senseless, can_be_marked
 
 
 class Meaning(NamedTuple):
@@ -77,6 +77,8 @@ class Line:
     has_length: bool = True
     has_state: bool = True
     exact_pixels: bool = True
+    sure_form: bool = True  # or else all videos may fail, and nothing show what padding must look like
+    one_size: bool = True  # or else padding may have the size of any video
 
     def before(self, *names, **options):
         """Return the earlier steps that have one of these names, and these options."""
@@ -114,13 +116,16 @@ class Chain:
                 raise Senseless(f"{step} can't take these items")
         if not (line.has_length or line.slots or self.world > 1):  # then nothing relies on the places of items
             samples = [sample for sample in samples if sample.real or can_be_marked(sample.value)]
+        for at, sample in enumerate(samples):
+            if sample.skipped and not can_be_marked(sample.value):
+                samples[at] = Sample(None, sample.seed)
         return samples, line
 
     def build(self, rank, way, pool=None):
         pipeline, turn = None, 0
         for step in self.steps:
             make = getattr(sf, step.name)
-            options = {key: value.make() if hasattr(value, "make") else value for key, value in step.options.items()}
+            options = {key: it.make(step.options) if hasattr(it, "make") else it for key, it in step.options.items()}
             parameters = inspect.signature(make).parameters
             if pipeline is None and self.world > 1:
                 options["shard"] = rank, self.world

@@ -39,8 +39,10 @@ def check(case):
             with pytest.raises(sf.UsageError):
                 chain.build(0, case.way, pool).explain()
             return "refused"
-        for rank, (samples, _) in enumerate(expected):
+        for rank, (samples, line) in enumerate(expected):
             if any(map(has_unmarked_padding, samples)):
+                if not has_form(samples, line):
+                    raise Senseless("the padding may keep the form of a clip, which can be marked")
                 with pytest.raises(sf.UsageError, match="padding"), opened(chain, rank, case.way, pool) as pipeline:
                     pipeline.set_epoch(case.epoch)
                     read(pipeline, case.way)
@@ -77,16 +79,20 @@ def check_epoch(case, rank, samples, line, pool):
 
 def check_items(items, samples, line):
     assert len(items) == len(samples), f"wrong count: {len(items)} items came, not {len(samples)}"
-    waiting = list(samples)
-    for number, item in enumerate(items):
+    waiting = list(samples) if has_form(samples, line) else []
+    for number, item in enumerate(items[: len(waiting)]):
         at = 0 if line.ordered else next((at for at, sample in enumerate(waiting) if fits(item, sample, line)), 0)
         with noted(f"At item {number} of rank {line.rank}"):
-            check_item(item, waiting.pop(at), exact=line.exact_pixels)
+            check_item(item, waiting.pop(at), line)
+
+
+def has_form(samples, line):
+    return line.sure_form or any(sample.any_real for sample in samples)
 
 
 def fits(item, sample, line):
     with contextlib.suppress(AssertionError):
-        check_item(item, sample, exact=line.exact_pixels)
+        check_item(item, sample, line)
         return True
     return False
 
@@ -103,7 +109,8 @@ def check_resuming(case, whole, samples, line, next_epoch, pool):
         rest = read(pipeline, case.other_way)
         assert len(rest) == len(whole) - done, f"resumed with {len(rest)} items, not {len(whole) - done}"
         for item, before, sample in zip(rest, whole[done:], samples[done:], strict=True):
-            check_item(item, sample, exact=line.exact_pixels, ignore=STARTS_ANEW)
+            if has_form(samples[done:], line):
+                check_item(item, sample, line, ignore=STARTS_ANEW)
             if sample.all_real:
                 check_values(item, before, exact=True, ignore=STARTS_ANEW)
         with noted("In the epoch after that"):

@@ -3,15 +3,16 @@
 import numpy as np
 
 import streamflow as sf
-from tests.chains.samples import can_be_marked, is_array, split, take_rows
+from tests.chains.samples import CHOSEN, can_be_marked, is_array, is_depth, split, take_rows
 
 IGNORED_LABEL = -100
+SHARED = ("frames", "times", "indices", "valid", "first", "last", "extras", "meta")
 FIELDS = {
-    sf.Clip: ("frames", "times", "indices", "valid", "path", "video_id", "label", "first", "extras"),
-    sf.Batch: ("frames", "times", "indices", "valid", "paths", "video_ids", "labels", "first", "extras", "layout"),
+    sf.Clip: (*SHARED, "path", "video_id", "label"),
+    sf.Batch: (*SHARED, "paths", "video_ids", "labels", "layout"),
 }
 FACTS = ("extras/view", "extras/scale", "extras/offset")  # each stage that writes them has its own type of number
-MODEL_RESULTS = ("result", "score")
+MODEL_RESULTS = ("result", "score", CHOSEN)
 LEVELS = 2.5  # of 255: how far a scaler may be from the oracle's, in the median of each frame
 
 
@@ -29,18 +30,26 @@ def leaves(value, where=""):
     return found
 
 
-def form(value):
-    return {where: _form_of_leaf(where, leaf) for where, leaf in leaves(value).items()}
+def form(value, *, sized=True):
+    return {where: _form_of_leaf(where, leaf, sized) for where, leaf in leaves(value).items()}
 
 
-def _form_of_leaf(where, leaf):
+def _form_of_leaf(where, leaf, sized):
     if where.endswith(FACTS):
         return f"numbers {tuple(np.shape(leaf))}"
-    return f"{type(leaf).__name__} {leaf.dtype} {tuple(leaf.shape)}" if is_array(leaf) else type(leaf).__name__
+    if not is_array(leaf):
+        return type(leaf).__name__
+    return f"{type(leaf).__name__} {leaf.dtype} {tuple(leaf.shape) if sized or leaf.ndim < 3 else leaf.ndim}"
 
 
-def check_form(item, expected, what):
-    got, wanted = form(item).items(), form(expected).items()
+def check_form(item, sample, line):
+    """Where the forms of real items differ, padding may have that of any."""
+
+    def parts(value):
+        found = form(value, sized=line.one_size or sample.all_real).items()
+        return {part for part in found if sample.all_real or f"/{CHOSEN}" not in part[0]}
+
+    got, wanted, what = parts(item), parts(sample.value), "an item" if sample.real else "padding"
     assert got == wanted, f"{what} has another form: {sorted(got - wanted)} in place of {sorted(wanted - got)}"
 
 
@@ -54,17 +63,20 @@ def check_values(item, expected, *, exact, ignore=()):
             continue
         got = np.asarray(leaf)
         error = np.abs(got.astype(float) - np.asarray(wanted[where]))
-        if got.ndim >= 3 and not exact:
+        by_nearest = where.endswith("/depth") and is_depth(got, wanted[where.replace("extras/depth", "frames")])
+        if got.ndim >= 3 and not exact and not by_nearest:
             median = np.median(error, axis=(-3, -2, -1)).max()
-            assert median <= LEVELS / (1 if got.dtype == np.uint8 else 127), f"wrong pixels: {where} is off by {median}"
+            level = {"uint8": 1, "uint16": 257}.get(got.dtype.name, 1 / 127)
+            assert median <= LEVELS * level, f"wrong pixels: {where} is off by {median}"
         else:
             most = 0.03 if where.endswith(MODEL_RESULTS) and not exact else 1e-4
             shown = f"is off by {error.max()}" if got.ndim >= 3 else f"is {got.tolist()}, not {wanted[where]}"
             assert error.max() <= most, f"wrong {'pixels' if got.ndim >= 3 else 'value'}: {where} {shown}"
 
 
-def check_marks(item):
+def check_marks(item, expected):
     if isinstance(item, sf.Clip | sf.Batch):
+        assert np.array_equal(item.last, expected.last), f"padding has last={item.last}"
         assert not item.valid.any(), "padding has valid frames"
         label = item.label if isinstance(item, sf.Clip) else item.labels
         assert label is None or np.all(np.asarray(label) == IGNORED_LABEL), f"padding has the label {label}"
@@ -87,10 +99,10 @@ def has_unmarked_padding(sample):
     return any(map(has_unmarked_padding, as_delivered(sample).members))
 
 
-def check_item(item, sample, *, exact, ignore=()):
+def check_item(item, sample, line, ignore=()):
     sample = as_delivered(sample)
-    check_form(item, sample.value, "an item" if sample.real else "padding")
-    _check_content(item, sample, sample.value, exact=exact, ignore=ignore)
+    check_form(item, sample, line)
+    _check_content(item, sample, sample.value, exact=line.exact_pixels, ignore=ignore)
 
 
 def _check_content(item, sample, expected, **options):
@@ -101,4 +113,4 @@ def _check_content(item, sample, expected, **options):
     elif sample.real:
         check_values(item, expected, **options)
     else:
-        check_marks(item)
+        check_marks(item, expected)

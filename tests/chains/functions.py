@@ -38,6 +38,10 @@ def last_and_first(times, meta, rng):
     return [len(times) - 1, 0]
 
 
+def is_for_training(row):
+    return row["split"] == "train"
+
+
 def upside_down(clip):
     return _no_padding(clip).replace(frames=np.asarray(clip.frames)[:, ::-1])
 
@@ -61,7 +65,7 @@ def as_clip(frames):
 def reverse_rows(batch):
     if not isinstance(batch, sf.Batch):
         return batch[::-1]
-    fields = "frames", "times", "indices", "valid", "paths", "video_ids", "labels", "first"
+    fields = "frames", "times", "indices", "valid", "paths", "video_ids", "labels", "first", "last", "meta"
     columns = {field: getattr(batch, field)[::-1] for field in fields if getattr(batch, field) is not None}
     return batch.replace(**columns, extras={key: column[::-1] for key, column in batch.extras.items()})
 
@@ -85,6 +89,26 @@ def keep_few(item):
     return number_of(item) % 3 == 1
 
 
+def is_bad(item):
+    if isinstance(item, sf.Batch):
+        return any(clip.valid.any() and is_bad(clip) for clip in item.clips())
+    return number_of(item) % 4 == 1
+
+
+def fussy(item):
+    if is_bad(item):
+        raise ValueError("a bad item")
+    return item
+
+
+async def fussy_later(item):
+    return fussy(item)
+
+
+def fussily_keep_most(clip):
+    return keep_most(fussy(clip))
+
+
 def twice(item):
     return [_no_padding(item), item]
 
@@ -102,7 +126,7 @@ async def twice_later(item):
 def each_frame(clip):
     for at in range(int(_no_padding(clip).valid.sum())):
         rows = {field: getattr(clip, field)[at : at + 1] for field in ("frames", "times", "indices", "valid")}
-        yield clip.replace(**rows, first=clip.first and not at)
+        yield clip.replace(**rows, first=clip.first and not at, last=clip.last and at + 1 == int(clip.valid.sum()))
 
 
 def real_clips(batch):
@@ -118,5 +142,10 @@ class Counter:
         return _no_padding(clip).replace(extras=clip.extras | {"seen": self.seen})
 
 
+class FussyCounter(Counter):
+    def __call__(self, clip):
+        return fussy(super().__call__(clip))
+
+
 def brightness(frames):
-    return frames.flatten(1).float().mean(1) / 255
+    return frames.flatten(1).float().mean(1) / (65535 if str(frames.dtype).endswith("uint16") else 255)

@@ -1,5 +1,6 @@
 """What the sources read: a few tiny videos, and collections of plain items."""
 
+import io
 import tempfile
 from dataclasses import dataclass
 from functools import cache
@@ -12,8 +13,22 @@ import streamflow as sf
 from tests.footage import make_video
 
 HEIGHT, WIDTH, RATE, GOP = 24, 32, 10, 4
-LENGTHS = {"five": 5, "other": 5, "two": 2, "nine": 9, "twelve": 12, "long": 70}
+IMAGES = "images"  # a folder of them
+LENGTHS = {"five": 5, "other": 5, "two": 2, "nine": 9, "twelve": 12, "long": 70, "tall": 10, IMAGES: 7, "depth": 70}
+SECOND_STREAMS = {"other": "nine", "nine": "five", "twelve": "tall"}  # these files also hold those videos
 UNREADABLE = ("empty", "absent")
+
+
+def rate_of(name):
+    return 30 if name == IMAGES else RATE
+
+
+def gop_of(name):
+    return 1 if name == IMAGES else GOP
+
+
+def size_of(name):
+    return (WIDTH, HEIGHT) if name == "tall" else (HEIGHT, WIDTH)
 
 
 def ramps(number, size=(HEIGHT, WIDTH)):
@@ -28,45 +43,61 @@ def _folder():
     return tempfile.TemporaryDirectory(prefix="chains-")
 
 
+def folder(name=""):
+    (path := Path(_folder().name, name)).mkdir(exist_ok=True)
+    return path
+
+
+def speckles(number, size):
+    """In these a blend of two pixels shows, and so does a neighbour in place of a pixel."""
+    return np.random.default_rng(number).integers(256, size=(*size, 3), dtype=np.uint8)
+
+
 @cache
 def path_of(name):
-    path = Path(_folder().name, f"{name}.mp4")
-    if name in LENGTHS:
-        options = {"size": (HEIGHT, WIDTH), "rate": RATE, "gop": GOP, "options": {"crf": "4"}}
-        make_video(path, LENGTHS[name], start=list(LENGTHS).index(name), draw=ramps, **options)
-    elif name == "empty":
-        path.touch()
+    path = folder() / {IMAGES: name, "depth": "depth.mkv"}.get(name, f"{name}.mp4")
+    if name not in LENGTHS:
+        if name == "empty":
+            path.touch()
+        return str(path)
+    common = {"frames": LENGTHS[name], "size": size_of(name), "rate": RATE, "start": list(LENGTHS).index(name)}
+    if name == IMAGES:
+        make_video(path / "img_%03d.png", codec="png", format="image2", draw=ramps, **common)
+    elif name == "depth":
+        make_video(path, codec="ffv1", pix_fmt="gray16le", gop=GOP, draw=speckles, **common)
+    else:
+        make_video(path, gop=GOP, options={"crf": "4"}, draw=ramps, **common)
+    if name in SECOND_STREAMS:
+        _add_stream(path, path_of(SECOND_STREAMS[name]))
     return str(path)
+
+
+def _add_stream(path, other):
+    with av.open(io.BytesIO(path.read_bytes())) as first, av.open(other) as second, av.open(str(path), "w") as both:
+        streams = {each: both.add_stream_from_template(each.streams.video[0]) for each in (first, second)}
+        for each, stream in streams.items():
+            for packet in each.demux(video=0):
+                packet.stream = stream
+                both.mux(packet if packet.size else [])
 
 
 @cache
 def frames_of(name):
+    if name == IMAGES:
+        return np.array([ramps(list(LENGTHS).index(name) + number) for number in range(LENGTHS[name])])
     with av.open(path_of(name)) as container:
-        return np.array([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+        frames = container.decode(video=0)
+        if name == "depth":
+            return np.array([frame.to_ndarray() for frame in frames])[..., None]
+        return np.array([frame.to_ndarray(format="rgb24") for frame in frames])
 
 
 @dataclass(frozen=True)
 class CacheFolder:
     """One for all chains, so that each meets what others have stored."""
 
-    def make(self):
-        return Path(_folder().name, "cache")
-
-
-@dataclass(frozen=True)
-class Videos:
-    """A dataset. Each video is labelled with its place, and read from `start_frame`."""
-
-    names: tuple[str, ...]
-    labelled: bool = True
-    start_frame: int = 0
-
-    def make(self):
-        rows = [{"path": path_of(name)} for name in self.names]
-        for number, row in enumerate(rows):
-            row |= {"label": number} if self.labelled else {}
-            row |= {"start_frame": self.start_frame} if self.start_frame else {}
-        return rows
+    def make(self, options):
+        return folder() / "cache"
 
 
 ITEM_KINDS = {
@@ -126,5 +157,5 @@ class Items:
     def values(self):
         return [ITEM_KINDS[self.kind](number) for number in range(self.count)]
 
-    def make(self):
+    def make(self, options):
         return HOLDERS[self.holder](self.values())

@@ -10,6 +10,8 @@ import torch
 
 import streamflow as sf
 
+CHOSEN = "chosen"  # the extra that some clips have a result in, and others None
+
 
 class Refusal(Exception):
     """streamflow must refuse this chain before it gives any item."""
@@ -32,12 +34,15 @@ class Sample:
     turn: int = 0  # in that row
     view: int | None = None
     members: tuple["Sample", ...] | None = None  # of a batch
+    skipped: bool = False  # by a stage of the user's
     left_out: bool = False  # of its batch, as padding that nothing could mark
     entered: Any = None  # the frames that entered the present run of pixel stages
     scale: Any = (1.0, 1.0)
     offset: Any = (0.0, 0.0)
     point: Any = (3.0, 5.0)  # where this point of the source picture lies now
     placed: bool = False  # scale and offset are on show
+    meta: Any = None  # this and `last` are given to a clip that is made of bare frames
+    last: bool = False
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -47,9 +52,18 @@ class Sample:
         members = self.members and tuple(member.as_padding().but(left_out=plain) for member in self.members)
         return self.but(real=False, members=members)
 
+    def as_filler(self):
+        """Return padding for a place that no item ever had."""
+        value = dataclasses.replace(self.value, last=False) if isinstance(self.value, Request) else self.value
+        return self.but(value=value).as_padding()
+
     @property
     def all_real(self):
         return self.real and all(member.all_real for member in self.members or ())
+
+    @property
+    def any_real(self):
+        return self.real and (self.members is None or any(member.any_real for member in self.members))
 
     @property
     def frames(self):
@@ -66,15 +80,34 @@ class Request:
     video_id: int = -1
     label: int | None = None
     first: bool = True
+    last: bool = True
+    path: str = ""
+    meta: Any = None
+    size: tuple[int, int] | None = None  # of the file's frames, even if it is too short
+    cameras: Any = ()  # after the first
+    zero_s: float = 0.0  # where the row's time 0 lies in the first camera's file
+
+
+def random_state(seed):
+    return np.random.RandomState(np.frombuffer(hashlib.sha256(seed.encode()).digest(), "<u4"))
 
 
 def shuffled(items, seed):
-    words = np.frombuffer(hashlib.sha256(seed.encode()).digest(), "<u4")
-    return [items[at] for at in np.random.RandomState(words).permutation(len(items))]
+    return [items[at] for at in random_state(seed).permutation(len(items))]
 
 
 def is_array(value):
     return isinstance(value, np.ndarray | torch.Tensor)
+
+
+def is_depth(camera, frames, axis=-1):
+    """Whether a camera's frames are 16-bit gray, beside frames that are not."""
+    own, first = (str(each.dtype).endswith("uint16") and each.shape[axis] == 1 for each in (camera, frames))
+    return own and not first
+
+
+def pathways_of(item):
+    return [key for key in getattr(item, "pathways", ()) if key in item.extras]
 
 
 def arrange(array, layout, wanted):
@@ -86,7 +119,7 @@ def with_arrays(value, convert):
     if is_array(value):
         return convert(value)
     if isinstance(value, sf.Clip | sf.Batch):
-        fields = "frames", "times", "indices", "valid", "video_ids", "label", "labels", "first", "extras"
+        fields = "frames", "times", "indices", "valid", "video_ids", "label", "labels", "first", "last", "extras"
         return value.replace(
             **{key: with_arrays(getattr(value, key), convert) for key in fields if hasattr(value, key)}
         )
@@ -98,12 +131,16 @@ def with_arrays(value, convert):
 
 def stack(values):
     first = values[0]
+    if any(value is None for value in values):
+        return values
     if isinstance(first, sf.Clip):
         fields = "frames", "times", "indices", "valid", "path", "video_id", "label", "first"
         columns = [stack([getattr(clip, field) for clip in values]) for field in fields]
         extras = {key: [clip.extras[key] for clip in values] for key in first.extras}
         extras = {key: column if key == "original" else stack(column) for key, column in extras.items()}
-        return sf.Batch(*columns, extras).replace(**{"labels": None} if first.label is None else {})
+        rest = {"meta": [clip.meta for clip in values], "last": stack([clip.last for clip in values])}
+        batch = sf.Batch(*columns, extras, pathways=tuple(pathways_of(first)), **rest)
+        return batch.replace(**{"labels": None} if first.label is None else {})
     if isinstance(first, dict):
         return {key: stack([value[key] for value in values]) for key in first}
     if isinstance(first, tuple):
@@ -123,6 +160,22 @@ def can_be_marked(value):
 
 
 def take_rows(batch, rows):
+    if isinstance(batch, sf.Batch):
+        fields = (
+            "frames",
+            "times",
+            "indices",
+            "valid",
+            "paths",
+            "video_ids",
+            "labels",
+            "first",
+            "last",
+            "meta",
+            "extras",
+        )
+        columns = {key: getattr(batch, key) for key in fields if getattr(batch, key) is not None}
+        return batch.replace(**take_rows(columns, rows))
     if isinstance(batch, dict):
         return {key: take_rows(column, rows) for key, column in batch.items()}
     if isinstance(batch, tuple):
@@ -132,11 +185,13 @@ def take_rows(batch, rows):
 
 def split(batch, count):
     if isinstance(batch, sf.Batch):
-        lay_out = {key: arrange(batch.extras[key], batch.layout, "BTHWC") for key in batch.pathways}
+        lay_out = {key: arrange(batch.extras[key], batch.layout, "BTHWC") for key in pathways_of(batch)}
         labels = [None] * count if batch.labels is None else batch.labels.tolist()
         arrays = arrange(batch.frames, batch.layout, "BTHWC"), batch.times, batch.indices, batch.valid
         facts = batch.paths, batch.video_ids.tolist(), labels, batch.first.tolist()
-        return [sf.Clip(*row) for row in zip(*arrays, *facts, split(batch.extras | lay_out, count), strict=True)]
+        pathways = tuple(key for key, frames in lay_out.items() if frames.shape[1] == arrays[0].shape[1])
+        rows = zip(*arrays, *facts, split(batch.extras | lay_out, count), batch.meta, batch.last.tolist(), strict=True)
+        return [sf.Clip(*row, meta=meta, last=last, pathways=pathways) for *row, meta, last in rows]
     if isinstance(batch, dict):
         columns = {key: split(column, count) for key, column in batch.items()}
         return [{key: column[row] for key, column in columns.items()} for row in range(count)]

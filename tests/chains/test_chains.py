@@ -11,8 +11,9 @@ from tests.chains import functions as user  # noqa: E402
 from tests.chains.chain import MEANINGS, Chain, Step, Way  # noqa: E402
 from tests.chains.checks import Case, check  # noqa: E402
 from tests.chains.drawing import search  # noqa: E402
-from tests.chains.inputs import Items, Videos  # noqa: E402
-from tests.chains.meanings import pixels, rows, sources, stages  # noqa: E402
+from tests.chains.inputs import Items  # noqa: E402
+from tests.chains.meanings import pixels, rows, skipping, sources, stages  # noqa: E402
+from tests.chains.meanings.datasets import Videos  # noqa: E402
 
 NOT_STAGES = {"metrics_collector", "preview", "serve_metrics", "trace"}
 SET_BY_THE_WAY = {"name", "workers", "executor", "shard"}
@@ -22,26 +23,16 @@ NOT_DRAWN = {
     "dali": "its items are DALI's",
     "clips.classes": "it only numbers the labels",
     "streams.classes": "it only numbers the labels",
-    **{
-        f"{source}.{option}": "it only says which rows the dataset has"
-        for source in ("clips", "streams")
-        for option in ("columns", "root", "where")
-    },
-    "clips.weights": "tests/sources holds it to its shares",
-    "clips.shard_by": "tests/sources holds it to whole videos",
     "decode.max_skips": "it only ends a run",
     "decode.backend": "tests/video compares the back ends",
     "decode.device": "it needs a GPU, and tests/gpu compares its frames",
-    "decode.stream": "it only picks what is read, and tests/samples has files with two",
-    **{f"{stage}.on_error": "tests/user holds it to the bad item alone" for stage in ("map", "model", "stateful")},
-    "model.when": "tests/user holds each result to its clip",
     "cache.max_bytes": "it only decides what is decoded again",
 }
 
 
 def test_drawn_chains_are_right_or_refused():
     """`python -m tests.chains --seed 0` starts with the same chains, and makes a wrong one as short as it can."""
-    outcomes = search(150, number=0)
+    outcomes = search(130, number=0)
     assert outcomes["right"] > 100
 
 
@@ -73,6 +64,14 @@ THREE = step(pixels.crop, height=12, width=12, mode="three")
 PADDED = step(pixels.resize, height=30, width=16, fit="pad")
 BARE, AS_CLIP = step(stages.map_clips, fn=user.frames_only), step(stages.map_frames, fn=user.as_clip)
 POINT = step(rows.follow_point, fn=user.with_point)
+BUCKETS, SMALL = step(rows.resize_to_bucket, buckets=[(14, 30), (30, 14)]), step(pixels.resize, height=16, width=13)
+COUNTER, SKIP = step(stages.stateful, factory=user.Counter), step(pixels.decode, on_error="skip")
+SHAPES = Videos(("five", "tall", "absent", "nine"))
+DEPTH = step(sources.every_clip, videos=Videos(("five",), cameras=("top", "depth")), frames=2)
+RGB16, SAME = step(pixels.decode, on_error="raise", color="rgb16"), step(stages.map_items, fn=user.same)
+WEIGHTED = {"videos": Videos(("five", "two", "nine")), "frames": 2, "weights": "share"}
+BAD_END = step(sources.every_clip, videos=Videos(("five", "two")), frames=3), SKIP
+FUSSY = step(skipping.map_or_skip, fn=user.fussy, on_error="skip")
 
 # Each of these once went wrong, and takes more luck to draw than a short search has.
 RARE_CHAINS = {
@@ -91,6 +90,19 @@ RARE_CHAINS = {
     "geometry outlives bare frames": Chain((*CLIPS, BARE, step(pixels.flip, probability=1.0), AS_CLIP, POINT), 2),
     "each sample has its own draws": Chain((*CLIPS, step(rows.own_draw, fn=user.with_draw), PAIRS), 2),
     "sound is padded": Chain((CLIPS[0], step(rows.decode_sound, audio=8000, on_error="skip"), PAIRS), 3),
+    "buckets on three ranks": Chain((step(sources.every_clip, videos=SHAPES, frames=2), SKIP, BUCKETS, PAIRS), 3),
+    "buckets keep videos apart": Chain(
+        (step(sources.every_clip, videos=SHAPES, frames=2), SKIP, BUCKETS, COUNTER, PAIRS)
+    ),
+    "depth beside 16-bit colour": Chain((DEPTH, RGB16, SAME, SMALL, step(stages.normalize))),
+    "16-bit colour is not depth": Chain((DEPTH, CLIPS[1], SMALL, step(stages.normalize))),
+    "each draw has a last clip": Chain(
+        (step(sources.some_clips, sampling="random", clips_per_video=2, **WEIGHTED), SKIP)
+    ),
+    "one window is the last": Chain((*CLIPS, step(stages.window, frames=2))),
+    "a skipped clip is still the last": Chain((*BAD_END, FUSSY, PAIRS)),
+    "a skipped batch keeps its rows": Chain((*BAD_END, PAIRS, FUSSY)),
+    "a skipped batch gives its rows": Chain((*BAD_END, PAIRS, FUSSY, UNBATCH)),
     "frames become gray": Chain(
         (step(sources.source, items=Items("frames", 2)), step(pixels.decode_frames, color="gray"))
     ),

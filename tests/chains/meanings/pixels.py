@@ -10,9 +10,10 @@ import numpy as np
 
 import streamflow as sf
 from tests.chains.chain import means
-from tests.chains.inputs import HEIGHT, LENGTHS, RATE, WIDTH, CacheFolder, frames_of, path_of
+from tests.chains.inputs import HEIGHT, LENGTHS, RATE, WIDTH, CacheFolder, frames_of, rate_of
+from tests.chains.meanings.datasets import FIRST_CAMERA
 from tests.chains.meanings.sources import is_path, request
-from tests.chains.samples import Refusal, Request, Senseless, is_array, stack
+from tests.chains.samples import Refusal, Request, Senseless, is_array, is_depth, pathways_of, stack
 
 PIXEL_STAGES = ("resize", "crop", "flip", "cache")
 SMOOTH = ["area", "bilinear"]  # tests/video holds the other scalers to their own references
@@ -27,44 +28,76 @@ def is_encoded(sample):
 
 
 def in_color(frames, color):
-    if color == "gray":
-        return np.rint(frames @ [0.299, 0.587, 0.114]).astype(np.uint8)[..., None]
-    return frames[..., ::-1] if color == "bgr" else frames
+    if frames.dtype == np.uint16:  # measurements, which stay as they are stored
+        return frames
+    if color.startswith("gray"):
+        frames = (frames @ [0.299, 0.587, 0.114])[..., None]
+    if color.endswith("16"):
+        return np.rint(frames * 257.0).astype(np.uint16)
+    return np.rint(frames[..., ::-1] if color == "bgr" else frames).astype(np.uint8)
+
+
+def frames_at(video, numbers, color):
+    """Return these frames, with a black one for -1. All are black for a video that can't be read."""
+    frames = frames_of(video)[numbers] if video else np.zeros((len(numbers), HEIGHT, WIDTH, 3), np.uint8)
+    frames[numbers < 0] = 0
+    return in_color(frames, color)
+
+
+def other_cameras(asked, color):
+    """Return each further camera's frames nearest to the first one's moments, and whether all have such frames."""
+    numbers, frames, complete = np.array(asked.numbers), {}, True
+    for camera in asked.cameras:
+        places = (numbers / rate_of(asked.video) - asked.zero_s + camera.start_s) * RATE
+        length = LENGTHS[camera.video]
+        complete &= bool(places.max() < length + 1e-6)
+        nearest = np.where(numbers < 0, -1, np.rint(places).clip(0, length - 1).astype(int))
+        frames[camera.key] = frames_at(camera.video, nearest, camera.color or color)
+    return frames, complete
 
 
 @means(
     "decode",
     takes=is_encoded,
     weight=8,
-    color=["rgb", "gray", "bgr"],
+    color=["rgb", "gray", "bgr", "rgb16", "gray16"],
     on_error=["skip"] * 4 + ["raise"],
     quality=["exact"] * 3 + ["fast"],
     hdr=["tonemap"],
+    stream=[0, 0, 1],
 )
-def decode(samples, line, on_error, color="rgb", quality="exact", hdr="keep"):
-    line.exact_pixels &= color != "gray" and quality == "exact"
+def decode(samples, line, on_error, color="rgb", quality="exact", hdr="keep", stream=0):
+    """The source has looked ahead for `stream`, so its requests name the frames of that."""
+    if stream and line.steps[0].name == "source":
+        raise Senseless("these files have one stream")
+    line.exact_pixels &= color in ("rgb", "bgr") and quality == "exact"
     for sample in samples:
         asked = sample.value
         if is_path(sample):
             name = Path(asked).stem
-            asked = request(name, list(range(LENGTHS.get(name, 0))), LENGTHS["five"])
-        if asked.video is None and sample.real and on_error == "raise":
+            asked = request(name, list(range(LENGTHS.get(name, 0))), LENGTHS["five"], path=asked)
+        numbers = np.array(asked.numbers)
+        frames, (others, complete) = frames_at(asked.video, numbers, color), other_cameras(asked, color)
+        line.exact_pixels &= "top" not in others
+        line.sure_form &= not others
+        if not (readable := asked.video is not None and complete) and sample.real and on_error == "raise":
             raise Senseless("the run ends with an error")
-        numbers, blank = np.array(asked.numbers), np.array(asked.numbers) < 0
-        frames = frames_of(asked.video)[numbers] if asked.video else np.zeros((len(numbers), HEIGHT, WIDTH, 3), "u1")
-        frames[blank] = 0
+        cameras = {FIRST_CAMERA: frames, **others} if others else {}
         clip = sf.Clip(
-            in_color(frames, color),
-            times=np.where(blank, -1, numbers / RATE),
+            frames,
+            times=np.where(numbers < 0, -1, numbers / rate_of(asked.video)),
             indices=numbers,
             valid=np.arange(len(numbers)) < asked.real_frames,
-            path=path_of(asked.video or "empty"),
+            path=asked.path,
             video_id=asked.video_id,
             label=asked.label,
             first=asked.first,
-            extras={} if sample.view is None else {"view": sample.view},
+            extras=cameras | ({} if sample.view is None else {"view": sample.view}),
+            meta=asked.meta,
+            last=asked.last and sample.real,
+            pathways=tuple(cameras),
         )
-        yield sample.but(value=clip, real=sample.real and asked.video is not None)
+        yield sample.but(value=clip, real=sample.real and readable, meta=asked.meta, last=asked.last)
 
 
 def is_bare_picture(sample):
@@ -83,7 +116,8 @@ def decode_frames(samples, line, color="rgb"):
 class Picture:
     """A clip's frames, and where the frames that they came from lie in them."""
 
-    def __init__(self, frames, scale, offset):
+    def __init__(self, frames, scale=(1.0, 1.0), offset=(0.0, 0.0), *, by_nearest=False):
+        self.by_nearest = by_nearest
         self.frames, self.scale, self.offset = frames, np.array(scale), np.array(offset)
 
     @property
@@ -105,11 +139,12 @@ class Picture:
         self.offset += columns // 2, rows // 2
 
     def stretch(self, height, width):
-        if self.frames.dtype != np.uint8:
-            raise Senseless("only bytes can be resized")
+        if self.frames.dtype.kind != "u":
+            raise Senseless("only whole numbers can be resized")
+        scaling = picking if self.by_nearest else averaging
         factor = width / self.size[1], height / self.size[0]
-        planes = averaging(self.size[0], height) @ self.frames.transpose(0, 3, 1, 2) @ averaging(self.size[1], width).T
-        self.frames = np.rint(planes).transpose(0, 2, 3, 1).astype(np.uint8)
+        planes = scaling(self.size[0], height) @ self.frames.transpose(0, 3, 1, 2) @ scaling(self.size[1], width).T
+        self.frames = np.rint(planes).transpose(0, 2, 3, 1).astype(self.frames.dtype)
         self.scale, self.offset = self.scale * factor, self.offset * factor
 
 
@@ -119,6 +154,12 @@ def averaging(before, after):
     distance = np.abs((np.arange(after)[:, None] + 0.5) * before / after - 0.5 - np.arange(before))
     weights = np.clip((max(1, before / after) + 1) / 2 - distance, 0, 1)
     return weights / weights.sum(1, keepdims=True)
+
+
+@cache
+def picking(before, after):
+    """Return the matrix that takes the pixel under the middle of each new one."""
+    return np.eye(before)[[(2 * at + 1) * before // (2 * after) for at in range(after)]]
 
 
 def is_random(step):
@@ -143,18 +184,26 @@ def change_pictures(samples, line, change, *, placed=False, keep_original=False)
         if starts_run:
             sample = sample.but(entered=frames, **{} if sample.placed else {"scale": (1.0, 1.0), "offset": (0.0, 0.0)})
         picture = Picture(frames, sample.scale, sample.offset)
-        change(picture, random.Random(f"{sample.seed}/{step.name}/{draws}"), sample.view)
+        cameras = {key: np.asarray(value.extras[key]) for key in pathways_of(value)}
+        cameras = {key: Picture(own, by_nearest=is_depth(own, frames)) for key, own in cameras.items()}
+        for each in (picture, *cameras.values()):
+            change(each, random.Random(f"{sample.seed}/{step.name}/{draws}"), sample.view)
         point = (sample.point - np.array(sample.offset)) * picture.scale / sample.scale + picture.offset
         sample = sample.but(
             point=point, scale=picture.scale, offset=picture.offset, placed=sample.placed or placed or keep_original
         )
         if isinstance(value, sf.Clip) or sample.placed:
-            clip = with_facts(value if isinstance(value, sf.Clip) else sf.Clip(frames), sample)
+            clip = with_facts(value if isinstance(value, sf.Clip) else new_clip(frames, sample), sample)
             original = {"original": sample.entered} if keep_original else {}
-            value = clip.replace(frames=picture.frames, extras=clip.extras | original)
+            cameras = {key: camera.frames for key, camera in cameras.items()}
+            value = clip.replace(frames=picture.frames, extras=clip.extras | original | cameras)
         else:
             value = picture.frames if value.ndim == 4 else picture.frames[0]
         yield sample.but(value=value)
+
+
+def new_clip(frames, sample):
+    return sf.Clip(frames, meta=sample.meta, last=sample.last)
 
 
 def with_facts(item, sample):
@@ -266,6 +315,8 @@ def cached(samples, line, folder):
     run = run_before(line)
     if line.steps[line.at - len(run) - 1].name != "decode":
         raise Refusal("only decode and pixel stages may come before it")
+    if line.before("decode")[-1].options.get("color", "").endswith("16"):
+        raise Refusal("it stores 8 bits")
     for step in run:
         varies = step.name == "cache" or is_random(step) or step.options.get("mode") == "three"
         if varies or step.options.get("keep_original"):

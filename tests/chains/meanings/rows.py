@@ -2,34 +2,45 @@
 
 import hashlib
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 import streamflow as sf
 from tests.chains import functions as user
 from tests.chains.chain import means
-from tests.chains.inputs import LENGTHS, RATE, Videos, path_of
+from tests.chains.inputs import IMAGES, RATE, rate_of
+from tests.chains.meanings.datasets import GIVEN_TIMES
 from tests.chains.meanings.pixels import PIXEL_STAGES, change_pictures, decode, is_picture, with_facts
-from tests.chains.meanings.sources import ORDER, VIDEOS, clips, pick, request, shown
+from tests.chains.meanings.sources import EPOCH, bucket_of, clips, pick, request, shown
 from tests.chains.samples import Request, Senseless
 
 
-@means("clips", videos=VIDEOS, sampling=[user.last_and_first], **ORDER)
-def chosen_clips(line, videos, sampling, **order):
-    def requests_of(name, seed, facts):
-        every = shown(name, videos.start_frame, None)
-        yield request(name, every[-1:] + every[:1], 2, **facts)
+@means("clips", **EPOCH, sampling=[user.last_and_first])
+def chosen_clips(line, videos, sampling, **epoch):
+    def requests_of(row, seed_of):
+        every = shown(row.video, row.start, None)
+        yield request(row.video, every[-1:] + every[:1], 2, **row.facts)
 
-    return clips(line, videos, requests_of, **order)
+    return clips(line, requests_of, **epoch)
 
 
-@means("clips", videos=VIDEOS, sampling=["uniform"], frames=[(3, 3)], fps=[4], **ORDER)
-def clips_at_a_rate(line, videos, sampling, frames, fps, **order):
-    def requests_of(name, seed, facts):
-        yield request(name, pick(name, videos.start_frame, 0, seed, frames=3, sampling="uniform"), 3, **facts)
+@means("clips", **EPOCH, sampling=["uniform"], frames=[(3, 3)], fps=[4])
+def clips_at_a_rate(line, videos, sampling, frames, fps, **epoch):
+    def requests_of(row, seed_of):
+        yield request(row.video, pick(row.video, row.start, 0, "", frames=3, sampling="uniform"), 3, **row.facts)
 
-    return clips(line, videos, requests_of, **order)
+    return clips(line, requests_of, **epoch)
+
+
+@means("clips", **EPOCH, sampling=["given"], tolerance_s=[0.001])
+def given_clips(line, videos, sampling, tolerance_s=None, **epoch):
+    def requests_of(row, seed_of):
+        every, wanted = shown(row.video, row.start, None), [round(time * rate_of(row.video)) for time in GIVEN_TIMES]
+        if 0 < len(every) <= max(wanted):
+            raise Senseless("it has no frame at that time")
+        yield request(row.video, [every[at] for at in wanted if every], len(wanted), **row.facts)
+
+    return clips(line, requests_of, **epoch)
 
 
 def is_request(sample):
@@ -41,7 +52,7 @@ def decode_sound(samples, line, audio, on_error, audio_channels=1):
     """These videos have no sound, so this is about its form alone. tests/samples listens."""
     source = line.steps[0].options
     steady = source.get("sampling", "random") in ("random", "spaced", "keyframe") and "videos" in source
-    if not steady or any(step.name == "window" for step in line.steps):
+    if not steady or IMAGES in source["videos"].names or any(step.name == "window" for step in line.steps):
         raise Senseless("its length differs from clip to clip")
     count = round(audio * source["frames"] * source.get("stride", 1) / (source.get("fps") or RATE))
     for sample in decode(samples, line, on_error):
@@ -62,14 +73,11 @@ def resize_to_budget(samples, line, max_pixels, multiple_of=1):
     return change_pictures(samples, line, change)
 
 
-@means("resize", takes=is_picture, buckets=[[(14, 30), (30, 14)]])
+@means("resize", takes=is_picture, weight=3, buckets=[[(14, 30), (30, 14)]])
 def resize_to_bucket(samples, line, buckets):
-    if any(step.name == "batch" for step in line.steps[line.at :]):
-        raise Senseless("these videos have one shape. tests/samples batches a mix, on several ranks")
+    """The source has looked ahead, and put the clips of a bucket together."""
     line.exact_pixels = False
-    return change_pictures(
-        samples, line, lambda picture, *_: picture.stretch(*buckets[picture.size[0] > picture.size[1]])
-    )
+    return change_pictures(samples, line, lambda picture, *_: picture.stretch(*bucket_of(picture.size, buckets)))
 
 
 def is_clip(sample):
@@ -97,20 +105,3 @@ def own_draw(samples, line, fn):
     for sample in samples:
         words = np.frombuffer(hashlib.sha256(sample.seed.encode()).digest(), "<u4")
         yield with_extra(sample, draw=np.random.default_rng(words).random(1))
-
-
-class TimedRows(NamedTuple):
-    videos: Videos
-
-    def make(self):
-        return [{"path": path_of(name), "times": [1 / RATE, 0.0]} for name in self.videos.names]
-
-
-@means("clips", videos=VIDEOS.map(TimedRows), sampling=["given"], tolerance_s=[0.001], **ORDER)
-def given_clips(line, videos, sampling, tolerance_s=None, **order):
-    def requests_of(name, seed, facts):
-        yield request(name, [1, 0] if LENGTHS.get(name, 0) > 1 else [], 2, **facts | {"label": None})
-
-    if any(LENGTHS.get(name) == 1 for name in videos.videos.names):
-        raise Senseless("it has no second frame")
-    return clips(line, videos.videos, requests_of, **order)

@@ -1,22 +1,23 @@
 """What each source means: the whole epoch, and then a rank's part of it."""
 
+import dataclasses
 import math
 import random
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from hypothesis import strategies as st
 
 from tests.chains.chain import means
-from tests.chains.inputs import GOP, HOLDERS, ITEM_KINDS, LENGTHS, RATE, UNREADABLE, Items, Videos
+from tests.chains.inputs import HOLDERS, ITEM_KINDS, LENGTHS, Items, gop_of, rate_of, size_of
+from tests.chains.meanings.datasets import CHOICE, VIDEOS, WEIGHTS, drawn, rows_of
 from tests.chains.samples import Refusal, Request, Sample, Senseless, shuffled
 
-NAMES = st.lists(st.sampled_from([*list(LENGTHS)[:-1] * 3, *UNREADABLE * 2, "long"]), min_size=1, max_size=4)
-VIDEOS = st.builds(Videos, NAMES.map(tuple), st.sampled_from([True, True, False]), st.sampled_from([0, 0, 1]))
 ITEMS = st.builds(Items, st.sampled_from(list(ITEM_KINDS)), st.integers(2, 11), st.sampled_from(list(HOLDERS)))
 
 PACE = {"frames": [2, 1, 3, 4], "stride": [1, 2], "fps": [None, None, None, 4, 20]}
 ORDER = {"shuffle": [False, True], "seed": [0, 7]}
+EPOCH = {"videos": VIDEOS, **CHOICE, **ORDER, "weights": WEIGHTS, "shard_by": ["clip", "video"]}
 WHEN_SHORT = ["pad", "repeat", "loop", "error"]
 RULES = ["random", "spaced", "uniform", "keyframe", "segments"]
 
@@ -26,7 +27,7 @@ def shown(name, start, fps):
     count = LENGTHS.get(name, 0) - start
     if fps is None:
         return list(range(start, start + count))
-    return [start + tick * RATE // fps for tick in range(math.ceil(count * fps / RATE))]
+    return [start + tick * rate_of(name) // fps for tick in range(math.ceil(count * fps / rate_of(name)))]
 
 
 def request(name, numbers, frames, when_short="pad", **facts):
@@ -49,7 +50,7 @@ def pick(name, start, number, seed, *, frames, sampling, stride=1, fps=None, cli
         return every if len(every) < frames else [every[int(share * len(every))] for share in shares]
     starts = [first for first in every if len(shown(name, first, fps)[::stride]) >= frames]
     if sampling == "keyframe":
-        starts = [first for first in starts if first % GOP == 0]
+        starts = [first for first in starts if first % gop_of(name) == 0]
     starts = starts or [start]
     if sampling == "spaced":
         at = int((number / (clips_per_video - 1) if clips_per_video > 1 else 0.5) * (len(starts) - 1))
@@ -65,89 +66,145 @@ def own_part(samples, line, *, in_turn=False):
     own = samples[line.rank :: line.world] if in_turn else samples[first : first + each + (line.rank < extra)]
     yield from own
     if len(own) < each + bool(extra):
-        yield samples[0].as_padding()
+        yield samples[0].as_filler()
 
 
-def begin(line, seed, videos=None, stride=1, fps=None):
+def begin(line, seed, stride=1, fps=None):
     if stride != 1 and fps:
         raise Refusal("stride or fps, not both")
-    if videos and not any(name in LENGTHS for name in videos.names):
-        raise Senseless("with no video that can be read, padding has no form")
     line.seed = f"{seed}/{line.epoch}"
 
 
-def clips(line, videos, requests_of, *, shuffle=False, group_size=8, seed=0, **pace):
-    begin(line, seed, videos, **pace)
+def dataset_of(line):
+    rows = rows_of(line)
+    line.one_size = all(size_of(row.video) == size_of(None) for row in rows)
+    return rows
+
+
+def bucket_of(size, buckets):
+    return min(buckets, key=lambda bucket: round(abs(math.log(bucket[0] / bucket[1] * size[1] / size[0])), 9))
+
+
+def bucketed_batch(line):
+    """Return the buckets and the options of the batch, if the source must put the clips of a bucket together."""
+    before = list(takewhile(lambda step: step.name != "batch", line.steps))
+    sizing = [step.options for step in before if step.name in ("resize", "crop")]
+    if len(before) == len(line.steps) or not any("buckets" in options for options in sizing):
+        return None
+    batch = line.steps[len(before)].options
+    if "height" in sizing[-1] or batch["size"] == 1:
+        return None
+    source = line.steps[0]
+    if source.name != "clips" or not batch["size"] or "timeout_s" in batch or "buckets" not in sizing[0]:
+        raise Refusal("only clips() can plan whole batches, and only by the videos' own shapes")
+    if any(step.name in ("filter", "flat_map", "window") or not step.options.get("ordered", True) for step in before):
+        raise Refusal("clips would move into the batch of another bucket")
+    return sizing[0]["buckets"], batch
+
+
+def in_buckets(samples, line, buckets, batch, by_video):
+    """A batch goes out once it is full, and ranks take batches in turn."""
+    if by_video and line.world > 1:
+        raise Refusal("the batches that hold a video would go to several ranks")
+    size, filling, batches = batch["size"], {}, []
+    for sample in samples:
+        bucket = bucket_of(sample.value.size, buckets) if sample.value.size else buckets[0]
+        filling.setdefault(bucket, []).append(sample)
+        if len(filling[bucket]) == size:
+            batches.append(filling.pop(bucket))
+    batches += [] if batch.get("drop_last") else filling.values()
+    batches += [[]] * (-len(batches) % line.world)
+    for members in batches[line.rank :: line.world]:
+        yield from members + [samples[0].as_filler()] * (size - len(members))
+
+
+def clips(
+    line, requests_of, *, shuffle=False, group_size=8, seed=0, weights=None, shard_by="clip", stride=1, fps=None, **rows
+):
+    """`requests_of(row, seed_of)` yields a row's clips, given the seed of each by its number."""
+    begin(line, seed, stride, fps)
+    if weights and shard_by == "video":
+        raise Refusal("a video would come several times, or never")
     views = range(3) if any(step.options.get("mode") == "three" for step in line.steps) else [None]
-    order = list(enumerate(videos.names))
-    order = shuffled(order, line.seed) if shuffle else order
-    samples = []
-    for first in range(0, len(order), group_size):
-        group, members = order[first : first + group_size], []
-        for video_id, name in group:
-            facts = {"video_id": video_id, "label": video_id if videos.labelled else None}
-            members += enumerate(requests_of(name, f"{line.seed}/{video_id}", facts))
-        if shuffle and len(members) > len(group):
-            members = shuffled(members, f"{line.seed}/group/{first}")
-        for number, asked in members:
-            for view in views:
-                visit = None if shuffle else asked.video_id
-                own_seed = f"{line.seed}/{asked.video_id}/{number}"
-                samples.append(Sample(asked, own_seed, len(samples), view=view, visit=visit, turn=number))
-    return own_part(samples, line)
+
+    def requests(row, suffix=""):
+        return list(requests_of(row, lambda number: f"{line.seed}/{row.facts['video_id']}/{number}{suffix}"))
+
+    def samples_of(order):
+        count = 0
+        for first in range(0, len(order), group_size):
+            group = list(enumerate(order))[first : first + group_size]
+            members = [(visit, row, *each) for visit, row in group for each in enumerate(requests(row))]
+            if shuffle and len(members) > len(group):
+                members = shuffled(members, f"{line.seed}/group/{first}")
+            for at, (visit, row, number, asked) in enumerate(members):
+                suffix = f"/{count // len(views)}" if weights else ""  # a row that comes again gives other clips
+                asked = requests(row, suffix)[number] if weights else asked
+                own_seed = f"{line.seed}/{asked.video_id}/{number}{suffix}"
+                for view in views:
+                    last = view == views[-1] and all(later[0] != visit for later in members[at + 1 :])
+                    own = dataclasses.replace(asked, last=last, size=row.video and size_of(row.video))
+                    yield Sample(own, own_seed, count, view=view, visit=None if shuffle else visit, turn=number)
+                    count += 1
+
+    order = dataset_of(line)
+    order = drawn(order, weights, line.seed, shuffle) if weights else shuffled(order, line.seed) if shuffle else order
+    samples = list(samples_of(order))
+    if bucketed := bucketed_batch(line):
+        line.consecutive = False
+        own = in_buckets(samples, line, *bucketed, shard_by == "video")
+        return [sample.but(place=place) for place, sample in enumerate(own)]
+    if shard_by == "clip":
+        return own_part(samples, line)
+    hands, loads = [[] for _ in range(line.world)], [0] * line.world
+    for row in order:
+        hands[rank := loads.index(min(loads))].append(row)
+        loads[rank] += len(requests(row)) * len(views)
+    return [*samples_of(hands[line.rank]), *(samples[0].as_filler() for _ in range(max(loads) - loads[line.rank]))]
 
 
-@means(
-    "clips",
-    videos=VIDEOS,
-    **PACE,
-    step=[None, 1, 5],
-    tail=["pad", "drop"],
-    when_short=WHEN_SHORT,
-    **ORDER,
-    group_size=[2],
-)
-def every_clip(line, videos, frames, stride=1, fps=None, step=None, tail="pad", when_short="pad", **order):
+@means("clips", **EPOCH, **PACE, step=[None, 1, 5], tail=["pad", "drop"], when_short=WHEN_SHORT, group_size=[2])
+def every_clip(line, videos, frames, stride=1, fps=None, step=None, tail="pad", when_short="pad", **epoch):
     step = step or frames * stride
-    line.consecutive = step == frames * stride and not order.get("shuffle")
+    line.consecutive = step == frames * stride and not epoch.get("shuffle")
 
-    def requests_of(name, seed, facts):
-        positions = shown(name, videos.start_frame, fps)
+    def requests_of(row, seed_of):
+        positions = shown(row.video, row.start, fps)
         for start in range(0, max(1, len(positions)), step):
             numbers = positions[start::stride][:frames]
             if start and len(numbers) < frames and tail == "drop":
                 return
             filling = "pad" if start and when_short == "error" else when_short
-            yield request(name, numbers, frames, filling, first=not start, **facts)
+            yield request(row.video, numbers, frames, filling, first=not start, **row.facts)
             if start + (frames - 1) * stride + 1 >= len(positions):
                 return
 
-    yield from clips(line, videos, requests_of, stride=stride, fps=fps, **order)
+    return clips(line, requests_of, stride=stride, fps=fps, **epoch)
 
 
-@means(
-    "clips",
-    videos=VIDEOS,
-    **PACE,
-    sampling=RULES,
-    clips_per_video=[2, 3],
-    when_short=WHEN_SHORT,
-    **ORDER,
-    group_size=[2],
-)
-def some_clips(line, videos, frames, sampling, stride=1, fps=None, clips_per_video=1, when_short="pad", **order):
+@means("clips", **EPOCH, **PACE, sampling=RULES, clips_per_video=[2, 3], when_short=WHEN_SHORT, group_size=[2])
+def some_clips(line, videos, frames, sampling, stride=1, fps=None, clips_per_video=1, when_short="pad", **epoch):
     rule = {"frames": frames, "sampling": sampling, "stride": stride, "fps": fps, "clips_per_video": clips_per_video}
+    pick(None, 0, 0, "", **rule)  # it may refuse these, even if no row is left
 
-    def requests_of(name, seed, facts):
+    def requests_of(row, seed_of):
         for number in range(clips_per_video):
-            numbers = pick(name, videos.start_frame, number, f"{seed}/{number}", **rule)
-            yield request(name, numbers, frames, when_short, **facts)
+            numbers = pick(row.video, row.start, number, seed_of(number), **rule)
+            yield request(row.video, numbers, frames, when_short, **row.facts)
 
-    yield from clips(line, videos, requests_of, stride=stride, fps=fps, **order)
+    return clips(line, requests_of, stride=stride, fps=fps, **epoch)
 
 
 @means(
-    "streams", videos=VIDEOS, slots=[2, 1, 3], **PACE, start_frame=[1], random_start=[True], max_frames=[3, 4], **ORDER
+    "streams",
+    videos=VIDEOS,
+    slots=[2, 1, 3],
+    **PACE,
+    start_frame=[1],
+    random_start=[True],
+    max_frames=[3, 4],
+    **ORDER,
+    **CHOICE,
 )
 def streams(
     line,
@@ -161,25 +218,28 @@ def streams(
     max_frames=None,
     shuffle=False,
     seed=0,
+    **choice,
 ):
-    begin(line, seed, videos, stride, fps)
+    begin(line, seed, stride, fps)
+    bucketed_batch(line)
     line.slots, line.consecutive = slots, True
-    order = list(enumerate(videos.names))
+    order = dataset_of(line)
     lanes = [[] for _ in range(slots * line.world)]
-    for video_id, name in shuffled(order, line.seed) if shuffle else order:
-        positions, own_seed = shown(name, videos.start_frame + start_frame, fps), f"{line.seed}/{video_id}"
+    for row in shuffled(order, line.seed) if shuffle else order:
+        video_id = row.facts["video_id"]
+        positions, own_seed = shown(row.video, row.start + start_frame, fps), f"{line.seed}/{video_id}"
         spare = max(0, len(positions) - ((max_frames or frames) - 1) * stride - 1) if random_start else 0
         numbers = positions[int(random.Random(own_seed).random() * (spare + 1)) :: stride][:max_frames]
         lane = min(lanes, key=len)
         for turn, start in enumerate(range(0, max(1, len(numbers)), frames)):
-            facts = {"video_id": video_id, "label": video_id if videos.labelled else None, "first": not turn}
-            asked = request(name, numbers[start : start + frames], frames, **facts)
+            ends = {"first": not turn, "last": start + frames >= len(numbers)}
+            asked = request(row.video, numbers[start : start + frames], frames, **ends, **row.facts)
             lane.append(Sample(asked, own_seed, visit=video_id, turn=turn))
     if not any(sample.value.video for lane in lanes for sample in lane):
         raise Senseless("no video is long enough")
     for step in range(max(map(len, lanes))):
         for slot, lane in enumerate(lanes[line.rank :: line.world]):
-            sample = lane[step] if step < len(lane) else lanes[0][0].as_padding()
+            sample = lane[step] if step < len(lane) else lanes[0][0].as_filler()
             yield sample.but(slot=slot, place=step * slots + slot)
 
 
@@ -189,6 +249,7 @@ def source(line, items, shuffle=False, seed=0):
     if (shuffle and streamed) or (line.world > 1 and items.holder == "AsyncStream"):
         raise Refusal("it can only be read from its start, or by one rank")
     begin(line, seed)
+    bucketed_batch(line)
     line.has_length, line.consecutive = not streamed, True
     values = shuffled(items.values(), line.seed) if shuffle else items.values()
     samples = [Sample(value, f"{line.seed}/{place}", place) for place, value in enumerate(values)]
@@ -205,4 +266,4 @@ def clip_of_each(samples, line, frames, sampling, seed=0):
     for sample in samples:
         name, own_seed = Path(sample.value).stem, f"{line.seed}/{sample.place}"
         numbers = pick(name, 0, 0, own_seed, frames=frames, sampling=sampling)
-        yield sample.but(value=request(name, numbers, frames), seed=own_seed)
+        yield sample.but(value=request(name, numbers, frames, path=sample.value), seed=own_seed)

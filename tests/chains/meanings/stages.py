@@ -6,8 +6,9 @@ import torch
 import streamflow as sf
 from tests.chains import functions as user
 from tests.chains.chain import means
-from tests.chains.meanings.pixels import is_encoded, is_picture, with_facts
+from tests.chains.meanings.pixels import is_encoded, is_picture, new_clip, with_facts
 from tests.chains.samples import (
+    CHOSEN,
     Refusal,
     Request,
     Sample,
@@ -15,6 +16,8 @@ from tests.chains.samples import (
     arrange,
     can_be_marked,
     is_array,
+    is_depth,
+    pathways_of,
     split,
     stack,
     with_arrays,
@@ -93,7 +96,7 @@ def map_clips(samples, line, fn):
     fn=[user.as_clip],
 )
 def map_frames(samples, line, fn):
-    return map_items(samples, line, fn)
+    return (sample.but(value=with_facts(new_clip(sample.value, sample), sample)) for sample in samples)
 
 
 @means(
@@ -103,7 +106,7 @@ def map_frames(samples, line, fn):
     fn=[user.more_extras, user.only_own_extras, user.frames_only],
 )
 def map_batches(samples, line, fn):
-    if fn is not user.more_extras and line.before("pathway"):
+    if fn is not user.more_extras and any(it.value.pathways for it in samples):
         raise Senseless("the batch would name a pathway that it lacks")
     if fn is user.frames_only and not all(it.all_real and it.value.layout == "BTHWC" for it in samples):
         raise Senseless("the user's function hides which rows are padding, or which axis is which")
@@ -162,7 +165,7 @@ def flat_map(samples, line, fn, ordered=True):
             child = sample.but(place=place, seed=f"{line.seed}/{place}", members=None)
             if sample.members:
                 child = [member for member in sample.members if member.real][number].but(place=place, seed=child.seed)
-            yield child.but(value=with_facts(item, child))
+            yield child.but(value=with_facts(item, child), last=item.last if isinstance(item, sf.Clip) else child.last)
 
 
 @means("flat_map", takes=lambda sample: is_numbered(sample) and is_decoded(sample), fn=[user.up_to_three])
@@ -211,38 +214,48 @@ def window(samples, line, frames, step=1):
     if any(earlier.options.get("mode") == "three" for earlier in line.steps):
         raise Refusal("the views would be taken for clips that follow each other")
     need_own_places(line)
-    if any(
-        earlier.options["fn"] is not user.each_frame or line.before("filter") for earlier in line.before("flat_map")
-    ):
+    drops = line.before("filter") or line.before("map", "stateful", "model", on_error="skip")
+    if any(earlier.options["fn"] is not user.each_frame or drops for earlier in line.before("flat_map")):
         raise Senseless("the user's function decides what follows what")
     if line.before("map", fn=user.as_clip):
         raise Senseless("the clips no longer say where they are from")
     line.has_length, line.has_state, line.slots = False, False, None
     runs = {}
     for sample in samples:
-        clip, key = sample.value, sample.slot
+        clip = sample.value
         if not sample.real:
             continue
-        last, rows = runs.get(key, (None, []))
+        last, rows = runs.get(sample.slot, (None, []))
         if last is None or clip.first or sample.visit != last.visit or sample.turn > last.turn + 1:
             rows = []
-        runs[key] = sample, rows
-        for at in np.flatnonzero(clip.valid):
+        runs[sample.slot] = sample, rows
+        for at in (real := np.flatnonzero(clip.valid)):
             rows.append((clip, at))
             if len(rows) >= frames and (len(rows) - frames) % step == 0:
                 fields = "frames", "times", "indices", "valid"
                 joined = {name: stack([getattr(old, name)[row] for old, row in rows[-frames:]]) for name in fields}
                 extras = dict(clip.extras)
-                if "original" in extras:
+                for key in extras.keys() & {"original", *clip.pathways}:
                     if line.before("flat_map"):
-                        raise Senseless("the originals are of other frames")
-                    extras["original"] = stack([old.extras["original"][row] for old, row in rows[-frames:]])
-                yield sample.but(value=clip.replace(**joined, first=len(rows) == frames, extras=extras))
+                        raise Senseless("the originals and cameras are of other frames")
+                    extras[key] = stack([old.extras[key][row] for old, row in rows[-frames:]])
+                ends = {"first": len(rows) == frames, "last": clip.last and bool(at + step > real[-1])}
+                yield sample.but(value=clip.replace(**joined, **ends, extras=extras), last=ends["last"])
 
 
 def marked(sample):
     clip = sample.value
     return clip.replace(valid=clip.valid & False) if is_clip(sample) and not sample.real else clip
+
+
+def in_form_of(sample, members):
+    """Padding has the size of the real items of its batch, whatever that of the file which it stands for."""
+    model = next((member for member in members if member.real), members[0]).value
+    if sample.real:
+        return sample
+    if not is_clip(sample):
+        raise Senseless("only in a batch of clips does padding take the size of its neighbours")
+    return sample.but(value=model.replace(last=sample.value.last))
 
 
 @means("batch", takes=is_decoded, weight=4, size=[2, 3, 1, 4], drop_last=[True])
@@ -260,9 +273,14 @@ def batch(samples, line, size, layout="BTHWC", drop_last=False, timeout_s=None, 
             raise Senseless("batches of batches of different lengths")
         keep_rows = line.slots and not is_batched(line)
         members = tuple(it.but(left_out=not (it.real or keep_rows or can_be_marked(it.value))) for it in members)
+        if line.before("model", key=CHOSEN) and not all(it.real for it in members):
+            raise Senseless("padding may have a result or None, like any real clip")
+        if not line.one_size and not collate:
+            members = tuple(in_form_of(it, members) for it in members)
         value = (collate or stack)([marked(member) for member in members])
         if layout != "BTHWC":
-            value = value.replace(frames=arrange(value.frames, "BTHWC", layout), layout=layout)
+            extras = value.extras | {key: arrange(value.extras[key], "BTHWC", layout) for key in value.pathways}
+            value = value.replace(frames=arrange(value.frames, "BTHWC", layout), extras=extras, layout=layout)
         yield Sample(value, "", members[0].place, members=members)
 
 
@@ -295,16 +313,17 @@ def to_device(samples, line, device):
         )
 
 
-def is_bytes(sample):
-    return is_array(sample.frames) and sample.frames.ndim >= 3 and str(sample.frames.dtype).endswith("uint8")
+def is_unscaled(sample):
+    return is_array(sample.frames) and sample.frames.ndim >= 3 and "uint" in str(sample.frames.dtype)
 
 
-@means("normalize", takes=is_bytes, mean=[0.5, (0.4, 0.5, 0.6)], std=[0.5], dtype=[None, torch.float64])
+@means("normalize", takes=is_unscaled, mean=[0.5, (0.4, 0.5, 0.6)], std=[0.5], dtype=[None, torch.float64])
 def normalize(samples, line, mean=0.0, std=1.0, dtype=None):
     def scaled(frames, layout):
         if np.size(mean) not in (1, frames.shape[axis := layout.index("C") - len(layout)]):
             raise Senseless("another number of channels")
-        result = np.float32((np.asarray(frames) / 255 - np.reshape(mean, (-1,) + (1,) * (-1 - axis))) / std)
+        white = np.iinfo(np.asarray(frames).dtype).max
+        result = np.float32((np.asarray(frames) / white - np.reshape(mean, (-1,) + (1,) * (-1 - axis))) / std)
         return result if isinstance(frames, np.ndarray) and not dtype else torch.from_numpy(result).to(dtype)
 
     for sample in samples:
@@ -313,7 +332,11 @@ def normalize(samples, line, mean=0.0, std=1.0, dtype=None):
         if is_array(item):
             yield sample.but(value=scaled(item, layout))
         else:
-            pathways = {key: scaled(item.extras[key], layout) for key in getattr(item, "pathways", ())}
+            axis = layout.index("C") - len(layout)
+            pathways = {key: item.extras[key] for key in pathways_of(item)}
+            pathways = {
+                key: scaled(own, layout) for key, own in pathways.items() if not is_depth(own, item.frames, axis)
+            }
             yield sample.but(value=item.replace(frames=scaled(item.frames, layout), extras=item.extras | pathways))
 
 
@@ -324,7 +347,7 @@ def pathway(samples, line, key, stride):
     for sample in samples:
         item = sample.value
         thinned = arrange(arrange(item.frames, item.layout, "TBHWC")[::stride], "TBHWC", item.layout)
-        yield sample.but(value=item.replace(extras=item.extras | {key: thinned}, pathways=(key,)))
+        yield sample.but(value=item.replace(extras=item.extras | {key: thinned}, pathways=(*item.pathways, key)))
 
 
 @means(
