@@ -100,6 +100,12 @@ class CacheFolder:
         return folder() / "cache"
 
 
+@dataclass(frozen=True)
+class NewTarget:
+    def make(self, options):
+        return Path(tempfile.mkdtemp(dir=folder("written")), "{video}.mp4")
+
+
 ITEM_KINDS = {
     "numbers": lambda n: n,
     "paths": lambda n: path_of(("five", "other")[n % 2]),

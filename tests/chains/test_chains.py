@@ -19,7 +19,6 @@ NOT_STAGES = {"metrics_collector", "preview", "serve_metrics", "trace"}
 SET_BY_THE_WAY = {"name", "workers", "executor", "shard"}
 NOT_DRAWN = {
     "live": "its items depend on the clock",
-    "write": "it passes its items on, and tests/write reads what it wrote",
     "dali": "its items are DALI's",
     "clips.classes": "it only numbers the labels",
     "streams.classes": "it only numbers the labels",

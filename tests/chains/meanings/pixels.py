@@ -70,6 +70,7 @@ def decode(samples, line, on_error, color="rgb", quality="exact", hdr="keep", st
     """The source has looked ahead for `stream`, so its requests name the frames of that."""
     if stream and line.steps[0].name == "source":
         raise Senseless("these files have one stream")
+    line.sure_form &= not line.before("filter")  # it may keep only files that can't be read
     line.exact_pixels &= color in ("rgb", "bgr") and quality == "exact"
     for sample in samples:
         asked = sample.value

@@ -6,6 +6,7 @@ import torch
 import streamflow as sf
 from tests.chains import functions as user
 from tests.chains.chain import means
+from tests.chains.inputs import NewTarget
 from tests.chains.meanings.pixels import is_encoded, is_picture, new_clip, with_facts
 from tests.chains.samples import (
     CHOSEN,
@@ -160,6 +161,8 @@ def flat_map(samples, line, fn, ordered=True):
         items = list(AT_ONCE.get(fn, fn)(sample.value))
         if not sample.real and not items:
             raise Senseless("it shows no form for the padding")
+        if not sample.real and is_clip(sample):  # one place of padding stays, and still says that its video has ended
+            items = [items[0].replace(last=sample.value.last)]
         for number, item in enumerate(items if sample.real else items[:1]):
             place = [sample.place, len(line.before("flat_map")) + 1, number]
             child = sample.but(place=place, seed=f"{line.seed}/{place}", members=None)
@@ -361,3 +364,19 @@ def model(samples, line, module, key="result"):
         item = sample.value
         result = module(torch.from_numpy(np.asarray(item.frames).copy()))
         yield sample.but(value=item.replace(extras=item.extras | {key: result}))
+
+
+@means(
+    "write",
+    takes=lambda sample: is_unscaled(sample) and (is_picture(sample) or is_batch(sample)),
+    target=[NewTarget()],
+    fps=[10],
+    segment_s=[0.3],
+    color=["bgr"],
+    options=[{"preset": "ultrafast"}],
+)
+def write(samples, line, target, fps, **encoding):
+    """It passes its items on. tests/write reads what it wrote."""
+    if not line.ordered or any(sample.members for sample in samples):
+        raise Refusal("it takes one clip at a time, in order")
+    return samples
