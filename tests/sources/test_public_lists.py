@@ -246,3 +246,8 @@ def test_a_large_table_that_is_rewritten_during_a_run_says_so(every_table_is_lar
     read(LARGE["spaces"])
     with pytest.raises(UsageError, match="changed while it was being read"):
         catalog.entries[3]
+
+
+def test_a_blank_weight_is_named():
+    with pytest.raises(sf.UsageError, match="blank cells"):
+        sf.clips([{"path": "a.mp4", "share": 1}, {"path": "b.mp4", "share": None}], weights="share")

@@ -112,6 +112,8 @@ def row_weights(weights: Weights, parts: Sequence[tuple[int, Listing, Rows]], it
 
 def _numbers(values: list[Any], codes: NDArray[np.integer]) -> NDArray[np.float64]:
     numbers, used = np.zeros(len(values)), np.unique(codes)
+    if any(values[code] in (None, "") for code in used.tolist()):
+        raise UsageError("the column that weights= names has blank cells. Give those rows a weight, which may be 0")
     numbers[used] = [float(values[code]) for code in used.tolist()]
     return numbers.take(codes)
 
