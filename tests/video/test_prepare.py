@@ -123,3 +123,8 @@ def test_a_full_disk_stops_the_run_and_is_not_blamed_on_the_video(tmp_path):
     with pytest.raises(StreamflowError, match=r"out/a\.mp4: can't be written: No space left"):
         prepared(source, tmp_path / "out")
     assert not (tmp_path / "out" / "a.mp4").exists()
+
+
+def test_the_copy_of_a_member_has_no_name_that_stands_for_a_member():
+    names = output_names(["d/0.tar#a.mp4", "d/1.tar#a.mp4"], {})
+    assert sorted(names.values()) == ["0/a.mp4", "1/a.mp4"]

@@ -26,6 +26,7 @@ __all__ = ["PrepareReport", "PrepareSettings", "measure_speedup", "prepare_video
 JOURNAL = ".prepared.jsonl"
 _JOURNAL_VERSION = 1
 _LONGEST_STEM_BYTES = 200
+_BETWEEN_PARTS = r"[/\\]|\.tar#"  # a shard becomes a folder: at a URL, "0.tar#a.mp4" would name a member
 
 
 @dataclass
@@ -124,7 +125,7 @@ def prepare_videos(
 
 def output_names(sources: Sequence[str], earlier: dict[str, str]) -> dict[str, str]:
     """Return a relative name for each source that mirrors its folders, and that no other source has or had."""
-    trees = {source: [_safe(part) for part in re.split(r"[/\\]", source) if part] for source in sources}
+    trees = {source: [_safe(part) for part in re.split(_BETWEEN_PARTS, source) if part] for source in sources}
     shared = 0
     for level in zip(*(tree[:-1] for tree in trees.values()), strict=False):
         if len(set(level)) > 1:
