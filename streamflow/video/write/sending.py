@@ -11,6 +11,7 @@ import faulthandler
 import signal
 import struct
 import sys
+import time
 from fractions import Fraction
 from typing import Any
 
@@ -58,13 +59,15 @@ def main() -> None:
     connection = _ServerConnection(source.readline().decode().strip())
     while len(header := source.read(HEADER.size)) == HEADER.size:
         count, *details = HEADER.unpack(header)
-        data, cause = source.read(count), ""
+        data, cause, began = source.read(count), "", time.monotonic()
         # This ends the process without the GIL, wherever FFmpeg waits past its own time-out.
         faulthandler.dump_traceback_later(2 * TIMEOUT_S, exit=True)
         try:
             connection.send(data, *details)
         except av.FFmpegError as error:
             cause = error.strerror or "an unknown error"  # the rest of its text holds the URL
+            if time.monotonic() - began >= TIMEOUT_S:  # which RTSP calls invalid data
+                cause = f"no answer within {TIMEOUT_S} s"
             connection.close()
         faulthandler.cancel_dump_traceback_later()
         print(cause, flush=True)
