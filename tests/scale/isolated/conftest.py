@@ -13,6 +13,7 @@ if not namespaces.inside():
 os.environ |= {
     "PYTHONPATH": str(Path(__file__).parents[3]),
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # at its default of 15, workers starve beside the other tests
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes Ray's nodes use the loopback address
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_ACCESS_KEY_ID": "reader",
