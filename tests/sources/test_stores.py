@@ -180,6 +180,8 @@ def test_folders_of_images_are_videos_with_classes(tmp_path):
         assert [(clip.label, shown(clip)) for clip in sf.clips(videos) | sf.decode()] == meant
     with pytest.warns(UserWarning, match="each image is read as a video of one frame"):
         sf.clips(f"{tmp_path}/dog/b/*.jpg")
+    with pytest.raises(sf.VideoError, match="no video stream 1"):
+        sf.Video(tmp_path / "cat/a", stream=1).read([0])
     os.remove(tmp_path / "cat/a/img_00004.png")
     with (
         pytest.warns(sf.VideoWarning, match="1 of its numbered images are missing"),

@@ -14,6 +14,8 @@ from streamflow.video.io.storage import FileObject, Storage
 
 
 def index_frames(folder: FrameFolder, scan: Callable[[Storage], VideoIndex]) -> VideoIndex:
+    if folder.stream:
+        raise VideoError(folder.name, f"there is no video stream {folder.stream}: a folder of images has one.")
     if 0 in folder.sizes:
         raise VideoError(folder.name, f"its image {folder.files[folder.sizes.index(0)]} is empty.")
     name = os.path.join(folder.name, folder.files[0])
