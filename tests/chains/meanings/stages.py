@@ -299,6 +299,9 @@ def batch_otherwise(samples, line, size, timeout_s=None, collate=None):
 
 @means("unbatch", takes=lambda sample: sample.members is not None, weight=8)
 def unbatch(samples, line):
+    timed = [at for at, step in enumerate(line.steps[: line.at]) if "timeout_s" in step.options]
+    if timed and any(step.name == "filter" for step in line.steps[timed[0] : line.at]):
+        raise Senseless("what a filter keeps depends on where timed batches end, and so on where a run resumes")
     for sample in samples:
         for member, row in zip(sample.members, split(sample.value, len(sample.members)), strict=True):
             if isinstance(row, sf.Clip) and not member.real:  # to show its form, it must pass for real again
