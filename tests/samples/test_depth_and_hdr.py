@@ -5,7 +5,7 @@ import pytest
 
 import streamflow as sf
 from tests.conftest import need_program
-from tests.footage import draw_frame, frame_numbers
+from tests.footage import draw_frame, frame_numbers, make_video
 from tests.samples.media import make_lossless
 
 DEPTHS = (np.arange(3 * 32 * 48).reshape(3, 32, 48) * 13).astype(np.uint16)
@@ -77,3 +77,11 @@ def test_what_cannot_take_16_bits_says_so(two_streams, tmp_path):
         (sf.clips(two_streams) | sf.decode("gray16") | sf.cache(tmp_path)).explain()
     with pytest.raises(sf.UsageError, match="live source"):
         (sf.live(str(two_streams)) | sf.decode("rgb16")).explain()
+
+
+@pytest.mark.parametrize("interpolation", ["area", "bilinear", "bicubic", "nearest"])
+@pytest.mark.parametrize("size", [(64, 50), (64, 130), (40, 96), (100, 96), (100, 130)])
+def test_16_bit_colour_is_right_whichever_sides_are_resized(size, interpolation, tmp_path):
+    path = make_video(tmp_path / "a.mp4", 1, draw=lambda _, size: np.full((*size, 3), (90, 110, 150), np.uint8))
+    (clip,) = sf.clips(path, 1) | sf.decode("rgb16") | sf.resize(*size, interpolation)
+    assert np.abs(clip.frames / 257 - (90, 110, 150)).max() < 4

@@ -101,7 +101,8 @@ class _DeepConverter(Converter):
         layout, (top, left, height, width) = planar_layout(name), region
         if gray and is_deep_gray(name) and whole == nominal:  # measurements, which must not be stretched to 16 bits
             pixels = view(frame.planes[0], 1, "<u2" if name.endswith("le") else ">u2")
-        elif layout and whole == nominal and size != (height, width) and layout.fits(height, width):
+        # swscale gives wrong 16-bit colours when it changes the width alone.
+        elif layout and whole == nominal and size[0] != height and layout.fits(height, width):
             return self._converted(frame_over(crop_planes(frame, layout, region), name, frame), size, flags)
         else:
             if layout and layout.fits(*whole):
