@@ -3,6 +3,7 @@ import gc
 import importlib.util
 import os
 import shutil
+import signal
 import threading
 import time
 from pathlib import Path
@@ -29,6 +30,12 @@ def need_module(name):
     if importlib.util.find_spec(name.partition(".")[0]) is None:
         missing(name)
     return importlib.import_module(name)
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist starts its workers
+def pytest_sessionstart():
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a script's background job. Some tests press Ctrl-C
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
