@@ -158,15 +158,15 @@ class _Gather(Operator):
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
         passed, members, size, joins = [], self._members, self.gathers, self._joins
         for envelope in chunk:
-            if envelope.stand_in and envelope.kind is not VALUE:
-                passed.append(envelope)
+            if envelope.stand_in:
+                passed.append(_join([envelope]) if envelope.kind is VALUE else envelope)
             elif envelope.kind not in joins:
                 if envelope.kind is ROUND and self._timeout_s is not None and members:
                     passed += self._close(members)
                     members = []
                 waits = envelope.kind is LANE_END and any(each.lane in (envelope.lane, None) for each in members)
                 (self._lane_ends if waits else passed).append(envelope)
-            elif envelope.alone or envelope.stand_in:
+            elif envelope.alone:
                 passed.append(_join([envelope]))
             else:
                 members.append(envelope)
@@ -193,7 +193,7 @@ class _Gather(Operator):
 
 
 def _join(members: list[Envelope]) -> Envelope:
-    values = [member.value for member in members if not member.rowless] or _NoRows([members[0].value])
+    values: list[Any] = []
     joined = Envelope(values, 0, members[0].arrival)
     joined.number, joined.stand_in = members[0].number, members[0].stand_in
     joined.start, joined.end, joined.members = members[0].start, members[-1].end, members
@@ -201,9 +201,12 @@ def _join(members: list[Envelope]) -> Envelope:
         joined.receipts = tuple(receipt for member in members for receipt in member.receipts)
     for member in members:
         if not member.rowless:
+            values.append(member.value)
             member.value = None
         if member.nbytes:
             joined.nbytes += member.nbytes
             joined.frames += member.frames
             joined.arrival = min(joined.arrival, member.arrival)
+    if not values:
+        joined.value = _NoRows([members[0].value])
     return joined
