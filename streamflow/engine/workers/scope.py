@@ -8,9 +8,13 @@ from typing import Any
 Scope = Callable[[], AbstractContextManager[Any]]
 
 
-@coroutine
-def await_within(scope: Scope, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
+async def await_within(scope: Scope, awaitable: Awaitable[Any]) -> Any:
     """Enter `scope` for each stretch between two pauses, so that it never holds for the loop's other tasks."""
+    return await _drive(scope, awaitable)
+
+
+@coroutine
+def _drive(scope: Scope, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
     steps = awaitable.__await__()
     resume: Callable[[Any], Any] = steps.send
     given: Any = None
