@@ -56,6 +56,11 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: item.path.name != "test_isolated.py")
 
 
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # `no_leaks` collects around each test, and would walk all that torch and its like have imported
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """Where everything is meant to run and `../shared` is there, a test on real footage may skip only for a GPU."""

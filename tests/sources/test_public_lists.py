@@ -152,7 +152,6 @@ def test_where_chooses_rows_and_class_numbers_stay(where, rows):
         ({"where": {"split": "val"}, "weights": "share"}, "not all 0"),
         ({"where": {"split": "val"}, "weights": "split"}, "a column of numbers"),
         ({"where": {"split": "val"}, "weights": [1, 2]}, "has 2 numbers"),
-        ({"weights": "share", "shard_by": "video"}, "each video once"),
         ({"columns": {"label": "verb"}}, "line 1: columns= names 'verb'"),
         ({"columns": {"lable": "split"}}, "columns= maps path, label"),
         ({"root": "nowhere"}, "no such folder"),
@@ -161,6 +160,11 @@ def test_where_chooses_rows_and_class_numbers_stay(where, rows):
 def test_a_wrong_option_is_named(options, message):
     with pytest.raises(UsageError, match=message):
         read(SPLITS, **options)
+
+
+def test_weights_are_refused_where_each_video_must_come_once():
+    with pytest.raises(UsageError, match="each video once"):
+        sf.clips([{"path": "a.mp4", "share": 1}], weights="share", shard_by="video")
 
 
 def drawn(videos, **options):

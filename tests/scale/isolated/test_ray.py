@@ -186,8 +186,21 @@ class TestBesideAnIdleLoader:
             assert read(pipeline) == read(loader(sf.streams(videos, 4, 4)))
 
 
-def test_a_break_ends_a_stuck_call_and_frees_the_cluster(cluster, recwarn):
-    for _ in sf.source([0, 600, 600]) | sf.map(time.sleep, 2, "ray"):
+def test_a_break_ends_a_stuck_call_and_frees_the_cluster(cluster, recwarn, tmp_path):
+    answered = threading.Event()
+
+    def pauses():
+        yield 0
+        answered.wait(100)  # or a long call could take the only actor that has started
+        yield from (600, 600)
+
+    def pause(seconds):
+        (tmp_path / str(seconds)).touch()
+        time.sleep(seconds)
+
+    for _ in sf.source(pauses) | sf.map(pause, 2, "ray"):
+        answered.set()
+        wait_until((tmp_path / "600").exists)
         break
     wait_until(lambda: not actors() and ray.available_resources().get("CPU") == 2)
     assert not [each for each in recwarn if "has not returned" in str(each.message)]
