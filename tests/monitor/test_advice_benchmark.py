@@ -7,10 +7,10 @@ import pytest
 from streamflow.bench.advice import work
 from streamflow.bench.advice.cases import CASES
 from streamflow.bench.advice.command import main
-from streamflow.bench.advice.recipe import Recipe, call, follow
+from streamflow.bench.advice.scenario import Scenario, call, follow
 from streamflow.engine.stats.findings import Cause
 
-RECIPE = Recipe((call("source", range(9)), call("map", abs, name="a"), call("batch", size=2)), step=len)
+RECIPE = Scenario((call("source", range(9)), call("map", abs, name="a"), call("batch", size=2)), step=len)
 
 
 def test_the_command_runs_the_named_cases_of_each_kind(capsys):

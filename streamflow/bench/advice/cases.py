@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from streamflow.bench.advice import work
-from streamflow.bench.advice.footage import Footage
-from streamflow.bench.advice.recipe import Call, Recipe, call
+from streamflow.bench.advice.inputs import CaseInputs
+from streamflow.bench.advice.scenario import Scenario, StageCall, call
 from streamflow.bench.advice.work import Awaiting, Compiled, Interpreted, NeverAwaiting, Wait
 from streamflow.system import usable_cores
 
@@ -14,92 +14,92 @@ from streamflow.system import usable_cores
 class PlantedCase(NamedTuple):
     bottleneck: str
     cause: str
-    make: Callable[[Footage], Recipe]
+    make: Callable[[CaseInputs], Scenario]
     length: float = 1.0  # times the usual, for slow items
 
 
-def _slow(fn: Callable[[Any], Any], **options: Any) -> Call:
+def _slow(fn: Callable[[Any], Any], **options: Any) -> StageCall:
     return call("map", fn, **{"name": "slow"} | options)
 
 
-def _decoding(**options: Any) -> tuple[Call, ...]:
+def _decoding(**options: Any) -> tuple[StageCall, ...]:
     return call("decode", **options), call("resize", 64, 64)
 
 
-def _random_clips(videos: list[str], count: int, **options: Any) -> tuple[Call, ...]:
+def _random_clips(videos: list[str], count: int, **options: Any) -> tuple[StageCall, ...]:
     source = call("clips", videos, frames=4, sampling="random", clips_per_video=count, shuffle=True)
     return source, *_decoding(**options)
 
 
-def _training(*stages: Call, **more: Any) -> Callable[[Footage], Recipe]:
-    return lambda footage: Recipe((*_random_clips([footage.small], 10**4), *stages, call("batch", size=4)), **more)
+def _training(*stages: StageCall, **more: Any) -> Callable[[CaseInputs], Scenario]:
+    return lambda inputs: Scenario((*_random_clips([inputs.small], 10**4), *stages, call("batch", size=4)), **more)
 
 
-def _reading(video: str, files: int, clips: int, **options: Any) -> Callable[[Footage], Recipe]:
-    def make(footage: Footage) -> Recipe:
-        videos = footage.dataset(getattr(footage, video), files)
-        return Recipe((*_random_clips(videos, clips, **options), call("batch", size=4)))
-
-    return make
-
-
-def _streaming(slots: int, fn: Callable[[Any], Any]) -> Callable[[Footage], Recipe]:
-    def make(footage: Footage) -> Recipe:
-        source = call("streams", [footage.small] * 64, slots, 2)
-        return Recipe((source, *_decoding(), _tracker(fn), call("batch")))
+def _reading(video: str, files: int, clips: int, **options: Any) -> Callable[[CaseInputs], Scenario]:
+    def make(inputs: CaseInputs) -> Scenario:
+        videos = inputs.dataset(getattr(inputs, video), files)
+        return Scenario((*_random_clips(videos, clips, **options), call("batch", size=4)))
 
     return make
 
 
-def _tracker(fn: Callable[[Any], Any]) -> Call:
+def _streaming(slots: int, fn: Callable[[Any], Any]) -> Callable[[CaseInputs], Scenario]:
+    def make(inputs: CaseInputs) -> Scenario:
+        source = call("streams", [inputs.small] * 64, slots, 2)
+        return Scenario((source, *_decoding(), _tracker(fn), call("batch")))
+
+    return make
+
+
+def _tracker(fn: Callable[[Any], Any]) -> StageCall:
     return call("stateful", functools.partial(work.same, fn))
 
 
-def _live(count: int, *stages: Call, step: Any = work.same, **options: Any) -> Callable[[Footage], Recipe]:
-    def make(footage: Footage) -> Recipe:
-        return Recipe((call("live", footage.cameras(count), loop=True, **options), *_decoding(), *stages), step)
+def _live(count: int, *stages: StageCall, step: Any = work.same, **options: Any) -> Callable[[CaseInputs], Scenario]:
+    def make(inputs: CaseInputs) -> Scenario:
+        return Scenario((call("live", inputs.cameras(count), loop=True, **options), *_decoding(), *stages), step)
 
     return make
 
 
-def _serving(callers: int, *stages: Call, **more: Any) -> Callable[[Footage], Recipe]:
-    return lambda footage: Recipe(stages, callers=callers, **more)
+def _serving(callers: int, *stages: StageCall, **more: Any) -> Callable[[CaseInputs], Scenario]:
+    return lambda inputs: Scenario(stages, callers=callers, **more)
 
 
-def _numbers(*stages: Call, items: Any = range(10**9), **options: Any) -> Callable[[Footage], Recipe]:
-    return lambda footage: Recipe((call("source", items, **options), *stages))
+def _numbers(*stages: StageCall, items: Any = range(10**9), **options: Any) -> Callable[[CaseInputs], Scenario]:
+    return lambda inputs: Scenario((call("source", items, **options), *stages))
 
 
-def _remote(footage: Footage) -> Recipe:
-    urls = footage.on_a_server(400, 0.15)
-    return Recipe((*_random_clips(urls, 1), call("batch", size=4)), originals=(footage.small,) * len(urls))
+def _remote(inputs: CaseInputs) -> Scenario:
+    urls = inputs.on_a_server(400, 0.15)
+    return Scenario((*_random_clips(urls, 1), call("batch", size=4)), originals=(inputs.small,) * len(urls))
 
 
-def _unindexed(footage: Footage) -> Recipe:
-    source = call("clips", footage.never_indexed(200), frames=4, step=1000)
-    return Recipe((source, *_decoding(), call("batch", size=4)), first_epoch_only=True)
+def _unindexed(inputs: CaseInputs) -> Scenario:
+    source = call("clips", inputs.never_indexed(200), frames=4, step=1000)
+    return Scenario((source, *_decoding(), call("batch", size=4)), first_epoch_only=True)
 
 
-def _uploads(footage: Footage) -> Recipe:
+def _uploads(inputs: CaseInputs) -> Scenario:
     stages = call("clips", frames=4, sampling="uniform"), *_decoding(workers=1)
-    return Recipe(stages, callers=8, request=footage.few_keyframes)
+    return Scenario(stages, callers=8, request=inputs.few_keyframes)
 
 
-def _one_camera(video: str, step: Any = work.same, **options: Any) -> Callable[[Footage], Recipe]:
-    return lambda footage: Recipe((call("live", getattr(footage, video), loop=True, **options), *_decoding()), step)
+def _one_camera(video: str, step: Any = work.same, **options: Any) -> Callable[[CaseInputs], Scenario]:
+    return lambda inputs: Scenario((call("live", getattr(inputs, video), loop=True, **options), *_decoding()), step)
 
 
-def _with_a_dead_camera(footage: Footage) -> Recipe:
-    return Recipe((call("live", footage.cameras(1) | {"dead": footage.broken}, loop=True), *_decoding()))
+def _with_a_dead_camera(inputs: CaseInputs) -> Scenario:
+    return Scenario((call("live", inputs.cameras(1) | {"dead": inputs.broken}, loop=True), *_decoding()))
 
 
-def _recording(footage: Footage) -> Recipe:
-    source = call("live", dict.fromkeys(("door", "gate", "yard"), footage.large), loop=True)
-    return Recipe((source, call("decode"), call("write", footage.output("{camera}.mp4"))))
+def _recording(inputs: CaseInputs) -> Scenario:
+    source = call("live", dict.fromkeys(("door", "gate", "yard"), inputs.large), loop=True)
+    return Scenario((source, call("decode"), call("write", inputs.output("{camera}.mp4"))))
 
 
-def _hanging(around: Callable[[Call], Callable[[Footage], Recipe]]) -> Callable[[Footage], Recipe]:
-    return lambda footage: around(_slow(work.Hanging()))(footage)
+def _hanging(around: Callable[[StageCall], Callable[[CaseInputs], Scenario]]) -> Callable[[CaseInputs], Scenario]:
+    return lambda inputs: around(_slow(work.Hanging()))(inputs)
 
 
 _BATCH = call("batch", size=4)

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from streamflow.bench.advice.cases import CASES, PlantedCase
-from streamflow.bench.advice.footage import Footage
-from streamflow.bench.advice.recipe import follow
+from streamflow.bench.advice.inputs import CaseInputs
+from streamflow.bench.advice.scenario import follow
 from streamflow.bench.advice.trial import measure
 from streamflow.bench.machine import describe_machine
 from streamflow.engine.stats.diagnosis import judge
@@ -44,10 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         stack.enter_context(_indexes_in(folder))
         logging.disable(logging.ERROR)  # what the planted faults log would break up the report
         stack.callback(logging.disable, logging.NOTSET)
-        footage = Footage(folder, stack)
+        inputs = CaseInputs(folder, stack)
         for name in names:
             try:
-                for line in _try_case(name, CASES[name], footage, folder / name, options.seconds, whole=options.stats):
+                for line in _try_case(name, CASES[name], inputs, folder / name, options.seconds, whole=options.stats):
                     print(line, flush=True)
             except (StreamflowError, LookupError, ImportError) as error:
                 failed = True
@@ -56,10 +56,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _try_case(
-    name: str, case: PlantedCase, footage: Footage, folder: Path, seconds: float, *, whole: bool
+    name: str, case: PlantedCase, inputs: CaseInputs, folder: Path, seconds: float, *, whole: bool
 ) -> Iterator[str]:
-    recipe, seconds = case.make(footage), seconds * case.length
-    before, stats = measure(recipe, seconds)
+    scenario, seconds = case.make(inputs), seconds * case.length
+    before, stats = measure(scenario, seconds)
     found = judge(stats)
     assert found is not None
     _, (cause, reason, steps) = found
@@ -75,7 +75,7 @@ def _try_case(
         changes.append((f"Give {stage.name!r} workers={2 * stage.workers}.", "Against its word, twice the workers."))
     subject = next((each for each in stats.stages if each.name == found.bottleneck), None)
     for step, shown in changes:
-        after = measure(follow(step, recipe, folder, subject), seconds).rate
+        after = measure(follow(step, scenario, folder, subject), seconds).rate
         yield f"  {f'{after / before:.2f}×' if before else '-':>7} {after:9,.0f}/s  {shown}"
 
 

@@ -16,7 +16,7 @@ from streamflow.video.index.store import load_index
 _TICKS = 60_000  # a second
 
 
-class Footage:
+class CaseInputs:
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         self._folder = folder
         self._stack = stack

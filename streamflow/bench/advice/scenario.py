@@ -19,7 +19,7 @@ _OPTIONS = r"(\w+=[\w\"]+(?: and \w+=[\w\"]+)*)"
 
 
 @dataclass(frozen=True)
-class Call:
+class StageCall:
     """`sf.<kind>(*arguments, **options)`."""
 
     kind: str
@@ -34,13 +34,13 @@ class Call:
         return replace(self, options=self.options | options)
 
 
-def call(kind: str, *arguments: Any, **options: Any) -> Call:
-    return Call(kind, arguments, options)
+def call(kind: str, *arguments: Any, **options: Any) -> StageCall:
+    return StageCall(kind, arguments, options)
 
 
 @dataclass(frozen=True)
-class Recipe:
-    calls: tuple[Call, ...]
+class Scenario:
+    calls: tuple[StageCall, ...]
     step: Callable[[Any], Any] = work.same  # what the consumer does with each item
     callers: int = 0  # of serve(), each of whom asks again as soon as it has its answer
     request: Any = 1
@@ -54,7 +54,7 @@ class Recipe:
         stages = (getattr(sf, each.kind)(*each.arguments, **each.options) for each in self.calls)
         return functools.reduce(operator.or_, stages)  # type: ignore[no-any-return]
 
-    def changing(self, name: str, change: Callable[[Call], Call]) -> Self:
+    def changing(self, name: str, change: Callable[[StageCall], StageCall]) -> Self:
         if name not in (each.name for each in self.calls):
             raise LookupError(f"there is no stage {name!r}")
         return replace(self, calls=tuple(change(each) if each.name == name else each for each in self.calls))
@@ -63,42 +63,46 @@ class Recipe:
         return self.changing(self.calls[0].name, lambda source: replace(source, arguments=(videos,)))
 
 
-def follow(step: str, recipe: Recipe, folder: Path, subject: StageStats | None = None) -> Recipe:
-    """Return the recipe with a sentence of advice on `subject` carried out. It goes by the words alone."""
-    before = recipe
+def follow(step: str, scenario: Scenario, folder: Path, subject: StageStats | None = None) -> Scenario:
+    """Return the scenario with a sentence of advice on `subject` carried out. It goes by the words alone."""
+    before = scenario
     for name, options in re.findall(rf"[Gg]ive (?:'(\w+)'|batch\(\)) {_OPTIONS}", step):
-        recipe = recipe.changing(name or "batch", functools.partial(Call.given, **_parse(options)))
+        scenario = scenario.changing(name or "batch", functools.partial(StageCall.given, **_parse(options)))
     if found := re.search(r"[Mm]ake it a plain function, .*?give '(\w+)'", step):
-        recipe = recipe.changing(found[1], lambda stage: replace(stage, arguments=(stage.arguments[0].plain,)))
+        scenario = scenario.changing(found[1], lambda stage: replace(stage, arguments=(stage.arguments[0].plain,)))
     if found := re.search(rf"Move its work into a map\(\) with {_OPTIONS}", step):
-        recipe = replace(recipe, calls=(*recipe.calls, call("map", recipe.step, **_parse(found[1]))), step=work.same)
+        scenario = replace(
+            scenario, calls=(*scenario.calls, call("map", scenario.step, **_parse(found[1]))), step=work.same
+        )
     if found := re.search(rf"give only names, and load them in a map\(\) with {_OPTIONS}", step):
-        loading = call("map", *recipe.calls[0].arguments[0].args, **_parse(found[1]))
-        recipe = replace(recipe, calls=(call("source", range(10**9)), loading, *recipe.calls[1:]))
+        loading = call("map", *scenario.calls[0].arguments[0].args, **_parse(found[1]))
+        scenario = replace(scenario, calls=(call("source", range(10**9)), loading, *scenario.calls[1:]))
     if subject and (found := re.search(r"[Gg]ive it options=(\{.*?\})", step)):
-        recipe = recipe.changing(subject.name, functools.partial(Call.given, options=ast.literal_eval(found[1])))
+        scenario = scenario.changing(
+            subject.name, functools.partial(StageCall.given, options=ast.literal_eval(found[1]))
+        )
     if subject and "a resize() before it" in step:
-        at = [each.name for each in recipe.calls].index(subject.name)
+        at = [each.name for each in scenario.calls].index(subject.name)
         halving = call("resize", max_pixels=subject.bytes // subject.frames // 3 // 4)  # each side, of RGB frames
-        recipe = replace(recipe, calls=(*recipe.calls[:at], halving, *recipe.calls[at:]))
+        scenario = replace(scenario, calls=(*scenario.calls[:at], halving, *scenario.calls[at:]))
     if "a larger max_pending" in step:
-        recipe = replace(recipe, max_pending=4 * recipe.max_pending)
+        scenario = replace(scenario, max_pending=4 * scenario.max_pending)
     if "to a local disk" in step:
-        recipe = recipe.reading(list(recipe.originals))
+        scenario = scenario.reading(list(scenario.originals))
     if "`streamflow prepare`" in step:
-        copies = prepare_videos(videos := recipe.calls[0].arguments[0], folder / "prepared").outputs
-        recipe = recipe.reading([copies[video] for video in videos])
+        copies = prepare_videos(videos := scenario.calls[0].arguments[0], folder / "prepared").outputs
+        scenario = scenario.reading([copies[video] for video in videos])
     if "`streamflow probe`" in step:
-        for video in recipe.calls[0].arguments[0]:
+        for video in scenario.calls[0].arguments[0]:
             load_index(video)
-        recipe = replace(recipe)
+        scenario = replace(scenario)
     if "Add cache()" in step:
-        at = 1 + max(at for at, each in enumerate(recipe.calls) if each.kind in ("decode", "resize"))
-        calls = *recipe.calls[:at], call("cache", folder / "frames"), *recipe.calls[at:]
-        recipe = replace(recipe, calls=calls, warm_epochs=1)
-    if recipe is before:
+        at = 1 + max(at for at, each in enumerate(scenario.calls) if each.kind in ("decode", "resize"))
+        calls = *scenario.calls[:at], call("cache", folder / "frames"), *scenario.calls[at:]
+        scenario = replace(scenario, calls=calls, warm_epochs=1)
+    if scenario is before:
         raise LookupError("it names no change that the benchmark can make")
-    return recipe
+    return scenario
 
 
 def _parse(options: str) -> dict[str, Any]:

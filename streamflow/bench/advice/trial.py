@@ -1,4 +1,4 @@
-"""Runs one recipe for a moment, and takes its rate and its plain `stats()`."""
+"""Runs one scenario for a moment, and takes its rate and its plain `stats()`."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import time
 from typing import NamedTuple
 
 import streamflow as sf
-from streamflow.bench.advice.recipe import Recipe
+from streamflow.bench.advice.scenario import Scenario
 from streamflow.bench.advice.work import Hanging
 from streamflow.engine.stats.snapshot import Stats
 
@@ -22,15 +22,15 @@ class Measurement(NamedTuple):
     stats: Stats
 
 
-def measure(recipe: Recipe, seconds: float) -> Measurement:
-    with recipe.build() as pipeline:
-        reader = _RecipeReader(recipe, pipeline)
+def measure(scenario: Scenario, seconds: float) -> Measurement:
+    with scenario.build() as pipeline:
+        reader = _RecipeReader(scenario, pipeline)
         thread = threading.Thread(target=reader.run, name="consumer", daemon=True)
         thread.start()
         try:
             if not reader.began.wait(_START_S):
                 raise sf.StreamflowError(f"no item came within {_START_S:g} s")
-            if not recipe.first_epoch_only:
+            if not scenario.first_epoch_only:
                 time.sleep(_SETTLING_TIMES[0] * seconds)
                 reader.settled.wait((_SETTLING_TIMES[1] - _SETTLING_TIMES[0]) * seconds)
             start, before = time.monotonic(), reader.count
@@ -38,7 +38,7 @@ def measure(recipe: Recipe, seconds: float) -> Measurement:
             result = Measurement((reader.count - before) / (time.monotonic() - start), pipeline.stats())
         finally:
             reader.stopping = True
-            for hanging in (each for stage in recipe.calls for each in stage.arguments if isinstance(each, Hanging)):
+            for hanging in (each for stage in scenario.calls for each in stage.arguments if isinstance(each, Hanging)):
                 hanging.released.set()
             thread.join(_START_S)
     if reader.error is not None:
@@ -47,13 +47,13 @@ def measure(recipe: Recipe, seconds: float) -> Measurement:
 
 
 class _RecipeReader:
-    def __init__(self, recipe: Recipe, pipeline: sf.Pipeline) -> None:
+    def __init__(self, scenario: Scenario, pipeline: sf.Pipeline) -> None:
         self.count = 0
         self.began, self.settled, self.ended = threading.Event(), threading.Event(), threading.Event()
-        self._to_settle = _SETTLING_ITEMS * max(each.options.get("workers", 1) for each in recipe.calls)
+        self._to_settle = _SETTLING_ITEMS * max(each.options.get("workers", 1) for each in scenario.calls)
         self.stopping = False
         self.error: Exception | None = None
-        self._recipe = recipe
+        self._recipe = scenario
         self._pipeline = pipeline
 
     def run(self) -> None:
@@ -82,17 +82,17 @@ class _RecipeReader:
                 return
 
     async def _serve(self) -> None:
-        recipe = self._recipe
+        scenario = self._recipe
 
         async def keep_asking() -> None:
             while not self.stopping:
                 with contextlib.suppress(sf.OverloadedError):
-                    await infer(recipe.request)
+                    await infer(scenario.request)
                     self._note(1)
-                await asyncio.sleep(recipe.tick_s and recipe.tick_s - time.monotonic() % recipe.tick_s)
+                await asyncio.sleep(scenario.tick_s and scenario.tick_s - time.monotonic() % scenario.tick_s)
 
-        async with self._pipeline.serve(max_pending=recipe.max_pending) as infer:
-            await asyncio.gather(*(keep_asking() for _ in range(recipe.callers)))
+        async with self._pipeline.serve(max_pending=scenario.max_pending) as infer:
+            await asyncio.gather(*(keep_asking() for _ in range(scenario.callers)))
 
     def _note(self, count: int) -> None:
         if not self.count:
