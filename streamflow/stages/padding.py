@@ -106,15 +106,16 @@ class _FillHoles(Operator):
             return bool(hole.fail(error, self._name))
         if _is_marked(blank):
             return True
+        skipped = not self._for_batch and SKIPPED in (hole.facts or ())
         if self._may_leave_row_out:
             hole.rowless = True
-        elif not self._model or self._model[0][1]:
+        elif not skipped and (not self._model or self._model[0][1]):
             pass  # no real item looks like it
         elif any(map(_is_signed, _parts(blank))):
             hole.value = convert_arrays(blank, lambda array: array + IGNORED_LABEL if _is_signed(array) else array)
         elif self._may_drop:
             return False
-        elif not self._for_batch and SKIPPED in (hole.facts or ()):
+        elif skipped:
             hole.value = None
         else:
             hole.fail(UsageError(_UNMARKED), self._name)

@@ -44,6 +44,7 @@ def chains(draw):
         if not samples or (len(chain.steps) >= wanted and stages.is_decoded(samples[0])):
             break
     assume(samples is not None and all(map(stages.is_decoded, samples)))
+    assume(not samples or any(sample.value is not None for sample in samples))  # skipped items don't show their kind
     return chain
 
 

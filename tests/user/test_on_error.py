@@ -95,6 +95,18 @@ def test_a_datasets_clip_becomes_padding_so_that_len_and_resuming_hold(videos, l
         assert shown(resumed) == expected()[at + 1 :]
 
 
+@pytest.mark.parametrize("items", [["bad"], ["good", "bad"], ["bad", "good"]])
+@pytest.mark.parametrize("make", [str, lambda text: np.full(2, len(text), float)], ids=["text", "floats"])
+def test_a_skipped_item_that_nothing_could_mark_is_none_even_with_no_good_item_beside_it(items, make):
+    def refuse_bad(item):
+        if np.array_equal(item, make("bad")):
+            raise ValueError("a bad item")
+        return item
+
+    pipeline = sf.source([*map(make, items * 2)], shard=(0, 2)) | sf.map(refuse_bad, on_error="skip")
+    assert [item is None for item in pipeline] == [item == "bad" for item in items]
+
+
 def test_ranks_stay_in_step(videos):
     def rank(number):
         stages = sf.decode() | sf.batch(2) | sf.model(picky_model, on_error="skip")
