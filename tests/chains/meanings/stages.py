@@ -306,6 +306,10 @@ def unbatch(samples, line):
         for member, row in zip(sample.members, split(sample.value, len(sample.members)), strict=True):
             if isinstance(row, sf.Clip) and not member.real:  # to show its form, it must pass for real again
                 row = row.replace(valid=row.valid | True)
+            if member.members and not member.real and not isinstance(row, sf.Batch):
+                if len({len(other.members) for each in samples for other in each.members}) > 1:
+                    raise Senseless("padding may have as many rows as any real batch")
+                member = member.but(members=tuple(each.but(left_out=False) for each in member.members))
             yield member.but(value=row, left_out=False)
 
 
