@@ -13,6 +13,7 @@ import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 SHARED_VIDEOS = SHARED / "videos"
+_IN_REAL_TIME = ("live", "prometheus")
 
 
 def missing(what):
@@ -48,12 +49,13 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Keep a file's tests on one worker, so that its fixtures are made once. The slowest goes first, not last."""
+    """Keep a file's tests on one worker, so that its fixtures are made once."""
     if hasattr(config, "workerinput"):
         for item in items:
             if not item.get_closest_marker("xdist_group"):
                 item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
-        items.sort(key=lambda item: item.path.name != "test_isolated.py")
+        # The slowest goes first. Those that follow real time go last, when CI's other jobs have ended.
+        items.sort(key=lambda item: (item.path.name != "test_isolated.py", item.path.parent.name in _IN_REAL_TIME))
 
 
 def pytest_collection_finish():

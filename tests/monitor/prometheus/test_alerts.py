@@ -9,7 +9,7 @@ from tests.monitor.prometheus.programs import PASSWORD
 from tests.monitor.prometheus.server import hurried
 from tests.monitor.test_grafana import GRAFANA
 
-pytestmark = pytest.mark.xdist_group("prometheus")
+pytestmark = [pytest.mark.xdist_group("prometheus"), pytest.mark.timeout(300)]
 
 
 def test_each_fault_raises_its_alert(scene):

@@ -13,7 +13,7 @@ from tests.conftest import need_program
 from tests.monitor.prometheus.expected import NAME, ODD_LABEL, WINDOW_S
 from tests.monitor.test_grafana import GRAFANA
 
-pytestmark = pytest.mark.xdist_group("prometheus")
+pytestmark = [pytest.mark.xdist_group("prometheus"), pytest.mark.timeout(300)]
 
 # The instances and the pipelines or workloads that a viewer has chosen.
 CHOICES = {
