@@ -9,12 +9,13 @@ def test_the_exporters_cost_is_measured_with_one_row_scraped_and_the_other_not(v
     scraped, fetch = {}, metrics._fetch
 
     def noting(folder, path, row):
-        scraped[row.loader] = fetch(folder, path, row)
-        return scraped[row.loader]
+        page = fetch(folder, path, row)
+        scraped[row.loader] = scraped.get(row.loader, b"") + page
+        return page
 
     monkeypatch.setattr(metrics, "_fetch", noting)
     options = ["--no-baselines", "--workload", "sequences", "--videos", video, "--opt-in", "exporter", *SMALL]
-    run = bench(tmp_path, "threads", *options)
+    run = bench(tmp_path, "threads", *options, "--seconds", 1)  # a shorter run may end before its first reading
     assert run.status == 0, run.errors
     assert "With the exporter and its scrapes, threads runs at" in run.printed
     assert b'streamflow_stage_latency_seconds_count{pipeline="threads",stage="decode"}' in scraped["threads"]
