@@ -323,6 +323,11 @@ def as_tensor(array: Array) -> Any:
     return torch.from_numpy(array if shareable else array.copy())
 
 
+def copy_arrays(value: Any) -> Any:
+    """Return `value` with arrays of its own. `copy.copy` would share a tensor's memory, and fails on uint16."""
+    return convert_arrays(value, lambda array: array.copy("K") if isinstance(array, np.ndarray) else array.clone())
+
+
 def blank_like(value: Any) -> Any:
     """Return the padding that stands in for a missing item like `value`. Its NumPy arrays take no memory."""
     if isinstance(value, np.ndarray):

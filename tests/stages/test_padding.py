@@ -152,3 +152,10 @@ def test_a_rejected_or_skipped_clip_still_ends_its_video(tmp_path):
     for stage in (sf.filter(lambda clip: clip.first), sf.map(lambda clip: [clip][clip.last], on_error="skip")):
         (batch,) = sf.clips([path] * 2, 2, shard=(0, 2), shard_by="video") | sf.decode() | stage | sf.batch(2)
         assert (batch.valid.any(1).tolist(), batch.last.tolist()) == ([True, False], [False, True])
+
+
+def test_a_rejected_batch_of_16_bit_tensors_becomes_padding():
+    clips = [sf.Clip(np.full((1, 2, 2, 1), 1000 + number, np.uint16)) for number in range(4)]
+    batches = sf.source(clips, shard=(0, 2)) | sf.batch(1) | sf.to_device("cpu")
+    kept = batches | sf.filter(lambda batch: batch.frames.numpy().max() == 1001)
+    assert [(int(batch.frames.numpy().max()), bool(batch.valid.any())) for batch in kept] == [(0, False), (1001, True)]

@@ -18,7 +18,7 @@ from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
-from streamflow.items import Batch, blank_like, convert_arrays, split_rows
+from streamflow.items import Batch, blank_like, copy_arrays, split_rows
 from streamflow.stages.batch.collate import without_rows
 from streamflow.stages.padding import OfferStandIn, in_place_of
 from streamflow.stages.user.advice import offer_function_advice
@@ -184,7 +184,7 @@ def _copy_of(envelope: Envelope) -> Envelope:
 def _empty_batch(batch: Envelope, members: list[Envelope]) -> bool:
     """Make every member a hole, and return whether the batch can say so. Later stages then see it like any other."""
     if isinstance(batch.value, Batch):
-        batch.carry(convert_arrays(in_place_of(batch.value), copy.copy))  # copied, since later stages may write to it
+        batch.carry(copy_arrays(in_place_of(batch.value)))  # copied, since later stages may write to it
     else:
         with_rows = [member for member in members if not member.rowless]
         try:

@@ -1,7 +1,6 @@
 """`on_error="skip"`: an item on which the user's code raises is counted, logged and left out, and nothing else is."""
 
 import contextlib
-import copy
 import logging
 import time
 import traceback
@@ -16,7 +15,7 @@ from streamflow.engine.spec import Spec
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Outcome, Task, Work
 from streamflow.errors import WorkerError, check_choice, redact
-from streamflow.items import Batch, Clip, convert_arrays
+from streamflow.items import Batch, Clip, copy_arrays
 from streamflow.stages.padding import SKIPPED, in_place_of
 from streamflow.stages.user.facts import SAMPLE
 from streamflow.stages.user.rows import take_rows
@@ -116,7 +115,7 @@ class SkippingWork(Work):
         batch, count = task.value, rows_of(task) or 1
         try:
             # The function may change its input before it raises, and the rows must be tried again as they were.
-            return (yield task._replace(value=_copy_of(batch)) if count > 1 else task)
+            return (yield task._replace(value=copy_arrays(batch)) if count > 1 else task)
         except Exception as error:
             whole = Spoiled({None: Fault.of(error, batch)})
         if count > 1:
@@ -164,10 +163,6 @@ def _as_ordinary(error: Exception) -> Exception:
     ordinary = RuntimeError("the stage raised StopIteration").with_traceback(error.__traceback__)
     ordinary.__cause__ = error
     return ordinary
-
-
-def _copy_of(batch: Any) -> Any:
-    return convert_arrays(batch, lambda array: array.clone() if hasattr(array, "clone") else copy.copy(array))
 
 
 def _in_their_places(result: Any, good: list[int], batch: Any, count: int) -> Any:
