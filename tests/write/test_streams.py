@@ -61,7 +61,8 @@ async def test_a_viewer_gets_the_frames_at_their_times_also_after_the_server_was
         async with viewer(server, "out/door").open() as clips:
             before = await read(clips, 40)  # the file starts over meanwhile, and the stream goes on
             assert not any(clip.first for clip in before[1:]) and unwritten(writing) == 0
-            assert not [each for each in psutil.Process().children() if "secret" in " ".join(each.cmdline())]
+            commands = [each.as_dict(["cmdline"])["cmdline"] for each in psutil.Process().children()]
+            assert "sending.py" in str(commands) and "secret" not in str(commands)
             server.kill()
             await until(lambda: unwritten(writing) > 3)
             await asyncio.to_thread(server.start)

@@ -1,6 +1,7 @@
 """The OpenCV back end: `cv2.VideoCapture`, held to the frame numbers of our index."""
 
 import os
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -16,6 +17,11 @@ from streamflow.video.io.storage import CHANGED, LocalFile, Storage
 
 _SEEK_RUN_UP = 16  # OpenCV starts a seek at the keyframe before this many frames back
 _USE_PYAV = 'Use backend="pyav".'
+
+# OpenCV opens a file under a lock of its own, which would stay locked for ever in a child forked meanwhile.
+_opening = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
 
 
 def load_opencv() -> ModuleType:
@@ -82,7 +88,8 @@ class OpenCVFrames:
         """Open the file anew, and grab its first frame."""
         self.close()
         cv2, name, began = self._cv2, self._storage.name, time.perf_counter()
-        capture = cv2.VideoCapture(os.path.abspath(name), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, self._threads])
+        with _opening:
+            capture = cv2.VideoCapture(os.path.abspath(name), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, self._threads])
         self.read_seconds += time.perf_counter() - began
         if identity(name) != self._storage.identity:
             raise VideoError(name, CHANGED)
