@@ -4,7 +4,7 @@ import asyncio
 import enum
 import reprlib
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from streamflow.errors import redact
@@ -124,13 +124,18 @@ def measure(value: Any, depth: int = 4) -> tuple[int, int]:
         return own(value, measure)  # type: ignore[no-any-return]
     if isinstance(value, bytes | bytearray | str):
         return 0, len(value)
-    if isinstance(nbytes := getattr(value, "nbytes", None), int):
-        return 0, nbytes
-    if isinstance(value, list | tuple):
-        parts = value
-    else:
-        fields = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-        parts = list(fields.values()) if isinstance(fields, dict) else ()
+    parts: Sequence[Any]
+    try:
+        if isinstance(value, dict):
+            parts = list(value.values())
+        elif isinstance(value, list | tuple):
+            parts = value
+        elif isinstance(nbytes := getattr(value, "nbytes", None), int):
+            return 0, nbytes
+        else:
+            parts = list(getattr(value, "__dict__", {}).values())
+    except Exception:  # a sparse tensor raises for its size, and a user's `__getattr__` may raise anything
+        return 0, 0
     if not parts or not depth:
         return 0, 0
     frames = nbytes = 0

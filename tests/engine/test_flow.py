@@ -182,3 +182,13 @@ def test_len_is_known_until_a_stage_changes_it():
 def test_mistakes_are_refused_with_the_reason(build, message):
     with pytest.raises(sf.UsageError, match=message):
         build()
+
+
+@pytest.mark.parametrize("base", [dict, object])
+def test_an_item_that_raises_for_unknown_attributes_passes(base):
+    class Strict(base):
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    item = Strict()
+    assert next(iter(sf.source([item]) | sf.map(lambda same: same))) is item

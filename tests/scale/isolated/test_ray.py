@@ -19,6 +19,7 @@ import streamflow as sf
 from streamflow.bench import ray_cost
 from streamflow.engine.workers.ray import actors as ray_actors
 from tests.soak.pipelines import Unpicklable, rows_of
+from tests.user.test_tensor_travel import check_tensors_travel
 
 SOURCES = {
     "sequential": lambda videos: sf.clips(videos, 4),
@@ -285,6 +286,10 @@ def test_the_benchmark_compares_ray_with_threads(cluster, videos, capsys):
     ray.shutdown()
     ray_cost.main([str(videos), "--address", cluster.address, "--workers", "1", "--clips", "8", "--rounds", "2"])
     assert re.search(r"elapsed +\d+\.\d +\d+\.\d +[\d.]+×", capsys.readouterr().out)
+
+
+def test_tensors_of_every_type_pass_through_an_actor(cluster):
+    check_tensors_travel("ray")
 
 
 def test_workers_that_cannot_import_streamflow_say_so(cluster, tmp_path):

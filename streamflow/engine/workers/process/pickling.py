@@ -39,13 +39,9 @@ class Pickler(pickle.Pickler):
         return self._file.getvalue()
 
     def reducer_override(self, item: Any) -> Any:
-        kind = type(item)
-        if kind is np.ndarray and not item.dtype.hasobject:
+        if type(item) is np.ndarray and not item.dtype.hasobject:
             return self._by_reference(item)
-        if kind.__name__ == "Tensor" and kind.__module__ == "torch":
-            with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no such tensor
-                return sys.modules["torch"].from_numpy, (item.numpy(),)
-        return NotImplemented
+        return reduce_tensor(item) or NotImplemented
 
     def _by_reference(self, array: NDArray[Any]) -> Any:
         lease = lease_of(array)
@@ -76,6 +72,22 @@ class Unpickler(pickle.Unpickler):
             self._load_main()
             module = "__main__"
         return super().find_class(module, name)
+
+
+def reduce_tensor(item: Any) -> tuple[Any, ...] | None:
+    """Pickle a plain tensor as an array. Torch's own way copies it twice, and can't load uint16 or float8."""
+    kind = type(item)
+    if kind.__name__ != "Tensor" or kind.__module__ != "torch" or item.requires_grad:
+        return None
+    with contextlib.suppress(TypeError, RuntimeError):  # it is sparse, say, or on a GPU
+        # NumPy lacks the small floats, so floats travel as integers of their size.
+        bits = getattr(sys.modules["torch"], f"int{8 * item.element_size()}") if item.is_floating_point() else None
+        return _tensor_of, ((item.view(bits) if bits else item).numpy(), item.dtype)
+    return None
+
+
+def _tensor_of(array: NDArray[Any], dtype: Any) -> Any:
+    return sys.modules["torch"].from_numpy(array).view(dtype)  # loading `dtype` has imported torch
 
 
 def dump_outcomes(outcomes: Outcomes, dump: Callable[[Any], T], dumps: Callable[[Any], bytes] = pickle.dumps) -> T:

@@ -1,5 +1,6 @@
 """What runs in a Ray actor, and the form in which values travel to it and back."""
 
+import io
 import os
 import pickle
 import socket
@@ -16,10 +17,15 @@ from streamflow.engine.workers.work import Work, perform
 Parcel = tuple[bytes, list[NDArray[np.uint8]]]
 
 
+class _ParcelPickler(ray.cloudpickle.CloudPickler):  # type: ignore[misc]
+    def reducer_override(self, item: Any) -> Any:
+        return pickling.reduce_tensor(item) or super().reducer_override(item)
+
+
 def pack(value: Any) -> Parcel:
     buffers: list[pickle.PickleBuffer] = []
-    data = ray.cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-    return data, [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+    _ParcelPickler(file := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(value)
+    return file.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
 
 
 def unpack(parcel: Parcel) -> Any:
