@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from streamflow.errors import UsageError, VideoError, VideoWarning, check_choice, check_count, check_positive
 from streamflow.forks import ForkSafeLock
-from streamflow.items import Array
+from streamflow.items import Array, is_array
 from streamflow.video.decode.output import Output
 from streamflow.video.decode.reader import Reader
 from streamflow.video.decode.settings import ALL_COLORS, FrameSettings
@@ -114,7 +114,7 @@ class Video:
     def read(self, indices: Iterable[int], *, size: tuple[int, int] | None = None, color: str = "rgb") -> NDArray[Any]:
         """Return [T, H, W, C], at `size` (height, width) if given, in a `color` of `decode`.
 
-        `indices` may come in any order, repeat, and count from the end.
+        `indices` may come in any order, repeat, and count from the end. A mask with a bool for each frame works too.
         """
         check_choice("color", color, ALL_COLORS)
         viewport, settings = Viewport.whole(self.height, self.width), FrameSettings(color)
@@ -123,10 +123,7 @@ class Video:
                 raise UsageError(f"size must be (height, width), not {size!r}")
             scale = Scale((check_count("the height", size[0]), check_count("the width", size[1])), "area")
             viewport = viewport.then(scale) or viewport
-        numbers, count = [operator.index(index) for index in indices], len(self)
-        for number in numbers:
-            if not -count <= number < count:
-                raise IndexError(f"{self._reader.name} has {count} frames, so there is no frame {number}.")
+        numbers, count = self._frame_numbers(indices), len(self)
         shape = (len(numbers), *viewport.result, settings.channels)
         check_clip_size(self._reader.name, shape)
         frames = np.empty(shape, settings.dtype)
@@ -135,6 +132,18 @@ class Video:
             self._reader.read_into([output])
         self._warn()
         return frames
+
+    def _frame_numbers(self, indices: Any) -> list[int]:
+        given, count = indices.tolist() if is_array(indices) and indices.ndim == 1 else list(indices), len(self)
+        if given and all(isinstance(each, bool | np.bool_) for each in given):
+            if len(given) != count:
+                raise IndexError(f"{self._reader.name} has {count} frames, but the mask has {len(given)}.")
+            return [number for number, wanted in enumerate(given) if wanted]
+        numbers = [operator.index(index) for index in given]
+        for number in numbers:
+            if not -count <= number < count:
+                raise IndexError(f"{self._reader.name} has {count} frames, so there is no frame {number}.")
+        return numbers
 
     def _warn(self) -> None:
         if not self._warned and (messages := self._reader.take_warnings()):

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 import streamflow as sf
 from tests.footage import frame_numbers, make_video
@@ -156,6 +157,15 @@ def test_video_is_indexed_sliced_and_read_by_time(files):
         assert np.array_equal(video.read([7], size=(20, 30), color="bgr"), resized.frames)
         with pytest.raises(sf.VideoError, match="tolerance_s"):
             video.read_at([0.02], tolerance_s=0.001)
+
+
+@pytest.mark.parametrize("form", [np.asarray, list, np.ndarray.tolist, torch.from_numpy])
+def test_a_mask_chooses_frames_and_is_not_taken_for_the_numbers_0_and_1(form, files):
+    with sf.Video(files[0]) as video:
+        mask = np.arange(50) % 20 == 5
+        assert frame_numbers(video[form(mask)]) == [5, 25, 45]
+        with pytest.raises(IndexError, match="50 frames, but the mask has 2"):
+            video.read(form(mask[:2]))
 
 
 def test_start_time_is_the_containers(tmp_path):
