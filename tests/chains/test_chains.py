@@ -24,7 +24,6 @@ NOT_DRAWN = {
     "streams.classes": "it only numbers the labels",
     "decode.max_skips": "it only ends a run",
     "decode.backend": "tests/video compares the back ends",
-    "decode.device": "it needs a GPU, and tests/gpu compares its frames",
     "cache.max_bytes": "it only decides what is decoded again",
 }
 
@@ -84,6 +83,7 @@ RARE_CHAINS = {
     "a rejected batch has the later form": Chain((*CLIPS, PAIRS, FILTER, step(stages.normalize)), 2),
     "a rejected batch keeps its rows": Chain((*CLIPS, PAIRS, FILTER, UNBATCH), 2),
     "a rank with only padding": Chain((ONE_CLIP, CLIPS[1], PAIRS, UNBATCH, OWN_EXTRAS), 2),
+    "a rank with only padding, decoded in place": Chain((ONE_CLIP, SKIP, SMALL, PAIRS, UNBATCH, OWN_EXTRAS), 2),
     "a window spans no gap": Chain((*CLIPS, FILTER, step(stages.window, frames=3))),
     "no invented sample": Chain((step(sources.source, items=Items("pictures", 7)), PAIRS), 2),
     "geometry outlives bare frames": Chain((*CLIPS, BARE, step(pixels.flip, probability=1.0), AS_CLIP, POINT), 2),

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
+from decimal import Decimal
 from numbers import Integral
 from typing import Any
 
@@ -21,7 +22,7 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _DECIMAL = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+(?:[eE][-+]?[0-9]+)?)?")
 _DECIMAL_COMMA = re.compile(r"-?[0-9]+(?:,[0-9]+)?")
 _NO_VALUE = re.compile(r"(?i)n/?a|nan|null|none|-?inf|[-?]|#[A-Z/0]+[!?]?")
-_NUMBERED_CLASS = re.compile(r"([0-9]+)(?: ?[,;:] ?| )(.+)")
+_NUMBERED_CLASS = re.compile(r"([0-9]{1,18})(?: ?[,;:] ?| )(.+)")
 
 
 class Several(list[Any]):
@@ -199,4 +200,4 @@ def _sorted_names(names: Set[str]) -> tuple[str, ...]:
     names = names - {"-1"}
     # By value when all are digits, so that folders 0 to 10 get the numbers 0 to 10.
     numeric = all(name.isdecimal() for name in names)
-    return tuple(sorted(names, key=(lambda name: (int(name), name)) if numeric else None))
+    return tuple(sorted(names, key=(lambda name: (Decimal(name), name)) if numeric else None))

@@ -9,7 +9,7 @@ from streamflow.engine.envelope import HOLE, VALUE, Envelope
 from streamflow.engine.runtime.steps import Operator
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.items import Array, arrange
-from streamflow.stages.batch.collate import batch_of
+from streamflow.stages.batch.collate import batch_of, collate
 
 
 class BatchShape(NamedTuple):
@@ -48,6 +48,9 @@ class FinishRows(Operator):
         axis = self._layout.index("B")
         for envelope in chunk:
             if envelope.kind is not VALUE or not (members := envelope.members):
+                continue
+            if envelope.stand_in:  # it has no place in a batch, and so was given no row
+                envelope.carry(collate(envelope.value, self._layout, np.empty))
                 continue
             frames = members[0].row.batch
             for member in members:
