@@ -11,6 +11,7 @@ import streamflow as sf
 from streamflow.video import limits, load_index
 from streamflow.video.decode import native
 from tests.footage import make_video
+from tests.samples.media import make_talkie
 
 
 def damaged_copies(path, folder, count):
@@ -102,3 +103,26 @@ def test_a_clip_past_the_limits_is_refused_before_it_or_its_padding_is_allocated
         assert tracemalloc.get_traced_memory()[1] < 2**24
     finally:
         tracemalloc.stop()
+
+
+def claim_samples(path, count):
+    """Make the last track say that it has `count` samples of 2 bytes."""
+    data = bytearray(path.read_bytes())
+    at = data.rindex(b"stsz") + 8
+    data[at : at + 8] = (2).to_bytes(4) + count.to_bytes(4)
+    path.write_bytes(data)
+    return path
+
+
+@pytest.mark.parametrize("read", [sf.Video, lambda path: list(sf.live(path) | sf.decode())])
+@pytest.mark.parametrize("make", [make_video, make_talkie])
+def test_an_absurd_count_of_packets_is_refused_before_ffmpeg_makes_tables_for_them(make, read, tmp_path):
+    with pytest.raises(sf.VideoError, match=r"a\.mp4: its index is damaged: it lists 100,000,000 packets"):
+        read(claim_samples(make(tmp_path / "a.mp4"), 10**8))
+
+
+def test_raw_sound_may_count_far_more_samples_than_are_there(tmp_path):
+    with sf.Video(path := make_talkie(tmp_path / "a.mov", codec="pcm_s16le")) as video:
+        frames = video[:]
+    with sf.Video(claim_samples(path, 10**8)) as video:
+        assert (video[:] == frames).all()

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import StreamflowError, VideoError
+from streamflow.video.index.containers.mp4 import check_sample_counts
 from streamflow.video.index.decoding import decode_packet, frame_number, is_corrupt, primed_decoder
 from streamflow.video.index.listing import PacketListing, list_packets, list_plain_file, read_heads
 from streamflow.video.index.model import (
@@ -64,6 +65,7 @@ def build_index(storage: Storage, unchecked: VideoIndex | None = None) -> VideoI
 
 
 def _scan(storage: Storage, unchecked: VideoIndex | None) -> VideoIndex:
+    check_sample_counts(storage)
     found = list_plain_file(storage)
     from_timestamps = _from_timestamps(found, storage) if found else None
     if found is None or from_timestamps is None:

@@ -14,6 +14,7 @@ from av.container import InputContainer
 from av.stream import Discard
 
 from streamflow.errors import VideoError
+from streamflow.video.index.containers.mp4 import check_sample_counts
 from streamflow.video.index.decoding import decode_packet
 from streamflow.video.io.container import ANY_METADATA, Demuxer, Packet
 from streamflow.video.io.storage import LocalFile
@@ -197,7 +198,9 @@ def _then_none(packets: Iterator[Packet]) -> Iterator["Packet | None"]:
 
 @contextlib.contextmanager
 def _open_file(address: Address) -> Iterator[_Input]:
-    with contextlib.closing(LocalFile(address.target)) as file, contextlib.closing(Demuxer(file)) as demuxer:
+    with contextlib.ExitStack() as stack:
+        check_sample_counts(file := stack.enter_context(contextlib.closing(LocalFile(address.target))))
+        demuxer = stack.enter_context(contextlib.closing(Demuxer(file)))
         yield _Input(demuxer.stream, demuxer.packets(), recorded=True, paced=True)
         if demuxer.damage:
             raise VideoError(address.name, f"the rest of the file is damaged ({demuxer.damage}).")

@@ -6,11 +6,15 @@ from fractions import Fraction
 from itertools import islice
 from typing import NamedTuple
 
+from streamflow.errors import VideoError
 from streamflow.video.index.containers.walk import FileBytes, StreamNumbers, Walk, broken_at
 from streamflow.video.index.model import Margins
+from streamflow.video.io.storage import Storage
 
 _SAMPLE_ENTRY_BYTES = 78  # of a video's, before the boxes in it
 _FIRST_FRAGMENT_WITHIN = 16  # boxes
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip")
+_MOST_MISSING_SAMPLES = 2**22  # a file that was cut short lists more than it holds, and is still read
 
 
 class Box(NamedTuple):
@@ -44,6 +48,30 @@ def find(file: FileBytes, within: Box | None, *path: bytes) -> Iterator[Box]:
                 return
 
 
+def check_sample_counts(storage: Storage) -> None:
+    """Refuse a count of samples that the file can't hold, before FFmpeg makes tables of 36 bytes for each.
+
+    Only samples of one size can be counted without being listed. FFmpeg makes no such tables for raw sound.
+    """
+    if storage.read(4, 4) not in _FIRST_BOXES:
+        return
+    file = FileBytes(storage)
+    for media in find(file, None, b"moov", b"trak", b"mdia"):
+        for table in find(file, media, b"minf", b"stbl"):
+            sizes, times = _head(file, table, b"stsz"), _head(file, table, b"stts")
+            size, count = int.from_bytes(sizes[4:8]), int.from_bytes(sizes[8:12])
+            one_tick_each = int.from_bytes(times[4:8]) == int.from_bytes(times[12:16]) == 1
+            is_raw_sound = one_tick_each and _head(file, media, b"hdlr")[8:12] == b"soun"
+            if count > _MOST_MISSING_SAMPLES and size * count > file.size and not is_raw_sound:
+                raise VideoError(
+                    storage.name, f"its index is damaged: it lists {count:,} packets in {file.size:,} bytes."
+                )
+
+
+def _head(file: FileBytes, within: Box, kind: bytes) -> bytes:
+    return next((file.at(box.start, 24) for box in find(file, within, kind)), b"")
+
+
 def is_fragmented(file: FileBytes) -> bool:
     """Return whether there is more index after the first data."""
     first = list(islice(boxes(file, 0, file.size), _FIRST_FRAGMENT_WITHIN))
@@ -75,7 +103,7 @@ def walk(file: FileBytes, stream: StreamNumbers) -> Walk:
 def margins(file: FileBytes, track_id: int) -> Margins | None:
     """Return what a track's clean aperture cuts off, rounded as FFmpeg rounds it."""
     for track in find(file, None, b"moov", b"trak"):
-        header = next((file.at(box.start, 24) for box in find(file, track, b"tkhd")), b"")
+        header = _head(file, track, b"tkhd")
         if int.from_bytes(header[20:24] if header[:1] == b"\1" else header[12:16]) != track_id:
             continue
         for table in find(file, track, b"mdia", b"minf", b"stbl", b"stsd"):
