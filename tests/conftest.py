@@ -80,6 +80,12 @@ def private_cache_folder(tmp_path_factory):
     os.environ["STREAMFLOW_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_garbage_of_other_files():
+    """A forked child hangs if it collects something of FFmpeg's that has threads, whichever test left it."""
+    gc.collect()
+
+
 @pytest.fixture(scope="session")
 def shared_videos():
     if not SHARED_VIDEOS.is_dir():

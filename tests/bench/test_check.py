@@ -52,6 +52,7 @@ def test_a_scaler_that_squeezes_the_picture_by_a_pixel_is_not_taken_for_the_next
 
 def test_both_kinds_of_gray_pass_on_saturated_video_and_the_next_frame_does_not(tmp_path):
     path, graph = str(tmp_path / "saturated.mp4"), av.filter.Graph()
+    graph.threads = 1  # a graph lives until it is collected, and a forked child that frees its threads hangs
     filters = [("testsrc2", "size=320x240:rate=10"), ("hue", "h=45"), ("format", "yuv420p"), ("buffersink", None)]
     graph.link_nodes(*(graph.add(*each) for each in filters)).configure()
     with av.open(path, "w") as file:
