@@ -5,7 +5,7 @@ from streamflow.bench.workloads import limit
 from streamflow.bench.workloads.builder import WorkloadBuilder
 from streamflow.bench.workloads.cases import sweep
 from streamflow.bench.workloads.videos import probe
-from streamflow.video import native
+from streamflow.video.decode import native
 from streamflow.video.index.decoding import decode_packet
 
 CASES = [("streams", 1), ("sequences", 1), ("clips", 1), ("clips", 4), ("slowfast", 1)]
@@ -41,13 +41,20 @@ def test_the_limit_decodes_every_frame_that_it_is_credited_with(videos, monkeypa
     assert sum(span.wanted.total() for span in limit.packet_spans(workload)) == len(wanted)
 
 
+@pytest.mark.timeout(30)
+def test_the_limit_fails_when_its_processes_end_with_frames_missing(videos, monkeypatch):
+    workload = workload_of(videos, "clips", 1)
+    spans = limit.packet_spans(workload)
+    monkeypatch.setattr(limit, "packet_spans", lambda workload: spans[:-1])
+    with pytest.raises(RuntimeError, match="ended before the last batch"):
+        list(limit.build(workload))
+
+
 @pytest.fixture
 def with_pyav(monkeypatch):
     """The native core feeds the same packets, but leaves frames in the decoder that its tally never sees."""
-    monkeypatch.setenv("STREAMFLOW_NATIVE", "0")
-    native.support.cache_clear()
-    yield
-    native.support.cache_clear()
+    # Not by STREAMFLOW_NATIVE, which holds for a whole process: caches would keep its answer for later tests.
+    monkeypatch.setattr(native, "_refusal", lambda index: "the test says so")
 
 
 @pytest.mark.parametrize("clips_per_video", [1, 4])

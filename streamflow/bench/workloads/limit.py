@@ -67,11 +67,15 @@ def build(workload: Workload) -> Iterator[None]:
     workers = [fork.Process(target=work, daemon=True) for _ in range(usable_cores())]
     for worker in workers:
         worker.start()
+    all_ended = False
     try:
         for _ in workload.batches:
             while not batch_done.acquire(timeout=1):
                 if any(worker.exitcode for worker in workers):
                     raise RuntimeError("a decoding process died")
+                if all_ended:  # before this wait began, so no batch can have slipped in after it
+                    raise RuntimeError("the decoding processes ended before the last batch")
+                all_ended = not any(worker.is_alive() for worker in workers)
             yield None
     finally:
         for worker in workers:
