@@ -81,8 +81,8 @@ async def test_every_output_plays_after_a_camera_and_the_server_were_killed(tmp_
         )
 
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(RtspServer(need_program("mediamtx"), tmp_path))
-        urls = {name: server.url(name) for name in starts}
+        server, camera_server = (stack.enter_context(RtspServer(need_program("mediamtx"), tmp_path)) for _ in range(2))
+        urls = {name: camera_server.url(name) for name in starts}
         stack.enter_context(Publisher(urls["yard"], videos["yard"], rate=25))
         service = asyncio.ensure_future(guide["serve_cameras"](urls, RedDetector(), server.url("").rstrip("/")))
         try:
@@ -93,10 +93,12 @@ async def test_every_output_plays_after_a_camera_and_the_server_were_killed(tmp_
             stack.enter_context(Publisher(urls["door"], videos["door"], rate=25))
             await until(have_files(2, "door"))
 
-            server.kill()
-            await until(lambda: "annotated/yard are lost" in caplog.text)
+            server.kill()  # before the cameras' own, since only a frame that is sent shows that it is gone
+            await until(lambda: all(f"annotated/{name} are lost" in caplog.text for name in starts))
+            camera_server.kill()
+            await until(lambda: "Camera 'yard' is down" in caplog.text)
             events = len(files("events"))
-            await asyncio.to_thread(server.start)
+            await asyncio.gather(asyncio.to_thread(server.start), asyncio.to_thread(camera_server.start))
             await asyncio.gather(watch(server, "door"), watch(server, "yard"))
             await until(lambda: have_files(3, "door")() and have_files(2, "yard")() and len(files("events")) > events)
             assert not service.done()
