@@ -41,6 +41,17 @@ class ProcessBound:
         self.inherited = True
 
 
+class ForkGuard(ProcessBound):
+    """While this lives, a forked child never frees `value`, an object of another library that has threads.
+
+    A function that has such an object in a local variable keeps one of these in another. An error's traceback holds
+    the locals, and may be garbage at the time of a fork.
+    """
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+
 class ForkSafeLock(ProcessBound):
     """A reentrant lock that is free in a forked child. What it guards must be sound at every step."""
 

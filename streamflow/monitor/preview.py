@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import StreamflowError, UsageError, redact
+from streamflow.forks import ForkGuard
 from streamflow.items import Batch, Clip, split_rows
 from streamflow.video import load_opencv, resize_frames
 
@@ -92,6 +93,7 @@ class Preview:
         canvas_size = (math.ceil(len(self._rows) / columns) * cell_height, columns * cell_width + _GAP)
         with av.open(file, "w", format="mp4") as container:
             stream = container.add_stream("libx264", rate=self._rate(), options={"crf": "18", "preset": "veryfast"})
+            _guard = ForkGuard(stream)
             stream.height, stream.width = _canvas(*canvas_size).shape[:2]
             stream.pix_fmt = "yuv420p"
             for step in range(self._steps):

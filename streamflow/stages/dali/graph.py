@@ -13,6 +13,7 @@ from streamflow.engine.spec import Spec
 from streamflow.engine.stats.findings import Cause, Finding
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
+from streamflow.forks import ForkGuard
 from streamflow.items import Array, Batch, arrange, as_tensor, is_array
 from streamflow.stages.batch.collate import ROW_MAJOR
 from streamflow.stages.dali.slicing import exact_frame_steps
@@ -90,6 +91,7 @@ class _RunGraph(Work):
         accepts = self._batch_size, frames.device, frames.dtype, frames.ndim
         if built is None or built.accepts != accepts:
             built = _Built(*self._build(frames, device, seed), accepts)
+        _guard = ForkGuard(built.pipeline)
         with on_default_stream(device, wait=True):
             frames = frames.contiguous()
         # DALI reads on streams of its own, so the input must be complete by now.
@@ -110,6 +112,7 @@ class _RunGraph(Work):
             seed=int(random.Random(seed).random() * 2**31),
             prefetch_queue_depth=1,
         )
+        _guard = ForkGuard(pipeline)
         with pipeline:
             place, layout = "gpu" if frames.is_cuda else "cpu", _SAMPLE_LAYOUTS.get(frames.ndim)
             node = fn.external_source(name=_INPUT, device=place, layout=layout, no_copy=True)

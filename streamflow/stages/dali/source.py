@@ -159,7 +159,7 @@ class DaliSource(Stage):
         between_epochs.append(flow)
 
 
-class _Flow:
+class _Flow(ProcessBound):
     """The samples of a DALI pipeline, cut into batches here.
 
     The iterator's own epochs fill the last batch with repeats, or start shifted unless the reader pads.
@@ -169,6 +169,7 @@ class _Flow:
         import torch
         from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
+        self._pipeline = pipeline  # before anything can fail, so that a forked child never frees it
         pipeline.build()
         self._batch_size = pipeline.max_batch_size
         self._outputs = outputs

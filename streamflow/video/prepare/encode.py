@@ -16,6 +16,7 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoRef
 from numpy.typing import NDArray
 
 from streamflow.errors import StreamflowError, UsageError, VideoError
+from streamflow.forks import ForkGuard
 from streamflow.video.decode.reader import Reader
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.pixels.convert import Converter
@@ -146,6 +147,7 @@ def _encode(
         options = {**_X264, "crf": str(settings.crf), "x264-params": f"keyint={settings.keyframe_every}:{_X264_PARAMS}"}
         stream = container.add_stream("libx264", rate=Fraction(index.rate).limit_denominator(1001), options=options)
         encoder = stream.codec_context
+        _guard = ForkGuard(encoder)
         encoder.height, encoder.width = size
         encoder.pix_fmt, encoder.color_range = "yuv420p", ColorRange.MPEG
         encoder.colorspace = encoder.color_primaries = encoder.color_trc = _BT709

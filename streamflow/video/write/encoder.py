@@ -12,6 +12,7 @@ from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from numpy.typing import NDArray
 
 from streamflow.errors import UsageError
+from streamflow.forks import ProcessBound
 
 CLOCK = 90_000  # ticks a second, as in RTP
 USUAL_RATE = 25
@@ -37,7 +38,7 @@ class EncodedFrame(NamedTuple):
     size: tuple[int, int]  # height and width
 
 
-class Encoder:
+class Encoder(ProcessBound):
     """Takes uint8 pictures `[H, W, C]` of one size. An odd side grows by one pixel, as H.264's usual format needs."""
 
     def __init__(self, settings: EncoderSettings, height: int, width: int) -> None:
@@ -46,6 +47,7 @@ class Encoder:
         self._to_yuv = VideoReformatter()
         self._keyframe_due: int | None = None
         codec: Any = av.CodecContext.create("libx264", "w")
+        self._codec = codec
         codec.height, codec.width = self._size
         codec.pix_fmt, codec.color_range = "yuv420p", ColorRange.MPEG
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
@@ -61,7 +63,6 @@ class Encoder:
             raise UsageError(f"x264 can't encode {width}×{height}{given} ({error.strerror})") from None
         if unknown := codec.options.keys() & settings.options.keys():
             raise UsageError(f"libx264 has no option {min(unknown)!r}")
-        self._codec = codec
 
     def encode(self, picture: NDArray[np.uint8], tick: int) -> list[EncodedFrame]:
         height, width, channels = picture.shape
