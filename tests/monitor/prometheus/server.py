@@ -30,7 +30,8 @@ def configure(folder):
     shutil.copytree(GRAFANA / "prometheus", folder, dirs_exist_ok=True)
     rules, settings = folder / "alerts.yml", folder / "prometheus.yml"
     rules.write_text(hurried(rules.read_text()))
-    settings.write_text(re.sub(r"evaluation_interval: \w+", "evaluation_interval: 1s", settings.read_text()))
+    # Not the scrapes' own interval, or every evaluation might fall in mid-scrape, where so short a rate() is too low.
+    settings.write_text(re.sub(r"evaluation_interval: \w+", "evaluation_interval: 1050ms", settings.read_text()))
     set_targets(folder, [])
     return [f"--config.file={settings}", f"--storage.tsdb.path={folder}/data", "--web.listen-address=127.0.0.1:0"]
 
