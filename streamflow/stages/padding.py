@@ -15,6 +15,7 @@ from streamflow.engine.runtime.steps import Operator, Step
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError, VideoError
 from streamflow.items import IGNORED_LABEL, Array, Batch, Clip, blank_like, convert_arrays, is_array
+from streamflow.stages.user.facts import ENDS_VIDEO, SAMPLE
 from streamflow.stages.user.rows import take_rows
 from streamflow.video.request import ClipRequest
 
@@ -100,10 +101,15 @@ class _FillHoles(Operator):
 
     def _fill(self, hole: Envelope) -> bool:
         """Return whether the hole goes on."""
+        ends_video = _ends_video(hole)
         try:
             blank = hole.value = self._blank(hole.value)
         except VideoError as error:  # it would be too large
             return bool(hole.fail(error, self._name))
+        if isinstance(blank, Clip):
+            blank.last = ends_video
+        elif ends_video:
+            hole.facts = (hole.facts or {}) | {ENDS_VIDEO: True}
         if _is_marked(blank):
             return True
         skipped = not self._for_batch and SKIPPED in (hole.facts or ())
@@ -133,9 +139,18 @@ class _FillHoles(Operator):
             return _with_rows_of(own, blank)
         if not isinstance(blank, Clip):
             return blank
-        last = isinstance(own, Clip) and own.last
         own = own if isinstance(own, Clip) else ClipRequest("", first=False)
-        return blank.replace(path=own.path, video_id=own.video_id, first=own.first, last=last)
+        return blank.replace(path=own.path, video_id=own.video_id, first=own.first)
+
+
+def _ends_video(hole: Envelope) -> bool:
+    """Return whether the hole stands for the last clip of a video, whatever the user's stages have made of clips."""
+    own, facts = hole.value, hole.facts or {}
+    if isinstance(own, ClipRequest):
+        return own.ends_video and bool(own.path)
+    if isinstance(own, Clip):
+        return own.last
+    return ENDS_VIDEO in facts or (not hole.members and bool(facts.get(SAMPLE, {}).get("last")))
 
 
 def _with_rows_of(own: Batch, model: Batch) -> Batch:

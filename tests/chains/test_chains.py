@@ -69,6 +69,7 @@ DEPTH = step(sources.every_clip, videos=Videos(("five",), cameras=("top", "depth
 RGB16, SAME = step(pixels.decode, on_error="raise", color="rgb16"), step(stages.map_items, fn=user.same)
 WEIGHTED = {"videos": Videos(("five", "two", "nine")), "frames": 2, "weights": "share"}
 BAD_END = step(sources.every_clip, videos=Videos(("five", "two")), frames=3), SKIP
+BAD_FILE = step(sources.every_clip, videos=Videos(("five", "empty", "two")), frames=3), SKIP
 FUSSY = step(skipping.map_or_skip, fn=user.fussy, on_error="skip")
 
 # Each of these once went wrong, and takes more luck to draw than a short search has.
@@ -100,6 +101,7 @@ RARE_CHAINS = {
     ),
     "one window is the last": Chain((*CLIPS, step(stages.window, frames=2))),
     "a skipped clip is still the last": Chain((*BAD_END, FUSSY, PAIRS)),
+    "padding is still the last after a batch of bare frames": Chain((*BAD_FILE, BARE, PAIRS, UNBATCH, AS_CLIP)),
     "a skipped batch keeps its rows": Chain((*BAD_END, PAIRS, FUSSY)),
     "a skipped batch gives its rows": Chain((*BAD_END, PAIRS, FUSSY, UNBATCH)),
     "frames become gray": Chain(

@@ -154,6 +154,20 @@ def test_a_rejected_or_skipped_clip_still_ends_its_video(tmp_path):
         assert (batch.valid.any(1).tolist(), batch.last.tolist()) == ([True, False], [False, True])
 
 
+def test_rejected_or_skipped_frames_still_end_their_video_once_they_are_clips_again(tmp_path):
+    path = make_video(tmp_path / "a.mp4", 4)
+    bare = sf.clips([path] * 2, 2, shard=(0, 2), shard_by="video") | sf.decode() | sf.map(lambda clip: clip.frames)
+    with sf.Video(path) as video:
+        first = video[:2]
+    for stage in (
+        sf.filter(lambda frames: np.array_equal(frames, first)),
+        sf.map(lambda frames: [frames][not np.array_equal(frames, first)], on_error="skip"),
+    ):
+        for between in (stage, stage | sf.batch(2) | sf.unbatch()):
+            (batch,) = bare | between | sf.map(sf.Clip) | sf.batch(2)
+            assert (batch.valid.any(1).tolist(), batch.last.tolist()) == ([True, False], [False, True])
+
+
 def test_a_rejected_batch_of_16_bit_tensors_becomes_padding():
     clips = [sf.Clip(np.full((1, 2, 2, 1), 1000 + number, np.uint16)) for number in range(4)]
     batches = sf.source(clips, shard=(0, 2)) | sf.batch(1) | sf.to_device("cpu")

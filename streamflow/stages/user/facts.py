@@ -10,6 +10,7 @@ from streamflow.engine.spec import Spec
 from streamflow.items import BLANK_SEED, Batch, Clip, seed_of
 
 SAMPLE = "sample fields"  # the fact that holds `_FIELDS` of a decoded clip. All other facts are extras
+ENDS_VIDEO = "ends its video"  # among the facts of a hole whose blank is not a clip, and so can't say that
 
 _FIELDS = ("meta", "last", "captured_at", "_draws", "_geometry")
 _ROWS = "rows"  # among the facts of a batch: the paths that the others are of
@@ -26,7 +27,7 @@ def keep_facts(spec: Spec, *, new_rng: bool = False, fields: bool = True) -> lis
 
 
 def extras_among(facts: dict[str, Any] | None) -> dict[str, Any]:
-    return {name: value for name, value in (facts or {}).items() if name not in (SAMPLE, _KEY)}
+    return {name: value for name, value in (facts or {}).items() if name not in (SAMPLE, ENDS_VIDEO, _KEY)}
 
 
 class _KeepFacts(Operator):
