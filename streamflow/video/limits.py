@@ -1,4 +1,4 @@
-"""Sizes past which a file or a request is refused, before anything is allocated for it, and low memory."""
+"""Limits on the sizes that are allocated for a file or a request and on decoders' threads, and low memory."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,9 @@ from streamflow.errors import VideoError
 MAX_FRAME_PIXELS = 16384 * 8192  # four 8K frames
 MAX_CLIP_BYTES = 16 * 2**30
 MAX_CLIP_FRAMES = 2**24  # each has a number and a time, however small it is
+
+# On a damaged stream, these decoders can wait for ever if each of their threads has a frame of its own.
+NO_FRAME_THREADS = frozenset({"hevc"})
 
 _LARGEST_FFMPEG_BLOCK = 2**31
 _SPARE_BYTES = 64 * 2**20

@@ -30,7 +30,7 @@ def _is_several(value: object) -> TypeGuard[Iterable[Any]]:
 class Video:
     """The exact frames of a video, given as a path, a URL, bytes (also in an array or a tensor) or a binary file.
 
-    `threads` is the number of frames that are decoded at once. `stream` and `hdr` are as for `decode`.
+    `threads` is the number of frames that are decoded at once (1 in HEVC). `stream` and `hdr` are as for `decode`.
     """
 
     def __init__(

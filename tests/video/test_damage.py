@@ -1,6 +1,8 @@
 """What a file with damage inside its packets gives."""
 
 import random
+import subprocess
+import sys
 import tracemalloc
 import warnings
 import zlib
@@ -52,6 +54,30 @@ def test_a_frame_does_not_depend_on_threads_or_on_what_else_is_read(name, throug
                     numbers,
                 )
     assert met >= 4
+
+
+THREADED_READS = {
+    "native": "sf.Video(path, threads=2).read(range(start, 40))",
+    "pyav": "sf.Video(path, threads=2).read(range(start, 40), color='rgb16')",
+    "opencv": "list(sf.streams(path, 1, 5) | sf.decode(backend='opencv', workers=2))",
+    "live": "list(sf.live(path, threads=2, when_full='block') | sf.decode())",
+}
+
+
+@pytest.mark.parametrize("through", THREADED_READS)
+def test_damaged_hevc_does_not_lock_up_the_decoders_threads(through, file_of_kind, tmp_path):
+    whole = file_of_kind("hevc.mp4").read_bytes()
+    picture_settings = bytes.fromhex("4401c073c089")
+    assert whole.count(picture_settings) == 1
+    (path := tmp_path / "a.mp4").write_bytes(whole.replace(picture_settings, bytes.fromhex("4401c073c08b")))
+    program = f"""
+import contextlib, sys, streamflow as sf
+path = sys.argv[1]
+for start in range(0, 40, 6):
+    with contextlib.suppress(sf.VideoError):
+        {THREADED_READS[through]}
+"""
+    subprocess.run([sys.executable, "-c", program, path], check=True, timeout=30)
 
 
 def epoch(source, *stages, workers=1):

@@ -21,6 +21,7 @@ from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import index_of
 from streamflow.video.io.container import Demuxer
 from streamflow.video.io.inputs import VideoInput, describe, open_storage
+from streamflow.video.limits import NO_FRAME_THREADS
 from streamflow.video.pixels.deep import DEEP_COLORS, ToneCurve
 from streamflow.video.pixels.draw import draw
 from streamflow.video.pixels.picture import UNSPECIFIED, Picture
@@ -55,13 +56,15 @@ class Reader(ProcessBound):
             raise UsageError(f"threads must be at least 1, not {threads}.")
         began, cpu_began = time.perf_counter(), time.thread_time()
         self.name = describe(source)
-        self._backend_name, self._threads, self._quality = backend, threads, quality
+        self._backend_name, self._quality = backend, quality
         self._backend: PyAVFrames | OpenCVFrames | None = None
         self._storage = open_storage(source, stream)
         try:
             self.identity, self.former_identity = self._storage.identity, self._storage.former_identity
             self.index = index_of(self._storage)
-            self._native = NativeFrames(self._storage, self.index, threads, quality)
+            # Slice threads are no way out: they make other pixels of damage than one thread does.
+            self._threads = 1 if self.index.decoder.name in NO_FRAME_THREADS else threads
+            self._native = NativeFrames(self._storage, self.index, self._threads, quality)
             if backend != "pyav":
                 self._native.refusal = f'backend="{backend}" was asked for'
                 self._plain_backend()

@@ -18,7 +18,7 @@ from streamflow.video.index.containers.mp4 import check_sample_counts
 from streamflow.video.index.decoding import decode_packet
 from streamflow.video.io.container import ANY_METADATA, Demuxer, Packet
 from streamflow.video.io.storage import LocalFile
-from streamflow.video.limits import MAX_FRAME_PIXELS
+from streamflow.video.limits import MAX_FRAME_PIXELS, NO_FRAME_THREADS
 from streamflow.video.live.address import Address
 from streamflow.video.live.history import PacketHistory
 from streamflow.video.live.interrupt import interrupted_by
@@ -149,7 +149,8 @@ class LiveStream:
         """Yield each picture with the seconds that decoding it took, and that its packet was waited for."""
         settings, history, stream = self._settings, self._history, source.stream
         decoder = stream.codec_context
-        decoder.thread_count, decoder.thread_type = settings.threads, "AUTO"
+        decoder.thread_count = settings.threads
+        decoder.thread_type = "SLICE" if decoder.name in NO_FRAME_THREADS else "AUTO"
         decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
         patience_s = settings.connect_timeout_s + settings.read_timeout_s
         time_base, interval_s = float(stream.time_base or 0), source.interval_s
