@@ -101,8 +101,10 @@ class _FillHoles(Operator):
 
     def _fill(self, hole: Envelope) -> bool:
         """Return whether the hole goes on."""
-        ends_video = _ends_video(hole)
         try:
+            if isinstance(hole.value, ClipRequest):
+                hole.value = hole.value.padding(self._spec.shape)
+            ends_video = _ends_video(hole)
             blank = hole.value = self._blank(hole.value)
         except VideoError as error:  # it would be too large
             return bool(hole.fail(error, self._name))
@@ -128,9 +130,8 @@ class _FillHoles(Operator):
         return True
 
     def _blank(self, own: Any) -> Any:
-        if self._spec.item is Clip and not self._model and not isinstance(own, Clip | ClipRequest):
-            own = ClipRequest("", first=False)
-        own = own.padding(self._spec.shape) if isinstance(own, ClipRequest) else own
+        if self._spec.item is Clip and not self._model and not isinstance(own, Clip):
+            own = ClipRequest("", first=False).padding(self._spec.shape)
         if not self._model:
             conversions = self._spec.conversions if isinstance(own, Clip) else ()
             return functools.reduce(lambda blank, convert: convert(blank), conversions, own)
@@ -146,8 +147,6 @@ class _FillHoles(Operator):
 def _ends_video(hole: Envelope) -> bool:
     """Return whether the hole stands for the last clip of a video, whatever the user's stages have made of clips."""
     own, facts = hole.value, hole.facts or {}
-    if isinstance(own, ClipRequest):
-        return own.ends_video and bool(own.path)
     if isinstance(own, Clip):
         return own.last
     return ENDS_VIDEO in facts or (not hole.members and bool(facts.get(SAMPLE, {}).get("last")))

@@ -9,7 +9,7 @@ from streamflow.engine.runtime.steps import Operator, Step
 from streamflow.engine.spec import Spec
 from streamflow.items import BLANK_SEED, Batch, Clip, seed_of
 
-SAMPLE = "sample fields"  # the fact that holds `_FIELDS` of a decoded clip. All other facts are extras
+SAMPLE = "sample fields"  # the fact that holds `_FIELDS` of a decoded clip. Most other facts are extras
 ENDS_VIDEO = "ends its video"  # among the facts of a hole whose blank is not a clip, and so can't say that
 
 _FIELDS = ("meta", "last", "captured_at", "_draws", "_geometry")
