@@ -5,19 +5,42 @@ import numbers
 import re
 from typing import Any
 
-# Greedy up to the last "@" of the word, since people paste passwords with "@" and "/" unescaped.
-_URL_USER = re.compile(r"(?P<user>\b[A-Za-z][A-Za-z0-9+.-]*://[^\s/:]*):\S*@")
-_URL_SECRET = re.compile(
-    r"(?P<key>[?&;][\w.-]*(?:pass|pwd|token|secret|signature|sig|key|credential|auth)[\w.-]*=)[^&;\s'\"]*",
-    re.IGNORECASE,
-)
+_HOST = r"(?:[\w.-]+|\[[\w:.%]+\])(?::\d+)?"
+# Some cameras and servers take parameters with no "?": /user=me&password=x, or /stream;key=x.
+_QUERY = re.compile(r"\?|[;&](?=[\w.-]+=)|/(?=\w+=[^/?&]*&)")
+_WHOLE_UP_TO_QUERY = re.compile(rf"(?:[^/?#]*@)?{_HOST}/[^?@]*\?[\w.-]+=")
+_HIDDEN_QUERY = re.compile(r"\*\*\*[0-9a-f]{8}")
+# In a text, a URL goes on past a space if a later word may be the rest of its login or query.
+_URL_IN_TEXT = re.compile(r"://\S*(?:(?: +(?!\S*://)\S+){0,8} +(?!\S*://)(?=\S*[@?&]\w)\S+)?")
+
+
+def shown_url(url: str) -> str:
+    """Return `url` with `***` in place of its user and password, and of its query. A path stays as it is.
+
+    People paste passwords with "@", "/", "?" and "#" unescaped, so whatever may be a part of one is hidden.
+    """
+    scheme, mark, rest = url.partition("://")
+    if not mark:
+        return url
+    whole = _WHOLE_UP_TO_QUERY.match(rest)
+    login, at, _ = rest[: whole.end() if whole else None].rpartition("@")
+    if at and re.search("[:@]", rest.partition("/")[0]):
+        if "?" in login:  # what follows is either the host or the end of a query
+            return f"{scheme}://***"
+        mark, rest = "://***@", rest[len(login) + 1 :]
+    if (query := _QUERY.search(rest)) and not _HIDDEN_QUERY.fullmatch(rest, query.end()):
+        rest = rest[: query.end()] + "***"
+    return scheme + mark + shown_url(rest) if rest.count("://") < 8 else f"{scheme}://***"
 
 
 def redact(text: str) -> str:
-    """Return `text` with the password and secret query values of each URL in it replaced by `***`."""
-    if "://" not in text:
-        return text
-    return _URL_SECRET.sub(r"\g<key>***", _URL_USER.sub(r"\g<user>:***@", text))
+    """Return `text` with each URL in it as `shown_url` gives it. Prefer that where the URL's end is known."""
+
+    def hide(found: re.Match[str]) -> str:
+        url = found[0].rstrip(":,.;)]>'\"")
+        return shown_url(url) + found[0][len(url) :]
+
+    return _URL_IN_TEXT.sub(hide, text) if "://" in text else text
 
 
 class StreamflowError(Exception):
@@ -32,7 +55,7 @@ class VideoError(StreamflowError):
     """A video that can't be read."""
 
     def __init__(self, path: str, cause: str) -> None:
-        self.path = redact(path)
+        self.path = shown_url(path)
         self.cause = redact(cause)
         super().__init__(f"{self.path}: {self.cause}")
 

@@ -152,7 +152,7 @@ def test_a_remote_shard_is_read_by_ranges_and_listed_once(records, tmp_path):
         clips = list(sf.clips(url, 32) | sf.decode())
         assert [number for clip in clips for number in shown(clip)] == every_frame(LENGTHS)
         assert clips[0].meta["wav"] == b"hum" and server.sent < 2**20
-        assert clips[1].path.endswith("a.tar#part/1.mp4?X-Amz-Signature=***")
+        assert clips[1].path.endswith("a.tar#part/1.mp4?***")
         server.requests = 0
         assert len(sf.clips(url).videos) == 4 and server.requests == 1
 

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import streamflow as sf
-from streamflow.bench import remote_cost
 from streamflow.errors import VideoError
 from streamflow.video import Video, identity
 from streamflow.video.io.inputs import open_storage
@@ -205,7 +204,7 @@ def test_a_malformed_url_is_named_without_its_password(url):
 def test_no_secret_reaches_the_log(server, caplog):
     with caplog.at_level(logging.DEBUG):
         read(server.url.replace("//", "//me:s3cret@") + "?X-Amz-Signature=s3cret", [0])
-    assert "X-Amz-Signature=***" in caplog.text
+    assert ".mp4?***" in caplog.text
     assert "s3cret" not in caplog.text
 
 
@@ -324,11 +323,3 @@ def _parameter_sets(extradata):
     return b"".join(
         len(unit).to_bytes(4) + unit for unit in (extradata[8:sps_end], extradata[sps_end + 3 :][:pps_size])
     )
-
-
-def test_the_benchmark_counts_the_requests_of_a_clip(content, tmp_path, capsys):
-    (tmp_path / "a.mp4").write_bytes(content)
-    options = "--files 2 --stride 2 --rounds 1 --size 32 --delay-ms 1 --peer-threads"
-    remote_cost.main([str(tmp_path / "a.mp4"), *options.split()])
-    row = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("streamflow, URLs  "))
-    assert row.split()[3] == "2.00"

@@ -8,10 +8,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TypeAlias, TypeGuard
 
-from streamflow.errors import UsageError, VideoError, redact
+from streamflow.errors import UsageError, VideoError
 from streamflow.video.io.archive import LocalMember, split_member
 from streamflow.video.io.frame_folder import FrameFolder
 from streamflow.video.io.remote.file import RemoteFile
+from streamflow.video.io.remote.urls import video_name
 from streamflow.video.io.storage import FileObject, LocalFile, Storage, digest, file_identity, unreadable
 
 
@@ -41,11 +42,11 @@ def is_video(item: object) -> bool:
 def describe(source: VideoInput) -> str:
     """Return a name for `source` that is fit for errors and logs."""
     if isinstance(source, str | os.PathLike):
-        return redact(os.fsdecode(source))
+        return video_name(os.fsdecode(source))
     if isinstance(source, bytes | bytearray | memoryview):
         return f"<{len(source)} bytes>"
     name = getattr(source, "name", None)
-    return redact(name) if isinstance(name, str) else f"<{type(source).__name__}>"
+    return video_name(name) if isinstance(name, str) else f"<{type(source).__name__}>"
 
 
 def is_url(source: object) -> TypeGuard[str]:

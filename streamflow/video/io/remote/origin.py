@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
 
-from streamflow.errors import VideoError, redact
+from streamflow.errors import VideoError
 from streamflow.video.io.remote.session import Version, current_session
+from streamflow.video.io.remote.urls import video_name
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ class Origin(ABC):
 
     def __init__(self, url: str) -> None:
         self.url = url
-        self.name = redact(url)
+        self.name = video_name(url)
 
     @abstractmethod
     def version(self) -> Version:

@@ -1,6 +1,9 @@
 """Which part of a URL names a video, and which only grants access to it for a while."""
 
+import hashlib
 import re
+
+from streamflow.errors import shown_url
 
 _SIGNATURE = re.compile(r"sig|(x-\w+-|q-)?signature", re.IGNORECASE)
 # What S3 and its like, Google Cloud Storage, Azure and CloudFront put beside a signature. A name that might choose
@@ -13,6 +16,27 @@ _BESIDE_A_SIGNATURE = re.compile(
 )
 _TOKEN = re.compile(r"(access_|auth_)?token|expires", re.IGNORECASE)
 _VIDEO_NAME = re.compile(r".*\.(mp4|m4v|mov|mkv|webm|avi|ts|flv|mpg|ogv)", re.IGNORECASE)
+# Saved states hold digests of names that these two made, so they can't change.
+_PASSWORD = re.compile(r"(\b[A-Za-z][A-Za-z0-9+.-]*://[^\s/:]*):\S*@")
+_RENEWED = re.compile(
+    r"([?&;][\w.-]*(?:pass|pwd|token|secret|signature|sig|key|credential|auth)[\w.-]*=)[^&;\s'\"]*", re.IGNORECASE
+)
+
+
+def video_name(url: str) -> str:
+    """Return `shown_url(url)`, and a digest of the hidden query if that may be what chooses the video."""
+    if (shown := shown_url(url)) == url:
+        return url
+    plain = unsigned(url)
+    if not shown_url(plain).endswith("***"):
+        return shown
+    address = re.sub(r"(?<=://)[^/]*@", "", plain, count=1)
+    return shown + hashlib.blake2b(address.encode(errors="surrogatepass"), digest_size=4).hexdigest()
+
+
+def without_credentials(url: str) -> str:
+    """Return what stands for `url` in a dataset's fingerprint. It is only ever hashed, and is not fit to be shown."""
+    return _RENEWED.sub(r"\1***", _PASSWORD.sub(r"\1:***@", url))
 
 
 def unsigned(url: str) -> str:
