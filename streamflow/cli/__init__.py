@@ -1,6 +1,7 @@
 """The `streamflow` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from streamflow.cli import prepare, probe
     from streamflow.cli.terminal import say
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="streamflow", description="Check, prepare and benchmark video datasets.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")

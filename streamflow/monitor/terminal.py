@@ -32,6 +32,5 @@ class Screen:
         return f"\x1b[{self._drawn}F\x1b[J" if self._drawn else ""
 
     def _write(self, text: str) -> None:
-        encoding = self._stream.encoding or "utf-8"
-        self._stream.write(text.encode(encoding, "replace").decode(encoding))
+        self._stream.write(text)
         self._stream.flush()

@@ -98,10 +98,12 @@ class StageCounters:
         self.clock = Clock()
         self.queue: Queue | None = None
         self.items = self.frames = self.bytes = self.errors = self.skips = self.drops = 0
+        self.repeats = self.timeouts = 0
+        self.last_error = ""  # only its class: its text may name files
         self.busy_s = self.cpu_s = 0.0
         self.latency = Histogram()
         self.tallies: Counter[str] = Counter()
-        self.calls: dict[Hashable, float] = {}  # when each call that is under way began, by worker
+        self.calls: dict[Hashable, float] = {}  # when each call that is under way began, by worker or by `Lane`
         self.lanes: int | None = None
         self.timeout_s = 0.0
         self.abandoned_call_s = 0.0  # the age of the oldest call when the consumer last gave up waiting
@@ -138,6 +140,9 @@ class StageCounters:
             errors=self.errors,
             skips=self.skips,
             drops=self.drops,
+            repeats=self.repeats,
+            timeouts=self.timeouts,
+            last_error=self.last_error,
             busy_s=self.busy_s,
             cpu_s=self.cpu_s,
             worker_s=sum(seconds[: State.STOPPED]) if self.executor == "inline" else worker_s,

@@ -17,7 +17,7 @@ Remarks = Callable[["StageStats"], list[str]]
 # One that waits for "arrivals", from cameras or callers, is paced from outside.
 Role = Literal["work", "arrivals"]
 
-_COUNTS = ("items", "frames", "bytes", "errors", "skips", "drops", "latency")
+_COUNTS = ("items", "frames", "bytes", "errors", "skips", "drops", "repeats", "timeouts", "latency")
 _SOURCE_COUNTS = ("frames", "offered", "delivered", "drops", "reconnections", "held_s")
 _PRESENT_TIMES = ("longest_call_s", "usual_call_s", "timeout_s", "consumer_step_s")
 
@@ -64,6 +64,9 @@ class StageStats:
     errors: int
     skips: int
     drops: int
+    repeats: int
+    timeouts: int
+    last_error: str
     busy_s: float
     cpu_s: float
     worker_s: float

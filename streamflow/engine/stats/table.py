@@ -1,7 +1,7 @@
 """A reading of the counters as text."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from streamflow.engine.stats.figures import PipelineFigures, StageStats, duration
 from streamflow.errors import redact
@@ -23,6 +23,7 @@ def render(stats: PipelineFigures, diagnosis: str) -> str:
         lines.append(f"The first item took {duration(stats.startup_s)} of that time.")
     for stage in stats.stages:
         losses = {"errors": stage.errors, "skipped": stage.skips, "dropped": stage.drops}
+        losses |= {"timed out": stage.timeouts, "repeated": stage.repeats}
         notes = [f"{count:,} {what}" for what, count in losses.items() if count]
         notes += stage.remarks(stage) if stage.remarks else []
         if notes:
@@ -33,13 +34,16 @@ def render(stats: PipelineFigures, diagnosis: str) -> str:
     return "\n".join(map(printable, [*lines, *textwrap.wrap(diagnosis, _WIDTH, break_on_hyphens=False)]))
 
 
-def align(rows: Sequence[Sequence[str]], *, left: int) -> list[str]:
-    """Return rows as lines, with the first `left` columns flush left and the others flush right."""
-    columns = [[printable(cell) for cell in column] for column in zip(*rows, strict=True)]
-    for at, column in enumerate(columns):
-        width = max(map(len, column))
-        columns[at] = [cell.ljust(width) if at < left else cell.rjust(width) for cell in column]
-    return ["  ".join(cells) for cells in zip(*columns, strict=True)]
+def align(rows: Sequence[Sequence[str]], *, left: int | Collection[int], markdown: bool = False) -> list[str]:
+    """Return a table's lines. Its first row is the header. `left` counts or lists the columns that are flush left."""
+    from tabulate import tabulate
+
+    cells = [[printable(cell).replace("|", r"\|") if markdown else printable(cell) for cell in row] for row in rows]
+    flush_left = range(left) if isinstance(left, int) else left
+    sides = ["left" if at in flush_left else "right" for at in range(len(cells[0]))]
+    if markdown:
+        return tabulate(cells, "firstrow", "pipe", disable_numparse=True, colalign=sides).split("\n")
+    return tabulate(cells, (), "plain", disable_numparse=True, colalign=sides).split("\n")
 
 
 def printable(line: str) -> str:
