@@ -10,12 +10,12 @@ import streamflow as sf
 PACKAGE = Path(sf.__file__).parent
 LAYERS = [
     {"errors", "forks", "system"},
-    {"geometry"},
+    {"footage", "geometry"},
     {"items"},
     {"engine", "video"},
     {"monitor", "sources"},
     {"stages", "trainers"},
-    {"bench"},
+    {"bench", "compat"},
     {"cli"},
 ]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
