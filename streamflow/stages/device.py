@@ -7,7 +7,7 @@ from typing import Any
 from streamflow.engine.context import StageContext
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
-from streamflow.engine.runtime.buffers import Buffers, Bytes
+from streamflow.engine.runtime.buffers import Buffers, Bytes, Lease
 from streamflow.engine.runtime.steps import Apply, Step
 from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.spec import Spec
@@ -20,7 +20,16 @@ from streamflow.video.cuda.ordering import copy_to_gpu, hand_to_consumer, on_def
 
 
 def to_device(device: Any = "auto", *, name: str | None = None) -> Pipeline:
-    """Turn every array into a torch tensor on `device`. "auto" is the current CUDA device, or else the CPU."""
+    """Turn every array into a torch tensor on `device`.
+
+    For a GPU, frames are decoded into pinned memory, and the copy overlaps your training step. Put pixel stages before
+    this one. Every later stage runs with that GPU current, on its default stream, so your functions need no
+    synchronisation. `times` become float32 on Apple's MPS, which has no float64.
+
+    Args:
+        device: A torch device or its name. "auto" is the current CUDA device, or the CPU if there is none.
+        name: The stage's name in stats and errors.
+    """
     resolve_device(device, current=False)
     return Pipeline(ToDevice(device, name=name))
 
@@ -75,15 +84,24 @@ class ToDevice(Stage):
         return bool(resolve_device(self.device, current=False).type == "cuda")
 
     def host_buffers(self) -> Buffers:
-        device = resolve_device(self.device)
-        return Buffers(lambda size: _pinned(size, device))
+        return PinnedBuffers(resolve_device(self.device))
+
+
+class PinnedBuffers(Buffers):
+    """Torch rounds each pinned block up to a power of two. Asking for that size makes the pool count all of it."""
+
+    def __init__(self, device: Any) -> None:
+        super().__init__(lambda size: _pinned(size, device))
+
+    def lease(self, nbytes: int) -> Lease:
+        return super().lease(1 << max(0, nbytes - 1).bit_length())
 
 
 def _pinned(size: int, device: Any) -> Bytes:
     import torch
 
     with torch.cuda.device(device):  # or this thread would set up a context on device 0
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
 
 class _Copy(Work):

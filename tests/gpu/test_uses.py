@@ -67,7 +67,7 @@ def test_normalize_and_pathway_give_what_they_give_on_the_host(videos, layout):
 def test_a_model_gets_its_input_on_its_own_device_and_its_kernels_count_as_its_time():
     pipeline = sf.source(np.ones((8, 3), np.float32)) | sf.batch(2) | sf.model(Brightness(40_000_000).to("cuda"))
     results = list(pipeline)
-    assert all(result.is_cuda and result.is_inference() and result.tolist() == [1, 1] for result in results)
+    assert all(result.is_cuda and not result.requires_grad and result.tolist() == [1, 1] for result in results)
     assert pipeline.stats()["model"].busy_s > 4 * 0.01
 
 

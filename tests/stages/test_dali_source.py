@@ -197,3 +197,21 @@ def test_gpu_outputs_stay_right_while_later_batches_are_made(files):
     loader = sf.dali(pipeline)
     assert next(iter(loader))["frames"].is_cuda
     assert numbers(loader) == numbers(loader) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10]]
+
+
+def test_a_pipeline_with_no_device_id_is_made_with_the_callers_gpu_current(monkeypatch):
+    current, seen = threading.local(), []  # as in CUDA, each thread has its own, and a new thread's is 0
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: getattr(current, "index", 0))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: setattr(current, "index", index))
+
+    def make():
+        seen.append(torch.cuda.current_device())
+        return counting()
+
+    torch.cuda.set_device(3)
+    loader = sf.dali(make)
+    for _ in range(2):  # an epoch that is left half read needs a new pipeline
+        with loader:
+            next(iter(loader))
+    assert seen == [3, 3]

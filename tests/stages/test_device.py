@@ -1,5 +1,7 @@
 import asyncio
+import collections
 import contextlib
+import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 import streamflow as sf
+from streamflow.stages.device import PinnedBuffers
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -92,8 +95,46 @@ def test_normalize_and_pathway_follow_the_layout(videos, layout, device):
         assert np.allclose(clip.extras["slow"], frames[::4], atol=1e-5)
 
 
-def test_a_model_runs_in_inference_mode():
+def test_a_models_results_have_no_gradient_and_can_be_changed_and_trained_on():
     net = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Dropout())
     (result,) = sf.source(np.ones((4, 3), np.float32)) | sf.batch(4) | sf.model(net)
-    assert result.is_inference()
+    assert not result.requires_grad
     assert torch.allclose(result, net[0](torch.ones(4, 3)))
+    head = torch.nn.Linear(2, 1)
+    head(result.mul_(2)).sum().backward()
+    assert torch.allclose(head.weight.grad[0], result.sum(0))
+
+
+@dataclasses.dataclass(frozen=True)
+class Found:
+    boxes: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda tensor: tensor, lambda result: result),
+        (lambda tensor: [collections.OrderedDict(boxes=tensor)], lambda result: result[0].popitem(last=False)[1]),
+        (Found, lambda result: result.boxes),
+        (torch.Tensor.numpy, lambda result: result),
+    ],
+)
+def test_a_model_that_reuses_its_output_overwrites_no_earlier_result(pack, unpack):
+    output = torch.zeros(1)  # as a model does that replays a CUDA graph
+    results = list(sf.source(torch.arange(6.0)[:, None]) | sf.model(lambda value: pack(output.copy_(value))))
+    assert [unpack(result).item() for result in results] == [0, 1, 2, 3, 4, 5]
+
+
+def test_pinned_memory_is_asked_for_on_the_cpu_and_counted_at_the_size_that_torch_takes(monkeypatch):
+    asked, empty = [], torch.empty
+
+    def unpinned(size, *, pin_memory, **options):
+        asked.append((size, options["device"], pin_memory))
+        return empty(size, **options)
+
+    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(torch, "empty", unpinned)
+    buffers = PinnedBuffers("cuda:1")
+    shapes = [buffers.empty((size,)).shape for size in (2**20 + 1, 2**21, 2**21 + 1)]
+    assert shapes == [(2**20 + 1,), (2**21,), (2**21 + 1,)]
+    assert asked == [(2**21, "cpu", True), (2**22, "cpu", True)]

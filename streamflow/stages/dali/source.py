@@ -18,7 +18,7 @@ from streamflow.engine.stats.findings import Cause, Finding
 from streamflow.errors import UsageError
 from streamflow.forks import ProcessBound
 from streamflow.stages.device import deliver_from_gpu
-from streamflow.video.cuda.ordering import hand_over, on_side_stream
+from streamflow.video.cuda.ordering import current_gpu, hand_over, on_side_stream
 
 Tensors = dict[str, Any]
 
@@ -142,14 +142,19 @@ class DaliSource(Stage):
         context.counters.advice = lambda *_: Finding(
             Cause.SOURCE, "DALI is the ceiling, so only its settings will help."
         )
-        return [ThreadFeed(context, lambda: self._envelopes(context), "the DALI pipeline")]
+        device = current_gpu()
+        return [ThreadFeed(context, lambda: self._envelopes(context, device), "the DALI pipeline")]
 
     def _count(self) -> int:
         if (epochs := self.supply.epochs()) is None:
             raise TypeError("this pipeline has no length: its DALI pipeline has no reader")
         return epochs.batches(drop_last=self.drop_last)
 
-    def _envelopes(self, context: StageContext) -> Iterator[Envelope | None]:
+    def _envelopes(self, context: StageContext, device: int | None) -> Iterator[Envelope | None]:
+        if device is not None:  # a pipeline with no device_id takes the current one, which in a new thread is 0
+            import torch
+
+            torch.cuda.set_device(device)
         # It is put back only at the end of an epoch, so the next run never finds one that is half read.
         between_epochs: list[_Flow] = context.run.resources.keep("DALI iterator", list)
         flow = between_epochs.pop() if between_epochs else _Flow(self.supply.take(context.output.epoch), self.outputs)

@@ -1,5 +1,7 @@
-"""`model`: a torch module, run on frames in inference mode."""
+"""`model`: a torch module, run on frames without gradients."""
 
+import copy
+import dataclasses
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Spec
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
-from streamflow.items import Batch, Clip, as_tensor, convert_arrays, split_rows
+from streamflow.items import Batch, Clip, as_tensor, convert_arrays, copy_arrays, is_array, split_rows
 from streamflow.stages.checks import need_decoded
 from streamflow.stages.device import deliver_from_gpu, move_arrays
 from streamflow.stages.user.advice import offer_model_advice
@@ -30,11 +32,19 @@ def model(
     on_error: OnError = "raise",
     name: str | None = None,
 ) -> Pipeline:
-    """Run a torch module on the frames, in inference mode and off the loop, and put what it gives in `extras[key]`.
+    """Run a torch module on the frames, without gradients and on a thread, and put what it gives in `extras[key]`.
 
-    The module is switched to `eval()`. An item that is not a `Batch` or a `Clip` is replaced by the result.
-    With `when`, it runs only on the clips for which `when(clip)` is true. The result of the others is None, and that
-    of a batch is a list. With `on_error="skip"`, a clip on which it raises is left out, as in `map`.
+    The frames are moved to the module's device. An item that is not a `Batch` or a `Clip` is replaced by the result.
+    Results are ordinary tensors with memory of their own: you may change them in place or train a head on them, and
+    a compiled model that reuses its output can't overwrite those that wait in a queue.
+
+    Args:
+        module: A torch module, which is switched to `eval()`, or any function of a tensor.
+        key: Where in `extras` the result goes.
+        when: Runs the module only on the clips for which `when(clip)` is true. The result of the others is None, and
+            that of a batch is a list.
+        on_error: With "skip", a clip on which the module raises is left out, as in `map`.
+        name: The stage's name in stats and errors.
     """
     import torch
 
@@ -102,8 +112,23 @@ class _Infer(Work):
         placed = next(iter(weights), None)
         device = placed.device if placed is not None else getattr(inputs, "device", torch.device("cpu"))
         # Waiting makes the kernels count as this stage's time, and keeps it from queueing stale work.
-        with torch.inference_mode(), on_default_stream(device, wait=True):
-            return module(inputs if placed is None else move_arrays(inputs, device))
+        with torch.no_grad(), on_default_stream(device, wait=True):
+            return _owned(module(inputs if placed is None else move_arrays(inputs, device)))
+
+
+def _owned(result: Any) -> Any:
+    """Return `result` with copies of its arrays, in containers of the same classes."""
+    from torch.utils._pytree import tree_map  # knows the classes that models return, such as those of transformers
+
+    def own(leaf: Any) -> Any:
+        if not dataclasses.is_dataclass(leaf) or isinstance(leaf, type):
+            return copy_arrays(leaf) if is_array(leaf) else leaf
+        twin = copy.copy(leaf)
+        for field in dataclasses.fields(leaf):
+            object.__setattr__(twin, field.name, _owned(getattr(leaf, field.name)))
+        return twin
+
+    return tree_map(own, result)
 
 
 def _is_padding(row: Any) -> bool:

@@ -14,6 +14,12 @@ from typing import Any
 from streamflow.items import Array, as_tensor, convert_arrays
 
 
+def current_gpu() -> int | None:
+    """Return the calling thread's CUDA device, or None if the program has not started CUDA. This doesn't start it."""
+    torch: Any = sys.modules.get("torch")
+    return torch.cuda.current_device() if hasattr(torch, "cuda") and torch.cuda.is_initialized() else None
+
+
 @contextlib.contextmanager
 def on_default_stream(device: Any, *, wait: bool = False) -> Iterator[None]:
     """Queue the block's work by the rule. With `wait`, the block ends only once that work is done."""
@@ -61,9 +67,10 @@ def hand_over(value: Any) -> Any:
 
 def hand_to_consumer(device: Any, item: Any) -> None:
     """Order the calling thread's current stream after the work on `item`, which may hide tensors on `device`."""
-    torch: Any = sys.modules.get("torch")
-    if not hasattr(torch, "cuda") or not torch.cuda.is_initialized():
+    if current_gpu() is None:
         return
+    import torch
+
     tensors = _cuda_tensors(item)
     for each in {tensor.device for tensor in tensors} | ({device} - {None}):
         current, default = torch.cuda.current_stream(each), torch.cuda.default_stream(each)
