@@ -45,6 +45,7 @@ class ClipGeometry:
 
     _x: AxisMap
     _y: AxisMap
+    pixel_aspect: float = 1.0  # how much wider than high a pixel of the picture that it leads to is shown
 
     @classmethod
     def identity(cls, height: int, width: int) -> Self:
@@ -98,7 +99,7 @@ class ClipGeometry:
         return ClipGeometry(self._x.inverse(), self._y.inverse())
 
     def then(self, other: "ClipGeometry") -> "ClipGeometry":
-        return ClipGeometry(self._x.then(other._x), self._y.then(other._y))
+        return ClipGeometry(self._x.then(other._x), self._y.then(other._y), other.pixel_aspect)
 
     def _row_axis(self, shape: tuple[int, ...]) -> int:
         height, width = self.source_size

@@ -45,6 +45,8 @@ class Spec:
     # Each item
     item: type = object  # `object` where a user's function decides
     shape: Shape | None = None  # of its array
+    color: str | None = None  # what its frames were decoded to, such as "bgr", or "gray16" for depth
+    sound: tuple[int, int] | None = None  # the sample rate and the channels of its sound
     batch: Batched | None = None
     facts: frozenset[str] = frozenset()  # the names of what its envelope remembers about it
     remote: bool = False  # some are requests for videos that lie on a server
