@@ -71,7 +71,7 @@ def test_stop_iteration_in_a_function_does_not_end_the_epoch_silently(executor):
 def test_a_password_in_an_item_stays_out_of_the_error():
     with pytest.raises(TypeError) as caught:
         list(sf.source(["rtsp://ann:hunter2@127.0.0.1/a"]) | sf.map(abs))
-    assert "ann:***@" in caught.value.__notes__[0]
+    assert "://***@" in caught.value.__notes__[0]
 
 
 @pytest.mark.parametrize("executor", ["thread", "process"])

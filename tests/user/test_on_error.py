@@ -175,7 +175,7 @@ def test_each_kind_of_fault_is_logged_once_with_its_traceback_and_then_counted(c
     with caplog.at_level(logging.WARNING, "streamflow"):
         assert list(pipeline) == list(pipeline) == []
         first, second = caplog.messages
-        assert "'reader' skipped item 0" in first and "in fail" in first and "me:***@127.0.0.1" in first
+        assert "'reader' skipped item 0" in first and "in fail" in first and "***@127.0.0.1" in first
         assert "KeyError: 1" in second
         monkeypatch.setattr(skipping, "_QUIET_S", 0)
         list(pipeline)
