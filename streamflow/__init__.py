@@ -3,6 +3,7 @@
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Plan as _Plan
 from streamflow.errors import OverloadedError, StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
+from streamflow.footage import sample_videos
 from streamflow.items import Batch, Clip
 from streamflow.monitor.exporter import metrics_collector, serve_metrics
 from streamflow.monitor.preview import preview
@@ -60,6 +61,7 @@ __all__ = [
     "pathway",
     "preview",
     "resize",
+    "sample_videos",
     "serve_metrics",
     "source",
     "stateful",
