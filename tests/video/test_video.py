@@ -188,7 +188,7 @@ def test_sizes_past_the_limits_are_refused(path, tmp_path, monkeypatch):
 
 
 def test_names_hide_passwords_and_identities_follow_content(tmp_path):
-    assert describe("https://me:secret@localhost/a.mp4") == "https://me:***@localhost/a.mp4"
+    assert describe("https://me:secret@localhost/a.mp4") == "https://***@localhost/a.mp4"
     assert identity(b"one") == identity(io.BytesIO(b"one")) != identity(b"two")
     path = tmp_path / "a"
     path.write_bytes(b"one")
