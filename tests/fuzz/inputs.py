@@ -9,8 +9,9 @@ from functools import cache
 from pathlib import Path
 
 import streamflow as sf
-from streamflow.video import identity, load_index
 from streamflow.video.index import file_format, store
+from streamflow.video.index.store import load_index
+from streamflow.video.io.inputs import identity
 from tests.footage import make_video
 from tests.fuzz.mutations import mutate_bytes, mutate_json, mutate_text
 from tests.video.kinds import KINDS

@@ -13,11 +13,15 @@ import numpy as np
 import pytest
 
 from streamflow.errors import VideoError
-from streamflow.video import Converter, Reader, Video, load_index, native
+from streamflow.video import native
 from streamflow.video.decode.output import Output
+from streamflow.video.decode.reader import Reader
 from streamflow.video.decode.spans import byte_spans
+from streamflow.video.index.store import load_index
+from streamflow.video.pixels.convert import Converter
 from streamflow.video.pixels.geometry import Scale
 from streamflow.video.pixels.viewport import Viewport
+from streamflow.video.video import Video
 from tests.footage import frame_numbers, make_video
 from tests.video.kinds import KINDS
 

@@ -5,12 +5,13 @@ import av
 import numpy as np
 import pytest
 
-from streamflow.video import Converter, Picture, Reader, resize_frames
+from streamflow.video.decode.reader import Reader
 from streamflow.video.native import core
 from streamflow.video.pixels import kernels
+from streamflow.video.pixels.convert import Converter, resize_frames
 from streamflow.video.pixels.draw import draw
 from streamflow.video.pixels.geometry import Cut, Mirror, Pad, Scale
-from streamflow.video.pixels.picture import Orientation
+from streamflow.video.pixels.picture import Orientation, Picture
 from streamflow.video.pixels.planes import view
 from streamflow.video.pixels.viewport import Viewport
 from tests.native import reference

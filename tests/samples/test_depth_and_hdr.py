@@ -1,4 +1,5 @@
 import subprocess
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -18,9 +19,32 @@ def test_gray16_gives_a_depth_videos_own_values(format, values, tmp_path):
     assert np.array_equal(next(iter(clips)).frames[..., 0], values)
     (batch,) = clips | sf.resize(16, 24, "nearest") | sf.flip(1) | sf.batch(1)
     assert np.array_equal(batch.frames[0, ..., 0], values[:, 1::2, 1::2][..., ::-1])
-    (batch,) = clips | sf.map(lambda clip: clip) | sf.resize(16, 24) | sf.batch(1) | sf.normalize()
+    (batch,) = clips | sf.map(lambda clip: clip) | sf.resize(16, 24, "area") | sf.batch(1) | sf.normalize()
     means = values.reshape(3, 16, 2, 24, 2).mean(axis=(2, 4))
     assert np.abs(batch.frames[0, ..., 0] * 65535 - means).max() < 2
+
+
+@pytest.mark.parametrize("between", [sf.flip(0), sf.map(lambda clip: clip), sf.map(lambda clip: clip.frames)])
+@pytest.mark.parametrize(
+    "scale",
+    [sf.resize(7, 9), sf.resize(short_side=50), sf.crop(9, 9, "random_resized", area=(0.9, 1)) | sf.resize(5, 5)],
+)
+def test_resizing_depth_invents_no_depth(scale, between, tmp_path):
+    depths = np.full((2, 32, 32), 1000, np.uint16)
+    depths[..., 15:] = 4000
+    (clip,) = sf.clips(make_lossless(tmp_path / "depth.mkv", depths), 2) | sf.decode("gray16") | between | scale
+    assert np.unique(getattr(clip, "frames", clip)).tolist() == [1000, 4000]
+
+
+@pytest.mark.parametrize("between", [sf.flip(0), sf.map(lambda clip: clip)])
+def test_a_clip_knows_the_shape_of_its_pixels_until_it_is_resized(between, tmp_path):
+    def widen(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+
+    clips = sf.clips(make_video(tmp_path / "a.mp4", 2, configure=widen), 2) | sf.decode() | between
+    (cut,), (resized,) = clips | sf.crop(32, 32), clips | sf.resize(short_side=32)
+    assert (cut.geometry.pixel_aspect, resized.geometry.pixel_aspect) == (2, 1)
+    assert resized.frames.shape[1:3] == (32, 96)
 
 
 def test_reducing_depth_to_8_bits_warns(tmp_path):

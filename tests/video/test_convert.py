@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from streamflow.errors import UsageError
-from streamflow.video import Converter, Picture, Reader, resize_frames
+from streamflow.video.decode.reader import Reader
+from streamflow.video.pixels.convert import Converter, resize_frames
+from streamflow.video.pixels.picture import Picture
 from tests.footage import draw_frame, frame_numbers, make_video
 
 INTERPOLATIONS = ["area", "bilinear", "bicubic", "nearest"]

@@ -10,8 +10,9 @@ import zlib
 import pytest
 
 import streamflow as sf
-from streamflow.video import limits, load_index
+from streamflow.video import limits
 from streamflow.video.decode import native
+from streamflow.video.index.store import load_index
 from tests.footage import make_video
 from tests.samples.media import make_talkie
 

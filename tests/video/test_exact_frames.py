@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from streamflow.errors import VideoWarning
-from streamflow.video import Converter, Reader, Video
+from streamflow.video.decode.reader import Reader
+from streamflow.video.pixels.convert import Converter
+from streamflow.video.video import Video
 from tests.footage import frame_numbers, make_video
 from tests.video.kinds import KINDS, OPEN_GOP, remux
 

@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 
 from streamflow.errors import StreamflowError, UsageError, VideoError
-from streamflow.video import Converter, Reader, load_index, load_opencv
+from streamflow.video.decode.opencv import load_opencv
+from streamflow.video.decode.reader import Reader
 from streamflow.video.index import scan
+from streamflow.video.index.store import load_index
+from streamflow.video.pixels.convert import Converter
 from tests.footage import frame_numbers, make_video
 from tests.video.kinds import KINDS
 

@@ -120,6 +120,8 @@ class Decode(Stage):
                 raise self.refuse(f"{self.frames.only_for_files} is for files, and not for a live source")
             spec = spec.converted_by(functools.partial(_in_form, self.frames))
         shape = spec.shape[0] if spec.shape else None, None, None, self.frames.channels
+        sound = self.frames.audio and (self.frames.audio.rate, self.frames.audio.channels)
+        spec = spec.but(color=self.frames.color, sound=sound)
         return spec.but(
             item=Clip, shape=shape, facts=spec.facts | {SAMPLE}, holes=spec.holes or self.max_skips is not None
         )

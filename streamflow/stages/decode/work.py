@@ -141,7 +141,9 @@ class DecodeWork(Work):
 
     def _unreadable(self, request: ClipRequest, error: VideoError) -> Outcome:
         if self._skips:
-            return Outcome(request, skipped=(error.path, error.cause))
+            # The budget counts videos, so each member of a lost archive counts.
+            cause = error.cause if error.path == request.path else f"{error.path}: {error.cause}"
+            return Outcome(request, skipped=(request.path, cause))
         error.add_note(_SKIP_HINT)
         return Outcome(error=error)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -37,8 +37,8 @@ Interpolation = Literal["area", "bilinear", "fast_bilinear", "bicubic", "nearest
 def resize(
     height: int | None = None,
     width: int | None = None,
-    interpolation: Interpolation = "area",
-    fit: Fit = "stretch",
+    interpolation: Interpolation | None = None,
+    fit: Fit | None = None,
     *,
     short_side: int | None = None,
     max_pixels: int | None = None,
@@ -54,10 +54,10 @@ def resize(
     `fit="pad"` keeps the shape between black bars. It, and `keep_original`, record `scale` and `offset` in `extras`:
     a point (x, y) of the result lies at `(point - offset) / scale` in the original.
     """
-    check_choice("interpolation", interpolation, tuple(INTERPOLATIONS))
+    fit = fit or ("stretch" if buckets is None else "crop")
     check_choice("fit", fit, get_args(Fit))
     side = None if short_side is None else check_count("short_side", short_side)
-    unit, common = check_count("multiple_of", multiple_of), (interpolation, fit, keep_original)
+    unit, common = check_count("multiple_of", multiple_of), (_method(interpolation), fit, keep_original)
     sized, budgeted = height is not None or width is not None, max_pixels is not None or unit > 1
     if sized + bool(side or budgeted) + (buckets is not None) > 1 or (side and not budgeted and fit != "stretch"):
         raise UsageError("give resize() either short_side, or a height and a width, or max_pixels, or buckets")
@@ -71,7 +71,7 @@ def resize(
         transform = ResizeToBudget(None, side, *common, budget, unit)
     else:
         transform = Resize(None if side else _size(height, width), side, *common)
-    return Pipeline(PixelTransform(transform, name=name))
+    return Pipeline(PixelTransform(replace(transform, blends_depth=interpolation is not None), name=name))
 
 
 def crop(
@@ -81,7 +81,7 @@ def crop(
     *,
     area: tuple[float, float] = (0.08, 1.0),
     aspect: tuple[float, float] = (3 / 4, 4 / 3),
-    interpolation: Interpolation = "area",
+    interpolation: Interpolation | None = None,
     name: str | None = None,
 ) -> Pipeline:
     """Cut the same part of `height` × `width` out of every frame of a clip.
@@ -90,9 +90,10 @@ def crop(
     clip three times: from the start, the middle and the end of the longer side.
     """
     check_choice("mode", mode, get_args(CropMode))
-    check_choice("interpolation", interpolation, tuple(INTERPOLATIONS))
     bounds = _bounds("area", area, most=1), _bounds("aspect", aspect, most=math.inf)
-    return Pipeline(PixelTransform(Crop(_size(height, width), mode, *bounds, interpolation), name=name))
+    named = interpolation is not None
+    transform = Crop(_size(height, width), mode, *bounds, _method(interpolation), blends_depth=named)
+    return Pipeline(PixelTransform(transform, name=name))
 
 
 def flip(probability: float = 0.5, *, name: str | None = None) -> Pipeline:
@@ -134,10 +135,18 @@ class PixelTransform(Stage):
         return spec.but(shape=(frames, *self.transform.output_size((height, width)), channels))
 
     def identity(self, output: Spec) -> dict[str, Any]:
-        return asdict(self.transform)  # type: ignore[call-overload, no-any-return]
+        settings = asdict(self.transform)
+        if output.color != "gray16":
+            del settings["blends_depth"]
+        return settings
 
     def build(self, context: StageContext) -> list[Step]:
         return [PixelStep(context, PixelWork(self.frames), workers="auto")]
+
+
+def _method(interpolation: Interpolation | None) -> str:
+    check_choice("interpolation", method := interpolation or "area", tuple(INTERPOLATIONS))
+    return method
 
 
 def _size(height: int | None, width: int | None) -> Size:

@@ -15,7 +15,7 @@ from streamflow.items import ORIGINAL, Array, Clip, is_array, lost_geometry
 from streamflow.stages.user.facts import SAMPLE, extras_among
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.limits import check_clip_size
-from streamflow.video.pixels.deep import is_depth
+from streamflow.video.pixels.deep import is_gray16
 from streamflow.video.pixels.geometry import Canvas
 from streamflow.video.pixels.plan import PixelPlan, PixelStage, Seconds
 from streamflow.video.request import VIEW
@@ -61,7 +61,10 @@ def transform_item(item: Any, settings: FrameSettings, task: Task, seconds: Seco
     frames = np.asarray(frames[None] if single else frames)
     known = (task.facts or {}).get(SAMPLE, {})
     clip = item if isinstance(item, Clip) else Clip(frames, extras=extras_among(task.facts), **known)
-    result, plan = _transform(frames, clip, settings.stages, task.seed, seconds)
+    stages = settings.stages_for_depth() if is_gray16(frames) else settings.stages
+    way = clip._geometry
+    pixel_aspect = way.pixel_aspect if isinstance(way, ClipGeometry) and way.size == frames.shape[1:3] else 1.0
+    result, plan = _transform(frames, clip, stages, task.seed, seconds, pixel_aspect)
     extras = plan.placement(clip.extras) if settings.records_placement else {}
     if settings.keeps_original:
         extras[ORIGINAL] = frames
@@ -73,15 +76,18 @@ def transform_item(item: Any, settings: FrameSettings, task: Task, seconds: Seco
             extras[key] = result
         elif pathway is not None:
             pathway = np.asarray(pathway)
-            stages = settings.stages_by_nearest() if is_depth(pathway, frames) else settings.stages
-            extras[key] = _transform(pathway, clip, stages, task.seed, seconds)[0]
+            own = settings.stages
+            if is_gray16(pathway):
+                own = settings.stages_for_depth(beside_color=not is_gray16(frames))
+            aspect = pixel_aspect if pathway.shape[1:3] == frames.shape[1:3] else 1.0
+            extras[key] = _transform(pathway, clip, own, task.seed, seconds, aspect)[0]
     return clip.replace(frames=result, extras=clip.extras | extras, _geometry=geometry)
 
 
 def _transform(
-    frames: Array, clip: Clip, stages: tuple[PixelStage, ...], seed: str, seconds: Seconds
+    frames: Array, clip: Clip, stages: tuple[PixelStage, ...], seed: str, seconds: Seconds, pixel_aspect: float
 ) -> tuple[Array, PixelPlan]:
-    plan = PixelPlan(stages, Canvas(frames.shape[1], frames.shape[2], view=clip.extras.get(VIEW, 0)), seed)
+    plan = PixelPlan(stages, Canvas(frames.shape[1], frames.shape[2], pixel_aspect, clip.extras.get(VIEW, 0)), seed)
     check_clip_size(clip.path, shape := (len(frames), *plan.result[:2], frames.shape[3]))
     plan.apply(frames, result := np.empty(shape, frames.dtype), seconds)
     return result, plan

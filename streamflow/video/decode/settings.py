@@ -65,15 +65,18 @@ class FrameSettings:
             if color in DEEP_COLORS:
                 own = replace(own, cache=None, cached_stages=0)
             if color == "gray16" != self.color:
-                own = replace(own, stages=self.stages_by_nearest())
+                own = replace(own, stages=self.stages_for_depth(beside_color=True))
             self._of_cameras[color, stream] = own
         return self._of_cameras[color, stream]
 
-    def stages_by_nearest(self) -> tuple[PixelStage, ...]:
-        """Return the stages for a depth camera, in which a blend of two depths would be a place where nothing is."""
+    def stages_for_depth(self, *, beside_color: bool = False) -> tuple[PixelStage, ...]:
+        """Return the stages with the nearest pixel, since a blend of two depths is a place where nothing is.
+
+        An interpolation that the user has named stays, unless it was meant for the colour camera beside this one.
+        """
         return tuple(
             stage._replace(transform=replace(stage.transform, interpolation="nearest"))  # type: ignore[type-var]
-            if stage.transform.scales
+            if stage.transform.scales and (beside_color or not stage.transform.blends_depth)
             else stage
             for stage in self.stages
         )
@@ -82,8 +85,9 @@ class FrameSettings:
         """Return the plan of the stages before the cache, if there is one, and that of the other stages."""
         if known := self._fixed_plans.get(canvas):
             return known
-        to_cache = PixelPlan(self.stages[: self.cached_stages], canvas, seed) if self.cache else None
-        plans = to_cache, PixelPlan(self.stages[self.cached_stages :], to_cache.result if to_cache else canvas, seed)
+        stages = self.stages_for_depth() if self.color == "gray16" else self.stages
+        to_cache = PixelPlan(stages[: self.cached_stages], canvas, seed) if self.cache else None
+        plans = to_cache, PixelPlan(stages[self.cached_stages :], to_cache.result if to_cache else canvas, seed)
         if len(self._fixed_plans) < _KEPT_PLANS and not any(stage.transform.random for stage in self.stages):
             self._fixed_plans[canvas] = plans
         return plans

@@ -35,10 +35,13 @@ def is_deep_gray(format: str | None) -> bool:
     return re.fullmatch(r"gray(9|1\d)[lb]e", format or "") is not None
 
 
+def is_gray16(frames: Any, channel_axis: int = -1) -> bool:
+    return str(frames.dtype).endswith("uint16") and frames.shape[channel_axis] == 1
+
+
 def is_depth(camera: Any, first: Any, channel_axis: int = -1) -> bool:
     """Return whether a camera's frames are "gray16", and those of the sample's first camera are not."""
-    own, other = (str(each.dtype).endswith("uint16") and each.shape[channel_axis] == 1 for each in (camera, first))
-    return own and not other
+    return is_gray16(camera, channel_axis) and not is_gray16(first, channel_axis)
 
 
 class ToneCurve(NamedTuple):
@@ -99,8 +102,9 @@ class _DeepConverter(Converter):
     ) -> Any:
         name, gray, whole = frame.format.name, self._format == "gray16le", (frame.height, frame.width)
         layout, (top, left, height, width) = planar_layout(name), region
-        if gray and is_deep_gray(name) and whole == nominal:  # measurements, which must not be stretched to 16 bits
+        if gray and is_deep_gray(name):  # measurements, which must be neither stretched to 16 bits nor blended
             pixels = view(frame.planes[0], 1, "<u2" if name.endswith("le") else ">u2")
+            pixels = self.resized(pixels, nominal, INTERPOLATIONS["nearest"])
         # swscale gives wrong 16-bit colours when it changes the width alone.
         elif layout and whole == nominal and size[0] != height and layout.fits(height, width):
             return self._converted(frame_over(crop_planes(frame, layout, region), name, frame), size, flags)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 from typing import ClassVar, Literal, NamedTuple
 
@@ -48,8 +48,12 @@ class Canvas(NamedTuple):
     view: int = 0
 
 
+@dataclass(frozen=True)
 class Transform(ABC):
     kind: ClassVar[str]
+
+    # The user named its interpolation. The frame cache is keyed by the repr, and holds no depth.
+    blends_depth: bool = field(default=False, kw_only=True, repr=False)
 
     @property
     def random(self) -> bool:

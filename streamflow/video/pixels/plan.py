@@ -75,7 +75,7 @@ class PixelPlan:
                 x = x.then(AxisMap(canvas.width, result.width, across, left, 0.0, result.width))
                 y = y.then(AxisMap(canvas.height, result.height, down, top, 0.0, result.height))
                 canvas = result
-            self._geometry = ClipGeometry(x, y)
+            self._geometry = ClipGeometry(x, y, canvas.pixel_aspect)
         return self._geometry
 
     def placement(self, extras: dict[str, Any]) -> dict[str, Any]:

@@ -163,6 +163,10 @@ def picking(before, after):
     return np.eye(before)[[(2 * at + 1) * before // (2 * after) for at in range(after)]]
 
 
+def is_gray16(frames):
+    return frames.dtype == np.uint16 and frames.shape[-1] == 1
+
+
 def is_random(step):
     options = step.options
     return 0 < options.get("probability", 0.5) < 1 if step.name == "flip" else "random" in options.get("mode", "")
@@ -184,9 +188,10 @@ def change_pictures(samples, line, change, *, placed=False, keep_original=False)
         frames = frames.reshape(-1, *frames.shape[-3:])
         if starts_run:
             sample = sample.but(entered=frames, **{} if sample.placed else {"scale": (1.0, 1.0), "offset": (0.0, 0.0)})
-        picture = Picture(frames, sample.scale, sample.offset)
+        by_nearest = is_gray16(frames) and "interpolation" not in step.options
+        picture = Picture(frames, sample.scale, sample.offset, by_nearest=by_nearest)
         cameras = {key: np.asarray(value.extras[key]) for key in pathways_of(value)}
-        cameras = {key: Picture(own, by_nearest=is_depth(own, frames)) for key, own in cameras.items()}
+        cameras = {key: Picture(own, by_nearest=by_nearest or is_depth(own, frames)) for key, own in cameras.items()}
         for each in (picture, *cameras.values()):
             change(each, random.Random(f"{sample.seed}/{step.name}/{draws}"), sample.view)
         point = (sample.point - np.array(sample.offset)) * picture.scale / sample.scale + picture.offset
