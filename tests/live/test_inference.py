@@ -19,7 +19,7 @@ class Brightness(torch.nn.Module):
         self.calls = set()
 
     def forward(self, frames):
-        self.calls.add((torch.is_inference_mode_enabled(), self.training, threading.current_thread().name))
+        self.calls.add((not torch.is_grad_enabled(), self.training, threading.current_thread().name))
         return frames.float().mean((1, 2, 3, 4))
 
 
