@@ -153,7 +153,7 @@ def test_names_that_differ_only_in_case_are_questioned_unless_listed():
         ([("a.mp4", 2)], ["cat", "dog"], "the label 2 is not one of the 2 classes"),
         ("v", ["cat", "cat"], "'cat' twice"),
         ("v", {"cat": 1}, "no gap"),
-        ("nothing://me:secret@host/*.mp4", None, r"me:\*\*\*@host/: needs fsspec"),
+        ("nothing://me:secret@host/*.mp4", None, r"//\*\*\*@host/: needs fsspec"),
     ],
 )
 def test_a_mistake_is_named(videos, classes, message):

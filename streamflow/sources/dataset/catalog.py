@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamflow.errors import UsageError, redact
+from streamflow.errors import UsageError
 from streamflow.sources.dataset import choice, files, labels
 from streamflow.sources.dataset.fields import check_columns
 from streamflow.sources.dataset.gather import gather
 from streamflow.sources.dataset.listing import Lazy, Listing, Options, RowMeta, joined, taken
 from streamflow.sources.dataset.locate import finished_meta
 from streamflow.video.io.inputs import StoredVideo, VideoInput
-from streamflow.video.io.remote.urls import unsigned
+from streamflow.video.io.remote.urls import unsigned, without_credentials
 from streamflow.video.request import VideoSegment
 
 
@@ -214,7 +214,11 @@ def _quick_digest(listings: list[Listing], chosen: list[Any], classes: tuple[str
 
 def _full_name(path: str, here: str, signed: bool) -> str:
     if files.is_url(path):
-        return path.partition("?")[0] if files.is_video_name(path) else redact(path if signed else unsigned(path))
+        return (
+            path.partition("?")[0]
+            if files.is_video_name(path)
+            else without_credentials(path if signed else unsigned(path))
+        )
     path = path if path[0] == "/" else here + path
     return os.path.normpath(path).replace(os.sep, "/") if "/." in path or "//" in path or "\\" in path else path
 
