@@ -7,7 +7,8 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from streamflow.errors import UsageError, redact
+from streamflow.engine.stats.table import printable
+from streamflow.errors import UsageError
 from streamflow.sources.dataset.catalog import Catalog, find_videos
 
 
@@ -63,11 +64,8 @@ def progress_bar(action: str, total: int | None = None) -> "tqdm[Any]":
 
 
 def say(text: str = "", *, file: TextIO | None = None) -> None:
-    """Print one line, in which a file name can neither steer the terminal nor fail to encode."""
-    file = file or sys.stdout
-    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in redact(text))
-    encoding = file.encoding or "utf-8"
-    print(shown.encode(encoding, "backslashreplace").decode(encoding), file=file)
+    """Print one line, in which a file name can't steer the terminal."""
+    print(printable(text), file=file)
 
 
 def say_field(name: str, value: str) -> None:
