@@ -58,8 +58,8 @@ def test_a_crash_is_reported_after_its_pipeline_has_gone_and_names_no_file():
     with pytest.raises(OSError, match="secret"):
         list((sf.source([1]) | sf.map(read)).named("rtsp://me:hunter2@host/crashed"))
     gc.collect()
-    assert crashes("rtsp://me:***@host/crashed") == ["OSError"]
-    assert crashes("rtsp://me:***@host/crashed", sf.source([1]).named("another")) == []
+    assert crashes("rtsp://***@host/crashed") == ["OSError"]
+    assert crashes("rtsp://***@host/crashed", sf.source([1]).named("another")) == []
 
 
 def test_neither_an_early_end_nor_a_failed_request_is_a_crash():

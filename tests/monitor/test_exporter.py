@@ -181,7 +181,7 @@ def test_names_stay_text_and_stay_apart():
     with sf.serve_metrics(pipeline, port=0) as server:
         page = scrape(server)
         assert get(server.url.replace("/metrics", "/stats"))[0] == 200
-    shown = ['a"} 1_evil{b="', "back_slash", "back_slash (2)", "bad_", "rtsp://me:***@host/a", "日本語"]
+    shown = ['a"} 1_evil{b="', "back_slash", "back_slash (2)", "bad_", "rtsp://***@host/a", "日本語"]
     assert page.labels("stage_items_total", "stage", pipeline=shown[0]) == ["source", *shown]
     assert page.labels("bottleneck", "stage") == ["source", *shown, "consumer"]
 
