@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from streamflow.engine.stats import diagnosis
+from streamflow.engine.stats.advice import CONSUMER
 from streamflow.engine.stats.crashes import Crash
 from streamflow.engine.stats.figures import LATENCY_BOUNDS_S, Latency, PipelineFigures
+from streamflow.engine.stats.wording import NEXT_STEPS
 from streamflow.errors import redact
 from streamflow.monitor.farewell import Farewell
 from streamflow.monitor.recent import RecentStats, Watcher, as_label
@@ -166,10 +167,10 @@ def _verdicts(readings: list[RecentStats]) -> Iterator[Metric]:
     bottleneck = family("bottleneck", text, ["pipeline", "stage"])
     cause = family("bottleneck_cause", "1 for the reason why that stage is slow.", ["pipeline", "cause", "next_step"])
     for label, _, recent in readings:
-        blamed, why = recent.bottleneck, diagnosis.find_cause(recent)
-        for given, name in _labels([*(stage.name for stage in recent.stages), diagnosis.CONSUMER]).items():
+        why, blamed, *_ = recent.advice or (None, None)
+        for given, name in _labels([*(stage.name for stage in recent.stages), CONSUMER]).items():
             bottleneck.add_metric([label, name], given == blamed)
-        for each in diagnosis.Cause:
-            cause.add_metric([label, each.value, diagnosis.NEXT_STEPS[each]], each is why)
+        for each, next_step in NEXT_STEPS.items():
+            cause.add_metric([label, each.value, next_step], each is why)
     yield bottleneck
     yield cause

@@ -18,8 +18,9 @@ from pathlib import Path
 import pytest
 
 import streamflow as sf
-from streamflow.engine.stats.diagnosis import NEXT_STEPS, Cause, find_cause, judge
+from streamflow.engine.stats.advice import Action, Cause, Change
 from streamflow.engine.stats.figures import LATENCY_BOUNDS_S, Latency
+from streamflow.engine.stats.wording import NEXT_STEPS, describe_change
 from tests.monitor.watching import DELAY_S, compute_without_the_gil, keep_the_gil, same, sleep, wait_until
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -48,7 +49,7 @@ def spent(busy=0.01, *, workers=1, cores=0.0, working=None, items=100, drops=0, 
     times = {"busy_s": busy_s, "cpu_s": SECONDS * cores, "worker_s": SECONDS * workers}
     waits = {"working_s": working_s, "starved_s": SECONDS - working_s, "blocked_s": 0.0}
     latency = lasting((items, busy_s / max(1, items)))
-    calls = {"latency": latency, "usual_call_s": latency.quantile(0.99), "longest_call_s": hangs_s}
+    calls = {"latency": latency, "usual_call_s": latency.quantile(0.99), "calls": (("", hangs_s),)}
     counts = {"workers": workers, "items": items, "frames": items, "drops": drops, "tallies": tallies}
     return times | waits | calls | counts
 
@@ -73,14 +74,14 @@ def counted(pipeline, *, waited=0.95, startup_s=0.0, loose_cores=0.0, rival_core
 
 
 def verdict(stats):
-    return stats.bottleneck, find_cause(stats)
+    return stats.bottleneck, stats.advice and stats.advice.cause
 
 
 def steps(stats):
     """Return the pieces of advice, which must all be in what is printed."""
-    found = judge(stats).finding.steps
+    found = list(map(describe_change, stats.advice.changes))
     assert all(step[1:] in stats.diagnosis for step in found)
-    return list(found)
+    return found
 
 
 def around(stage):
@@ -107,8 +108,8 @@ def test_a_slow_source_is_told_to_give_only_names(loose_cores, rival_cores, opti
     ("counters", "cause", "advice"),
     [
         (spent(0.9, cores=0.9, frames_decoded=100), Cause.DECODING, "Give 'decode' workers=4."),
-        (spent(0.9, cores=0.9, frames_decoded=1500), Cause.DECODING, "decodes 15 frames for each one delivered"),
-        (spent(0.9, workers=4, cores=3.6, frames_decoded=100), Cause.DECODING, "more workers will not help"),
+        (spent(0.9, cores=0.9, frames_decoded=1500), Cause.DECODING, "streamflow prepare"),
+        (spent(0.9, workers=4, cores=3.6, frames_decoded=100), Cause.DECODING, "Decoding is the limit. Add cache()"),
         (spent(1, cores=0.05, read_seconds=9.4, open_cpu_seconds=0.1), Cause.STORAGE, "Storage is slow"),
         (spent(1, workers=8, cores=0.4, read_seconds=75, open_cpu_seconds=1), Cause.STORAGE, "Storage is slow"),
         # Opening many small local files counts as reading too, but takes CPU time, on free cores or on crowded ones.
@@ -147,7 +148,7 @@ def test_decoding_is_told_nothing_that_it_has_or_cannot_use(video, tmp_path):
     wasteful = {"cores": 0.95, "frames_decoded": 1500}
     assert remedies(counted(decoding(video, 1), decode=spent(0.95, **wasteful))) == ["prepare", "cache()"]
     cached = counted(decoding(video, 8, sf.cache(tmp_path)), decode=spent(0.95, cache_hits=10, **wasteful))
-    assert remedies(cached) == ["workers="] and "still filling" in cached.diagnosis
+    assert remedies(cached) == ["workers="]
 
 
 def test_decoding_counts_the_pixels_that_the_advice_goes_by(video):
@@ -183,13 +184,8 @@ IN_PROCESSES = """Give 'map' executor="process" and workers=4."""
         (spent(1, workers=4, cores=3.8), Cause.CORES, None),
         (spent(1, workers=4, cores=1) | {"executor": "process"}, Cause.WORKERS, "Give 'map' workers=16."),
         (spent(0.3, workers=4, working=1), Cause.SERIAL, None),
-        (spent(0.1, items=10**6, cores=0.1), Cause.OVERHEAD, """Give 'map' executor="inline"."""),
-        (
-            spent(0.5, items=10**5, working=0.03, cores=0.5, **HOLDS_THE_GIL),
-            Cause.OVERHEAD,
-            """Give 'map' executor="inline".""",
-        ),
-        (spent(0.9, items=10**5, working=1, cores=1, **HOLDS_THE_GIL), Cause.GIL, None),  # too short for processes
+        (spent(0.1, items=10**6, cores=0.1), Cause.SERIAL, None),
+        (spent(0.9, items=10**5, working=1, cores=1, **HOLDS_THE_GIL), Cause.SERIAL, None),  # too short for processes
         (spent(0, working=1, items=0), Cause.STUCK, None),
     ],
 )
@@ -216,12 +212,24 @@ def test_a_function_that_no_process_can_import_is_told_to_move():
     assert steps(stats) == [f"Define it at the top of a module, and g{IN_PROCESSES[1:]}"]
 
 
-def test_stages_that_are_nearly_as_slow_are_sped_up_together_or_not_at_all(video):
-    stats = counted(around(sf.map(same)), map=spent(1), after=spent(0.9))
-    assert steps(stats) == ["Give 'map' workers=4, and give 'after' workers=4."]
-    stats = counted(decoding(video) | sf.normalize(), map=spent(1), normalize=spent(0.9))
-    assert (verdict(stats), steps(stats)) == (("map", Cause.WORKERS), [])
-    assert "'normalize' is nearly as slow" in stats.diagnosis
+def test_advice_is_data_that_can_be_applied():
+    advice = counted(around(sf.map(same)), map=spent(1, cores=1, **HOLDS_THE_GIL)).advice
+    assert advice[:3] == ("gil", "map", (Change(Action.SET, "map", {"executor": "process", "workers": 4}),))
+    assert "map [process x4" in around(sf.map(same, **advice.changes[0].settings)).explain()
+
+
+def test_every_cause_and_every_action_has_words():
+    assert list(NEXT_STEPS) == list(Cause)
+    assert len({describe_change(Change(action, "map", {"workers": 2})) for action in Action}) == len(Action)
+
+
+def test_a_stage_that_raises_on_most_items_is_failing_and_not_slow(video):
+    raising = spent(1, items=0) | {"skips": 100, "last_error": "RuntimeError"}
+    stats = counted(decoding(video) | sf.model(same), model=raising)
+    assert (verdict(stats), steps(stats)) == (("model", Cause.FAILING), [])
+    assert "It raised RuntimeError on 100 items." in stats.diagnosis
+    one_row_in_four = spent(1, items=25) | {"skips": 25}
+    assert verdict(counted(decoding(video) | sf.model(same), model=one_row_in_four)) == ("model", Cause.MODEL)
 
 
 def test_a_stage_that_takes_no_workers_is_never_told_to(video):
@@ -229,21 +237,10 @@ def test_a_stage_that_takes_no_workers_is_never_told_to(video):
     assert (verdict(stats), steps(stats)) == (("normalize", Cause.SERIAL), [])
 
 
-def test_workers_that_wait_behind_slow_items_are_told_of_the_order():
-    uneven = spent(0.3, workers=4, working=1) | {"latency": lasting((96, 0.02), (4, 2.5))}
-    assert "ordered=False" in counted(around(sf.map(same)), map=uneven).diagnosis
-    assert "ordered=False" not in counted(around(sf.map(same, ordered=False)), map=uneven).diagnosis
-
-
 def test_threads_are_not_advised_before_the_gil_can_have_been_sampled():
     brief = {"elapsed_s": 0.1, "consumer_wait_s": 0.1, "process_cpu_s": 0.1, "machine_cpu_s": 0.1}
     stats = counted(around(sf.map(same)), map=spent(1) | {"busy_s": 0.1, "cpu_s": 0.1, "worker_s": 0.1}, whole=brief)
     assert (stats.bottleneck, steps(stats)) == ("map", [])
-
-
-def test_a_small_gain_is_called_small():
-    assert "There is about 25% to gain." in counted(around(sf.map(same)), waited=0.2, map=spent(1)).diagnosis
-    assert "to gain" not in counted(around(sf.map(same)), waited=0.5, map=spent(1)).diagnosis
 
 
 def test_the_start_of_worker_processes_is_not_held_against_their_stage():
@@ -273,7 +270,7 @@ def test_an_async_function_gets_more_workers_only_if_it_awaits():
 def test_a_slow_model_is_told_that_it_is_the_ceiling(video):
     computing = counted(decoding(video) | sf.model(same), model=spent(1, cores=4))
     assert (verdict(computing), steps(computing)) == (("model", Cause.MODEL), [])
-    assert "give batch() size=4." in counted(decoding(video) | sf.model(same), model=spent(1, cores=0.1)).diagnosis
+    assert "Give 'batch' size=4." in counted(decoding(video) | sf.model(same), model=spent(1, cores=0.1)).diagnosis
 
 
 def test_a_consumer_that_hardly_waits_is_told_that_the_loader_is_fast_enough(video):
@@ -366,7 +363,38 @@ def test_a_dead_camera_is_named_but_not_a_file_that_has_ended(video):
     stats.sources["door_1"]["up"] = stats.sources["door_2"]["up"] = 0
     stats.sources["door_2"]["ended"] = 1
     assert verdict(stats) == ("live", Cause.CAMERA_DOWN)
-    assert "No frames come from 'door_1':" in stats.diagnosis
+    assert "No frames come from 'door_1'." in stats.diagnosis
+
+
+@pytest.mark.parametrize(
+    ("figures", "cause"),
+    [
+        ({"still_s": 60}, Cause.CAMERA_FROZEN),
+        ({"still_s": 5}, Cause.ARRIVALS),
+        ({"fps": 2.5, "usual_fps": 25}, Cause.CAMERA_SLOW),
+        ({"fps": 12.5, "usual_fps": 25}, Cause.ARRIVALS),
+    ],
+)
+def test_a_camera_that_is_frozen_or_slow_is_named(video, figures, cause):
+    stats = counted(watching(video, cameras=2), live=arriving(), whole={"running": True})
+    stats.sources["door_1"] |= figures
+    assert stats.advice.cause is cause
+    assert ("'door_1'" in stats.diagnosis) == (cause is not Cause.ARRIVALS)
+
+
+def test_the_camera_whose_tracker_hangs_is_named_and_its_worker_counts_as_busy(video):
+    hung = spent(0.001, workers=2) | {"calls": (("door_0", 0.001), ("door_1", 60.0))}
+    stats = counted(watching(video, sf.stateful(Tracker), cameras=2), live=arriving(50), stateful=hung)
+    assert stats.advice == (Cause.STUCK, "stateful", (), ("door_1",))
+    assert "Stage 'stateful' is stuck on camera 'door_1'." in stats.diagnosis
+    assert stats["stateful"].utilization == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_blocked_loop_is_blamed_for_lost_frames_unless_a_stage_blocks_it(video):
+    pipeline, blocked = watching(video, sf.map(same, executor="inline")), {"loop_blocked_s": 6.0}
+    assert counted(pipeline, live=arriving(150), whole=blocked).advice.cause is Cause.LOOP_BLOCKED
+    assert counted(pipeline, live=arriving(), whole=blocked).advice.cause is Cause.ARRIVALS
+    assert verdict(counted(pipeline, live=arriving(150), map=spent(0.9), whole=blocked)) == ("map", Cause.EVENT_LOOP)
 
 
 @pytest.mark.parametrize("when_full", ["latest", "block"])
@@ -397,7 +425,7 @@ async def served(stages):
         (0.95, 0.1, 0, ("requests", Cause.ARRIVALS), None),  # one caller, who asks again at once
         (0.95, 0.4, 0, ("map", Cause.WORKERS), "Give 'map' workers=6."),
         (0.95, 20, 100, ("map", Cause.WORKERS), "Give 'map' workers=8."),
-        (0.1, 0.05, 100, ("requests", Cause.BURSTS), "Give serve() a larger max_pending."),
+        (0.1, 0.05, 100, ("requests", Cause.BURSTS), "Give serve() max_pending=1024."),
     ],
 )
 async def test_served_stages_are_blamed_only_while_requests_queue(busy, answer_s, refused, expected, advice):
@@ -408,11 +436,10 @@ async def test_served_stages_are_blamed_only_while_requests_queue(busy, answer_s
 
 
 @pytest.mark.anyio
-async def test_a_time_out_is_blamed_only_if_requests_wait_it_out_for_nothing():
-    stages = await served(sf.batch(8, timeout_s=0.1) | sf.map(same))
-    assert steps(counted(stages, whole={"latency": lasting((100, 0.11))})) == ["Give 'batch' timeout_s=0."]
-    assert steps(counted(stages, whole={"latency": lasting((100, 0.02))})) == []
-    assert steps(counted(stages, map=spent(0.6), whole={"latency": lasting((100, 0.16))})) == []
+@pytest.mark.parametrize("lost", [{"timeouts": 40}, {"tallies": {"cancelled": 40}}])
+async def test_requests_that_time_out_are_held_against_the_busiest_stage(lost):
+    stats = counted(await served(sf.map(same)), requests=spent(0) | lost, map=spent(0.95))
+    assert verdict(stats) == ("map", Cause.WORKERS) and "40% of the requests time out." in stats.diagnosis
 
 
 def test_a_pipeline_that_has_not_run_says_so():
@@ -450,7 +477,7 @@ def hanging_at_the_fourth(form, release):
 
 @pytest.mark.parametrize("form", ["thread", "inline", "async", "source"])
 def test_plain_stats_see_a_stage_that_hangs_after_a_few_items(form, monkeypatch):
-    monkeypatch.setattr("streamflow.engine.stats.diagnosis._STUCK_S", 0.1)
+    monkeypatch.setattr("streamflow.engine.stats.evidence._STUCK_S", 0.1)
     pipeline = hanging_at_the_fourth(form, release := threading.Event()) | sf.map(same)
     reader = threading.Thread(target=list, args=(pipeline,))
     reader.start()

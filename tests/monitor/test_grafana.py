@@ -10,7 +10,7 @@ import pytest
 
 import streamflow as sf
 from streamflow.bench.run.metrics import LiveView
-from streamflow.engine.stats.diagnosis import Cause
+from streamflow.engine.stats.advice import Cause
 from streamflow.monitor.exporter import DEFAULT_PORT
 from tests.conftest import need_module, need_program
 

@@ -8,12 +8,14 @@ import weakref
 from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
-from typing import Protocol
+from typing import Any, Protocol
 
 from streamflow.engine.envelope import VALUE, Cursor, Envelope
 from streamflow.engine.runtime.queue import Queue
+from streamflow.engine.stats.cameras import CameraTrends
 from streamflow.engine.stats.cpu import CpuMeter
-from streamflow.engine.stats.figures import LATENCY_BOUNDS_S, Advice, Latency, Remarks, Role, StageStats
+from streamflow.engine.stats.figures import LATENCY_BOUNDS_S, Adviser, Latency, Remarks, Role, StageStats
+from streamflow.engine.stats.loop import LoopWatch
 from streamflow.engine.stats.snapshot import Stats
 from streamflow.forks import ForkSafeLock, ProcessBound
 
@@ -93,7 +95,7 @@ class StageCounters:
         self.executor = "inline"
         self.segment = name
         self.role: Role = "work"
-        self.advice: Advice | None = None
+        self.advice: Adviser | None = None
         self.remarks: Remarks | None = None
         self.clock = Clock()
         self.queue: Queue | None = None
@@ -103,10 +105,9 @@ class StageCounters:
         self.busy_s = self.cpu_s = 0.0
         self.latency = Histogram()
         self.tallies: Counter[str] = Counter()
-        self.calls: dict[Hashable, float] = {}  # when each call that is under way began, by worker or by `Lane`
+        self.calls: dict[Hashable, float] = {}  # when each call that is under way began, by worker or camera
         self.lanes: int | None = None
-        self.timeout_s = 0.0
-        self.abandoned_call_s = 0.0  # the age of the oldest call when the consumer last gave up waiting
+        self.abandoned_calls: tuple[tuple[str, float], ...] = ()  # when the consumer last gave up waiting
 
     def count(self, chunk: list[Envelope], seconds: float) -> None:
         """Add the items that the stage gave out, and the time that it spent on them."""
@@ -122,8 +123,9 @@ class StageCounters:
             self.items += items
             self.latency.add(seconds / items, items)
 
-    def longest_call_s(self) -> float:
-        return max(0.0, (now := time.monotonic()) - min(self.calls.copy().values(), default=now))
+    def read_calls(self) -> tuple[tuple[str, float], ...]:
+        calls, now = self.calls.copy(), time.monotonic()
+        return tuple((key if isinstance(key, str) else "", now - began) for key, began in calls.items())
 
     def read(self, *, running: bool) -> StageStats:
         seconds, worker_s = self.clock.read()
@@ -157,10 +159,9 @@ class StageCounters:
             advice=self.advice,
             role=self.role,
             remarks=self.remarks,
-            longest_call_s=self.longest_call_s() if running else self.abandoned_call_s,
+            calls=self.read_calls() if running else self.abandoned_calls,
             usual_call_s=latency.quantile(0.99),
             lanes=self.lanes,
-            timeout_s=self.timeout_s,
         )
 
 
@@ -183,9 +184,11 @@ class PipelineCounters(ProcessBound):
         self.skipped: dict[str, str] = {}
         self.warnings: deque[Warning] = deque()  # raised in the consumer's thread, where its filters apply
         self.tracer: Tracer | None = None
-        self.read_sources: Callable[[], dict[str, dict[str, float]]] = dict  # a live source's figures, by camera
+        self.read_sources: Callable[[], dict[str, dict[str, Any]]] = dict  # a live source's figures, by camera
+        self.loop = LoopWatch(lambda clock=self.consumer: clock.read()[0][State.STARVED])
         self._warned: set[str] = set()
         self._cpu = CpuMeter()
+        self._trends = CameraTrends()
         switch = weakref.WeakMethod(self._switch)  # or a cycle would keep a dropped pipeline in the exporters' list
         self.consumer.on_switch = lambda state: (method := switch()) and method(state)
 
@@ -212,7 +215,7 @@ class PipelineCounters(ProcessBound):
         (seconds, _), state = self.consumer.read(), self.consumer.state
         running, sources, (process_cpu_s, machine_cpu_s) = (
             state is not State.STOPPED,
-            self.read_sources(),
+            self._trends.add_to(self.read_sources(), time.monotonic()),
             self._cpu.read(),
         )
         return Stats(
@@ -229,6 +232,7 @@ class PipelineCounters(ProcessBound):
             sources=sources,
             consumer_step_s=time.monotonic() - self.delivered_at if state is State.WORKING else 0.0,
             lag_growth_s=max((figures.get("lag_s", 0.0) for figures in sources.values()), default=0.0),
+            loop_blocked_s=self.loop.read(),
             process_cpu_s=process_cpu_s,
             machine_cpu_s=machine_cpu_s,
         )
@@ -238,7 +242,7 @@ class PipelineCounters(ProcessBound):
         self.delivered_at = time.monotonic()
         # Stopping ends or forgets the calls, but whoever pressed Ctrl-C on a hang will ask for the stats afterwards.
         for stage in list(self.stages.values()):
-            stage.abandoned_call_s = stage.longest_call_s() if self.consumer.state is State.STARVED else 0.0
+            stage.abandoned_calls = stage.read_calls() if self.consumer.state is State.STARVED else ()
 
 
 _lock = ForkSafeLock()

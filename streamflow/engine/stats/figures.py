@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeVar
 
-from streamflow.engine.stats.findings import Finding
+from streamflow.engine.stats.advice import Advice
 
 LATENCY_BOUNDS_S = tuple(float(f"{step}e{power}") for power in range(-5, 2) for step in (1, 1.5, 2, 3, 5, 7))
 
 # A stage's own word on why it is the bottleneck and what to do, or None if it has nothing to add.
-Advice = Callable[["StageStats", "PipelineFigures"], Finding | None]
+Adviser = Callable[["StageStats", "PipelineFigures"], Advice | None]
 
 # What a stage adds to its row of the table.
 Remarks = Callable[["StageStats"], list[str]]
@@ -18,8 +18,11 @@ Remarks = Callable[["StageStats"], list[str]]
 Role = Literal["work", "arrivals"]
 
 _COUNTS = ("items", "frames", "bytes", "errors", "skips", "drops", "repeats", "timeouts", "latency")
-_SOURCE_COUNTS = ("frames", "offered", "delivered", "drops", "reconnections", "held_s")
-_PRESENT_TIMES = ("longest_call_s", "usual_call_s", "timeout_s", "consumer_step_s")
+_SOURCE_COUNTS = (
+    *("frames", "received", "offered", "delivered", "drops", "reconnections", "held_s", "up_s"),
+    *("failed_saves", "failed_recordings", "recorded_frames", "lost_frames"),
+)
+_PRESENT_TIMES = ("usual_call_s", "consumer_step_s")
 
 T = TypeVar("T")
 
@@ -78,13 +81,21 @@ class StageStats:
     queue_capacity: int
     queue_bytes: int
     tallies: dict[str, float]
-    advice: Advice | None = field(repr=False, compare=False)
+    advice: Adviser | None = field(repr=False, compare=False)
     role: Role = field(default="work", repr=False)
     remarks: Remarks | None = field(default=None, repr=False, compare=False)
-    longest_call_s: float = field(default=0.0, repr=False)  # the age of the oldest call that is under way
+    calls: tuple[tuple[str, float], ...] = field(default=(), repr=False)  # under way: its camera or "", and its age
     usual_call_s: float = field(default=0.0, repr=False)  # 99% of all its items so far took less
     lanes: int | None = field(default=None, repr=False)  # it takes one item at a time of so many, or of each camera
-    timeout_s: float = field(default=0.0, repr=False)  # for which it holds items back, to gather more
+
+    @property
+    def longest_call_s(self) -> float:
+        return max((age_s for _, age_s in self.calls), default=0.0)
+
+    @property
+    def under_way_s(self) -> float:
+        """The time, within this reading, of calls that `busy_s` lacks since they have not returned."""
+        return sum(min(age_s, self.worker_s / self.workers) for _, age_s in self.calls)
 
     @property
     def cache_hit_share(self) -> float | None:
@@ -93,7 +104,7 @@ class StageStats:
 
     @property
     def utilization(self) -> float:
-        return min(1.0, self.busy_s / self.worker_s) if self.worker_s else 0.0
+        return min(1.0, (self.busy_s + self.under_way_s) / self.worker_s) if self.worker_s else 0.0
 
 
 @dataclass(frozen=True)
@@ -108,9 +119,10 @@ class PipelineFigures:
     frames: int
     latency: Latency
     skipped: dict[str, str]
-    sources: dict[str, dict[str, float]]
+    sources: dict[str, dict[str, Any]]
     consumer_step_s: float = 0.0  # for which the consumer has had its present item
     lag_growth_s: float = 0.0  # by which the latest camera fell behind
+    loop_blocked_s: float = 0.0  # for which the caller's event loop stood still while the consumer waited
     process_cpu_s: float = 0.0
     machine_cpu_s: float = 0.0  # of all programs, on the cores that this one may use
 
@@ -148,7 +160,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.2f} ms"
 
 
-def _counted_since(now: dict[str, float], then: dict[str, float]) -> dict[str, float]:
+def _counted_since(now: dict[str, Any], then: dict[str, Any]) -> dict[str, Any]:
     if now["frames"] < then.get("frames", 0):  # another camera has taken its name
         return now
     return now | {key: now[key] - then.get(key, 0) for key in _SOURCE_COUNTS if key in now}

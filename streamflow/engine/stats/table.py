@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Collection, Sequence
 
+from streamflow.engine.stats.cameras import saving_losses
 from streamflow.engine.stats.figures import PipelineFigures, StageStats, duration
 from streamflow.errors import redact
 
@@ -28,6 +29,8 @@ def render(stats: PipelineFigures, diagnosis: str) -> str:
         notes += stage.remarks(stage) if stage.remarks else []
         if notes:
             lines.append(f"{stage.name}: {', '.join(notes)}")
+    for camera, figures in stats.sources.items():
+        lines += [f"{camera}: {loss}" for loss in saving_losses(figures)]
     lines += [f"Skipped {path}: {cause}" for path, cause in list(stats.skipped.items())[:_LISTED_SKIPS]]
     if len(stats.skipped) > _LISTED_SKIPS:
         lines.append(f"and {len(stats.skipped) - _LISTED_SKIPS} more, in stats().skipped")

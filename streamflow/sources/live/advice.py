@@ -4,15 +4,15 @@ import functools
 
 from streamflow.engine.context import StageContext
 from streamflow.engine.stats import evidence
+from streamflow.engine.stats.advice import AT_CAMERAS, Advice, Cause, give
+from streamflow.engine.stats.cameras import camera_fault
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
-from streamflow.engine.stats.findings import Cause, Finding
 from streamflow.sources.live.camera_set import CameraSet
 from streamflow.system import usable_cores
 
 _BURST_BUFFER = 64
 _HICCUP = 15  # frames, which one stall of the machine may cost
 _MOST_THREADS = 4
-_NAMED = 5
 
 
 def offer_camera_advice(context: StageContext, cameras: CameraSet, *, capacity: int) -> None:
@@ -22,24 +22,23 @@ def offer_camera_advice(context: StageContext, cameras: CameraSet, *, capacity: 
     context.counters.advice = functools.partial(_advise, capacity, threads)
 
 
-def _advise(capacity: int, threads: int, stage: StageStats, stats: PipelineFigures) -> Finding | None:
+def _advise(capacity: int, threads: int, stage: StageStats, stats: PipelineFigures) -> Advice | None:
     if not stats.sources:
         return None
-    down = [repr(name) for name, figures in stats.sources.items() if not figures["up"] and not figures.get("ended")]
-    if down and stats.running:
-        names = ", ".join(down[:_NAMED]) + f" and {len(down) - _NAMED} more" * (len(down) > _NAMED)
-        return Finding(Cause.CAMERA_DOWN, f"No frames come from {names}: status() says why.")
     in_cameras, spare = [each for each in stats.stages if each.role == "arrivals"], evidence.spare_cores(stats)
-    if evidence.falls_behind(stats) and evidence.load(in_cameras, stats) > evidence.SATURATED:
-        reason = "The cameras' frames come faster than they are decoded."
+    overworked = evidence.falls_behind(stats) and evidence.load(in_cameras, stats) > evidence.SATURATED
+    for cause in AT_CAMERAS if stats.running and not overworked else ():
+        if names := tuple(name for name, figures in stats.sources.items() if camera_fault(figures) is cause):
+            return Advice(cause, stage.name, cameras=names)
+    if overworked:
         cores_each = usable_cores() // len(stats.sources)
         if threads < min(cores_each, _MOST_THREADS) and spare > 0.5:
             wanted = min(cores_each + 1, _MOST_THREADS)  # one more than the cores, since frames wait for each other
-            return Finding(Cause.DECODING, reason, (f"Give {stage.name!r} threads={wanted}.",))
-        return Finding(Cause.CORES, f"{reason} Only smaller streams, fewer cameras or more cores will help.")
+            return Advice(Cause.DECODING, stage.name, (give(stage.name, threads=wanted),))
+        return Advice(Cause.CORES, stage.name)
     if evidence.lost_share(stats) > evidence.NEGLIGIBLE_LOSS and stage.drops > _HICCUP:
         if spare < 0.1 * usable_cores():
-            return Finding(Cause.CORES, "Frames wait for a core. Only less work or more cores will help.")
-        step = f'Give {stage.name!r} when_full="drop_oldest" and buffer={max(_BURST_BUFFER, 4 * capacity)}.'
-        return Finding(Cause.BURSTS, "The stages have time to spare, but frames come in bursts.", (step,))
+            return Advice(Cause.CORES, stage.name)
+        more_room = give(stage.name, when_full="drop_oldest", buffer=max(_BURST_BUFFER, 4 * capacity))
+        return Advice(Cause.BURSTS, stage.name, (more_room,))
     return None

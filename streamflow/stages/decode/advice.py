@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from streamflow.engine.spec import Spec
-from streamflow.engine.stats.diagnosis import waits_for_storage
+from streamflow.engine.stats.advice import Action, Advice, Cause, Change
+from streamflow.engine.stats.evidence import waits_for_storage
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
-from streamflow.engine.stats.findings import Cause, Finding
 from streamflow.engine.stats.remedies import advise_on_workers
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.pixels.deep import DEEP_COLORS
@@ -15,10 +15,6 @@ from streamflow.video.request import DecodedClip
 _WASTEFUL = 6  # frames decoded per frame delivered. Prepared videos still need up to 4
 _PREPARED_PIXELS = 256 * 456
 _OVERSIZED = 3  # times the pixels that are needed
-
-_FEW_FILES = "Too few files are read at once to share out, so what more workers would gain is uncertain."
-_NO_CORES = "The cores are busy, so more workers will not help."
-_COPY = "Copy the videos to a local disk."
 
 
 @dataclass(frozen=True)
@@ -36,33 +32,22 @@ class DecodeAdvice:
         may_prepare = stored and not frames.keeps_original
         return cls(may_prepare, may_prepare and frames.cache is None, scales, frames.channels)
 
-    def __call__(self, stage: StageStats, stats: PipelineFigures) -> Finding:
+    def __call__(self, stage: StageStats, stats: PipelineFigures) -> Advice:
         head = stats[stage.segment]
-        by_workers = advise_on_workers(head, stats)
-        steps = list(by_workers.steps)
-        if head.executor == "inline":
-            steps = [step.replace("workers=", 'executor="thread" and workers=') for step in steps]
+        changes = list(advise_on_workers(head, stats).changes)
         if waits_for_storage(head, stats):
-            reason = "Storage is slow: its workers spend most of their time waiting for files."
-            return Finding(Cause.STORAGE, reason, (*steps, *[_COPY] * self.may_prepare))
-        reasons = [] if steps else [_FEW_FILES if by_workers.cause is Cause.SERIAL else _NO_CORES]
+            return Advice(Cause.STORAGE, stage.name, (*changes, *[Change(Action.COPY, head.name)] * self.may_prepare))
         decoded = head.tallies.get("frames_decoded", 0)
         if decoded and head.frames:
-            waste, pixels = decoded / head.frames, head.tallies.get("pixels_decoded", 0) / decoded
             needed = max(_PREPARED_PIXELS, head.bytes / head.frames / self.pixel_bytes)
-            oversized = self.scales and pixels > _OVERSIZED * needed
-            reasons += [f"It decodes {waste:.0f} frames for each one delivered."] * (waste > _WASTEFUL)
-            reasons += ["The videos are much larger than the frames that it delivers."] * oversized
-            if (waste > _WASTEFUL or oversized) and self.may_prepare and head.cache_hit_share is None:
-                steps.append("Re-encode the videos with `streamflow prepare`.")
+            oversized = self.scales and head.tallies.get("pixels_decoded", 0) / decoded > _OVERSIZED * needed
+            if (decoded / head.frames > _WASTEFUL or oversized) and self.may_prepare and head.cache_hit_share is None:
+                changes.append(Change(Action.PREPARE, head.name))
             if self.may_cache:
-                size = f"{head.bytes / head.frames / 1e3:,.0f} kB"
-                steps.append(f"Add cache(), if the frames fit on disk at {size} each: it helps from the second epoch.")
-            elif head.cache_hit_share is not None and head.cache_hit_share < 0.9:
-                reasons.append("The cache lacks frames: it is still filling, or its max_bytes is too small.")
-        return Finding(Cause.DECODING, " ".join(reasons) or "Cores are free for it.", tuple(steps))
+                changes.append(Change(Action.CACHE, head.name))
+        return Advice(Cause.DECODING, stage.name, tuple(changes))
 
 
-def advise_on_fetching(stage: StageStats, stats: PipelineFigures) -> Finding:
+def advise_on_fetching(stage: StageStats, stats: PipelineFigures) -> Advice:
     serving = stats.stages[0].role == "arrivals"
-    return Finding(Cause.STORAGE, "The server or the network is slow.", () if serving else (_COPY,))
+    return Advice(Cause.STORAGE, stage.name, () if serving else (Change(Action.COPY, stage.name),))

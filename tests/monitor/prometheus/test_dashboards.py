@@ -8,7 +8,8 @@ import subprocess
 import pytest
 
 from streamflow.bench.results import load_results
-from streamflow.engine.stats.diagnosis import NEXT_STEPS, Cause
+from streamflow.engine.stats.advice import Cause
+from streamflow.engine.stats.wording import NEXT_STEPS
 from tests.conftest import need_program
 from tests.monitor.prometheus.expected import NAME, ODD_LABEL, WINDOW_S
 from tests.monitor.test_grafana import GRAFANA
