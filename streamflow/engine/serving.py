@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -10,6 +12,7 @@ from typing import Any
 
 import anyio.abc
 
+from streamflow.engine.admission import Forecast
 from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import ERROR, HOLE, Envelope
 from streamflow.engine.plan import Stage
@@ -19,6 +22,9 @@ from streamflow.engine.runtime.signals import Signal, require_asyncio
 from streamflow.engine.runtime.steps import Head, Step
 from streamflow.engine.session import Session
 from streamflow.engine.spec import Spec
+from streamflow.engine.stats.advice import Advice, Cause, give
+from streamflow.engine.stats.evidence import NEGLIGIBLE_LOSS
+from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.errors import OverloadedError, StreamflowError, UsageError
 
 
@@ -27,7 +33,10 @@ class _Request:
     item: Any
     number: int
     arrival: float
+    deadline: float
     answer: "asyncio.Future[Any]"
+    entered: float = 0.0  # the stages
+    ahead: int | None = None  # the requests that were under way then
     results: list[Any] | None = None  # of its parts, if a stage has split it
     missing: int = 0
 
@@ -42,7 +51,8 @@ class Ticket:
 
     @property
     def wanted(self) -> bool:
-        return not self.request.answer.done()
+        """Whether its caller still waits. Any thread may ask."""
+        return not self.request.answer.done() and time.monotonic() < self.request.deadline
 
     def split(self, count: int) -> list["Ticket"]:
         """Return a ticket for each part to make. The answer is then the list of all parts' results."""
@@ -70,13 +80,26 @@ class _Inbox(Head):
     def __init__(self, *stages: Any) -> None:
         super().__init__(*stages)
         self.waiting: deque[Envelope] = deque()
+        self.under_way: set[_Request] = set()  # that have left it, and whose callers still wait
+        self.limit = math.inf  # of those
         self.wake = Signal()
 
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
         self.wake = wake
 
     def take(self, most: int) -> list[Envelope]:
-        chunk = [self.waiting.popleft() for _ in range(min(most, len(self.waiting)))]
+        chunk: list[Envelope] = []
+        while self.waiting and len(chunk) < most:
+            # If not all can go, the newest has the best chance to be answered before its caller gives up.
+            crowded = len(self.under_way) + len(self.waiting) > self.limit
+            request = self.waiting[-1 if crowded else 0].reply.request
+            if len(self.under_way) >= self.limit and request not in self.under_way:
+                break
+            chunk.append(self.waiting.pop() if crowded else self.waiting.popleft())
+            if request.ahead is None:
+                request.ahead, request.entered = len(self.under_way), time.monotonic()
+            if not request.answer.done():
+                self.under_way.add(request)
         self.stages[0].count(chunk, 0.0)
         return chunk
 
@@ -86,12 +109,17 @@ class _Inbox(Head):
 
 
 class _RequestServer:
-    def __init__(self, run: Run, max_pending: int) -> None:
+    def __init__(self, run: Run, max_pending: int, timeout_s: float | None) -> None:
         inbox = run.segments[0].head
         assert isinstance(inbox, _Inbox)
         self._run = run
         self._inbox = inbox
+        self._counters = inbox.stages[0]
+        self._counters.advice = functools.partial(_advise_on_bursts, max_pending)
         self._max_pending = max_pending
+        self._timeout_s = timeout_s
+        self._patience_s = 0.0  # the longest that a caller waited before giving up, since all were last answered
+        self._forecast = Forecast()
         self._pending: set[_Request] = set()
         self._loop = asyncio.get_running_loop()
         self._count = 0
@@ -102,21 +130,25 @@ class _RequestServer:
             raise StreamflowError("the stages are no longer served") from self._closed
         if asyncio.get_running_loop() is not self._loop:
             raise UsageError("call this on the event loop that serves it, as with asyncio.run_coroutine_threadsafe")
-        if len(self._pending) >= self._max_pending:
-            self._inbox.stages[0].drops += 1
-            raise OverloadedError(f"{self._max_pending} requests are waiting already: try again later")
-        request = _Request(item, self._count, time.monotonic(), self._loop.create_future())
+        if refusal := self._refusal():
+            self._counters.drops += 1
+            raise OverloadedError(f"{refusal}: try again later")
+        now = time.monotonic()
+        request = _Request(item, self._count, now, now + (self._timeout_s or math.inf), self._loop.create_future())
         self._count += 1
         envelope = self._send(Ticket(request))
         self._pending.add(request)
+        timer = self._loop.call_later(self._timeout_s, self._expire, request) if self._timeout_s else None
         try:
             return await request.answer
         except asyncio.CancelledError:
-            # One that has entered the stages keeps its place in the limit, since it still holds memory there.
-            with contextlib.suppress(ValueError):
-                self._inbox.waiting.remove(envelope)
-                self._pending.discard(request)
+            self._counters.tallies["cancelled"] += 1
+            self._patience_s = max(self._patience_s, time.monotonic() - now)
             raise
+        finally:
+            if timer:
+                timer.cancel()
+            self._leave(request, envelope)
 
     async def answer(self, readable: Signal) -> None:
         try:
@@ -131,6 +163,44 @@ class _RequestServer:
         self._closed = self._closed or reason
         for request in list(self._pending):
             self._resolve(request, error=reason)
+
+    def _refusal(self) -> str | None:
+        if len(self._pending) >= self._max_pending:
+            return f"{self._max_pending} requests are waiting already"
+        ahead = len(self._inbox.under_way) + len(self._inbox.waiting)
+        if self._timeout_s and ahead >= self._forecast.places(self._timeout_s, self._width()):
+            self._counters.tallies["too_late"] += 1
+            return f"with {ahead} requests ahead of it, this one would not be answered in {self._timeout_s:g} s"
+        return None
+
+    def _width(self) -> int:
+        """Return how many requests the busiest stage can work on at once."""
+        segments = [segment for segment in self._run.segments if segment.stages]
+        busiest = max(segments, key=lambda each: sum(stage.busy_s for stage in each.stages) / each.head.workers)
+        return busiest.head.workers * max(segment.head.gathered for segment in segments)
+
+    def _leave(self, request: _Request, envelope: Envelope) -> None:
+        """Learn from a request whose caller waits no more."""
+        inbox, answer = self._inbox, request.answer
+        inbox.under_way.discard(request)
+        if request.ahead is None:  # one that has entered the stages keeps its place, since it still holds memory there
+            inbox.waiting.remove(envelope)
+            self._pending.discard(request)
+        elif answer.done() and not answer.cancelled() and isinstance(error := answer.exception(), TimeoutError | None):
+            self._forecast.note(time.monotonic() - request.entered, request.ahead, self._width(), answered=not error)
+        if not inbox.under_way and not inbox.waiting:
+            self._patience_s = 0.0
+        inbox.limit = math.inf
+        if self._patience_s:
+            # Callers who time out by themselves set no deadline to refuse by, so the rest wait here instead.
+            inbox.limit = max(2 * self._width(), self._forecast.places(self._patience_s / 2, self._width()))
+        if inbox.waiting:
+            inbox.wake.set()
+
+    def _expire(self, request: _Request) -> None:
+        if not request.answer.done():
+            self._counters.timeouts += 1
+            request.answer.set_exception(TimeoutError(f"the request was not answered in {self._timeout_s:g} s"))
 
     def _send(self, ticket: Ticket, *, alone: bool = False) -> Envelope:
         envelope = Envelope(None, ticket.request.number, ticket.request.arrival).carry(ticket.request.item)
@@ -179,6 +249,8 @@ class _RequestServer:
 
     def _resolve(self, request: _Request, result: Any = None, *, error: BaseException | None = None) -> None:
         self._pending.discard(request)
+        if time.monotonic() >= request.deadline:  # its timer has yet to ring, and the stages may have passed it over
+            self._expire(request)
         if request.answer.done():
             return
         if error is None:
@@ -187,13 +259,22 @@ class _RequestServer:
             request.answer.set_exception(error)
 
 
+def _advise_on_bursts(max_pending: int, stage: StageStats, stats: PipelineFigures) -> Advice | None:
+    if stats.drop_share <= NEGLIGIBLE_LOSS:
+        return None
+    more_room = give(stage.name, max_pending=4 * max_pending)
+    return Advice(Cause.BURSTS, stage.name, () if stage.tallies.get("too_late") else (more_room,))
+
+
 @contextlib.asynccontextmanager
-async def serve(session: Session, max_pending: int) -> AsyncIterator[Callable[[Any], Awaitable[Any]]]:
+async def serve(
+    session: Session, max_pending: int, timeout_s: float | None = None
+) -> AsyncIterator[Callable[[Any], Awaitable[Any]]]:
     require_asyncio("serve()")
     if session.run is not None:
         raise UsageError("these stages are being served already: share the one `infer`, or build them again")
     run = session.begin(RequestSource())
-    server = _RequestServer(run, max_pending)
+    server = _RequestServer(run, max_pending, timeout_s)
     async with running(session, run) as readable:
         answering = asyncio.get_running_loop().create_task(server.answer(readable), name="streamflow")
         try:
