@@ -17,9 +17,9 @@ from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Spec
+from streamflow.engine.stats.advice import Action, Advice, Cause, Change, give
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
-from streamflow.engine.stats.findings import Cause, Finding
 from streamflow.engine.workers.pool import Job
 from streamflow.errors import UsageError, check_choice, check_positive
 from streamflow.items import Clip, is_array
@@ -86,13 +86,11 @@ class Write(Stage):
         work = _Writing(self, context.counters, is_live=ARRIVAL in context.input.facts)
         return [MarkLaneEnds(context.input, by_path=True), _WriteStep(context, work, workers="auto")]
 
-    def _advise(self, stage: StageStats, stats: PipelineFigures) -> Finding:
-        quicker = ['Give it options={"preset": "ultrafast"}.'] * (self.options.get("preset") != "ultrafast")
-        if self.target.scheme and not stats.sources:
-            return Finding(Cause.SERIAL, "It sends a recording to a server in real time.", ())
-        return Finding(
-            Cause.SERIAL, "Encoding is the limit, and takes no workers.", (*quicker, "Put a resize() before it.")
-        )
+    def _advise(self, stage: StageStats, stats: PipelineFigures) -> Advice:
+        if self.target.scheme and not stats.sources:  # it sends a recording in real time
+            return Advice(Cause.SERIAL, stage.name)
+        quicker = [give(stage.name, options={"preset": "ultrafast"})] * (self.options.get("preset") != "ultrafast")
+        return Advice(Cause.SERIAL, stage.name, (*quicker, Change(Action.SHRINK, stage.name)))
 
 
 class _Writing(LaneWork):

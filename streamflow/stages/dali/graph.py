@@ -10,7 +10,6 @@ from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.spec import Spec
-from streamflow.engine.stats.findings import Cause, Finding
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
 from streamflow.forks import ForkGuard
@@ -40,8 +39,6 @@ class DaliGraph(Stage):
         return spec
 
     def build(self, context: StageContext) -> list[Step]:
-        reason = "DALI is the ceiling, and takes no workers. Its time goes with the size of the frames, and its device."
-        context.counters.advice = lambda *_: Finding(Cause.SERIAL, reason)
         deliver_from_gpu(context)
         size = context.input.batch.size if context.input.batch else 1
         return [WorkerStep(context, _RunGraph(self, size, resolve_device("auto")), jobs_per_worker=2)]

@@ -14,7 +14,7 @@ from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Spec
-from streamflow.engine.stats.findings import Cause, Finding
+from streamflow.engine.stats.advice import Advice, Cause
 from streamflow.errors import UsageError
 from streamflow.forks import ProcessBound
 from streamflow.stages.device import deliver_from_gpu
@@ -139,9 +139,7 @@ class DaliSource(Stage):
 
     def build(self, context: StageContext) -> list[Step]:
         deliver_from_gpu(context)
-        context.counters.advice = lambda *_: Finding(
-            Cause.SOURCE, "DALI is the ceiling, so only its settings will help."
-        )
+        context.counters.advice = lambda stage, _: Advice(Cause.SOURCE, stage.name)
         device = current_gpu()
         return [ThreadFeed(context, lambda: self._envelopes(context, device), "the DALI pipeline")]
 
