@@ -171,7 +171,7 @@ def test_classes_say_whether_digits_are_names():
         ('{"path": "a.mp4"}\n{"path": "b.mp4"\n', "line 2: this is not one JSON value"),
         ('{"path": "a.mp4", "label": 1}\n{"path": "b.mp4"}\n', "line 2: there is no label"),
         ('{"path": "a.mp4", "label": 1}\n{"path": "b.mp4", "label": "1"}\n', "line 1: the label 1 is not a name"),
-        ('{"streamflow_manifest": 2}\n', "line 1: the manifest has version 2"),
+        ('{"streamflow_manifest": 3}\n', "line 1: the manifest has version 3"),
     ],
 )
 def test_a_problem_is_named_with_its_file_and_line(text, message):

@@ -1,9 +1,8 @@
 """Reading a manifest file into paths, labels and segments, and writing streamflow's own."""
 
-import base64
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from streamflow.errors import UsageError, redact
@@ -15,12 +14,13 @@ from streamflow.sources.dataset.formats.table import read_table
 from streamflow.sources.dataset.labels import type_labels
 from streamflow.sources.dataset.listing import Listing, Options
 from streamflow.sources.dataset.locate import folder_of, locate
+from streamflow.sources.dataset.stored_values import from_stored, to_stored
 
 OWN_MANIFEST = "manifest.jsonl"
-_VERSION_KEY = "streamflow_manifest"
-_VERSION = 1
-_META, _BYTES = "meta", "streamflow_bytes"
-UNFINISHED_MANIFEST = json.dumps({_VERSION_KEY: _VERSION, "unfinished": True}) + "\n"
+VERSION_KEY = "streamflow_manifest"
+_VERSION = 2  # version 1 tags only bytes
+_META = "meta"
+UNFINISHED_MANIFEST = json.dumps({VERSION_KEY: _VERSION, "unfinished": True}) + "\n"
 
 
 def read_manifest(name: str, options: Options) -> Listing:
@@ -44,7 +44,7 @@ def _read_manifest(name: str, options: Options) -> Listing:
     if re.match(r'\s*\[\s*(?:[\[{"\]]|$)', first):
         _read_json_array(listing, "\n".join(lines), options.columns)
     elif is_json or re.match(r'\s*\{\s*"', first):
-        if _VERSION_KEY in first or not _read_json_object(listing, lines, first, options.columns):
+        if VERSION_KEY in first or not _read_json_object(listing, lines, first, options.columns):
             _read_json_lines(listing, lines, options.columns)
     else:
         read_table(listing, lines, options.columns)
@@ -66,33 +66,28 @@ def own_manifest_in(folder: str) -> str | None:
                 start = file.read(64)
     except (OSError, UsageError):
         return None
-    return name if _VERSION_KEY.encode() in start else None
+    return name if VERSION_KEY.encode() in start else None
 
 
 def manifest_text(rows: Iterable[Sequence[Any]], classes: Sequence[str] | None) -> str:
     """Return JSON Lines under a line with version and classes. A row is an entry, and perhaps then its `meta`."""
-    lines = [json.dumps({_VERSION_KEY: _VERSION, "classes": classes})]
+    lines = [json.dumps({VERSION_KEY: _VERSION, "classes": classes})]
     for path, label, *rest in rows:
         named = classes[label] if classes and isinstance(label, int) and label >= 0 else label
-        record = zip(("path", "label", *SEGMENT_FIELDS, _META), (path, named, *rest), strict=False)
-        lines.append(json.dumps({key: value for key, value in record if value is not None}, default=_for_json))
+        fields = zip(("path", "label", *SEGMENT_FIELDS, _META), (path, named, *rest), strict=False)
+        record = {key: value for key, value in fields if value is not None}
+        try:
+            record |= {_META: to_stored(record[_META])} if _META in record else {}
+            lines.append(json.dumps(record, default=lambda label: label.tolist()))
+        except (ValueError, AttributeError) as error:
+            raise UsageError(redact(f"the row of {path} can't be stored: {error}")) from None
     return "\n".join(lines) + "\n"
-
-
-def _for_json(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return {_BYTES: base64.b64encode(value).decode()}
-    return dict(value) if isinstance(value, Mapping) else value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _add_own_record(listing: Listing, line: int, record: dict[str, Any], columns: Columns) -> None:
     """The other columns lie under a key of their own, so that none can be taken for a field."""
-    meta = record.pop(_META, None)
-    others = {
-        key: base64.b64decode(str(value[_BYTES])) if isinstance(value, dict) and _BYTES in value else value
-        for key, value in (meta.items() if isinstance(meta, dict) else ())
-    }
-    add_record(listing, line, record, columns, others, from_end=True)
+    meta = from_stored(record.pop(_META, None))
+    add_record(listing, line, record, columns, meta if isinstance(meta, dict) else {}, from_end=True)
 
 
 def _read_json_object(listing: Listing, lines: list[str], first: str, columns: Columns) -> bool:
@@ -123,7 +118,7 @@ def _read_json_lines(listing: Listing, lines: list[str], columns: Columns) -> No
         except json.JSONDecodeError as error:
             cause = f"this is not one JSON value on one line ({error.msg} at column {error.colno})"
             raise listing.error_at(number, cause) from None
-        if isinstance(record, dict) and _VERSION_KEY in record:
+        if isinstance(record, dict) and VERSION_KEY in record:
             _read_own_header(listing, number, record)
         elif isinstance(record, dict) and not listing.needs_labels:
             _add_own_record(listing, number, record, columns)
@@ -132,8 +127,8 @@ def _read_json_lines(listing: Listing, lines: list[str], columns: Columns) -> No
 
 
 def _read_own_header(listing: Listing, line: int, header: dict[str, Any]) -> None:
-    if header[_VERSION_KEY] != _VERSION:
-        cause = f"the manifest has version {header[_VERSION_KEY]!r}, and this streamflow reads version {_VERSION}"
+    if header[VERSION_KEY] not in (1, _VERSION):
+        cause = f"the manifest has version {header[VERSION_KEY]!r}, and this streamflow reads up to {_VERSION}"
         raise listing.error_at(line, cause)
     if header.get("unfinished"):
         raise listing.error_at(line, "`streamflow prepare` has not finished this folder. Run it again to go on")
