@@ -21,8 +21,8 @@ from streamflow.engine.plan import Stage
 from streamflow.engine.progress import Renamed
 from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.engine.spec import Spec
+from streamflow.engine.stats.advice import Action, Advice, Cause, Change
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
-from streamflow.engine.stats.findings import Cause, Finding
 from streamflow.errors import UsageError, VideoError, redact
 from streamflow.sources.dataset import extents
 from streamflow.sources.dataset.catalog import Catalog, Entry
@@ -43,11 +43,10 @@ _PATIENCE_S = 2.0  # before a progress bar appears
 _times_listed: Counter[str] = Counter()  # by folder, glob or manifest: it may have changed when it is listed again
 
 
-def advise_on_indexing(stage: StageStats, stats: PipelineFigures) -> Finding | None:
+def advise_on_indexing(stage: StageStats, stats: PipelineFigures) -> Advice | None:
     if stage.executor != "thread":
         return None
-    reason = "Files are being indexed for the first time, one after another. Later epochs and runs will not need that."
-    return Finding(Cause.SOURCE, reason, ("Index them ahead with `streamflow probe`.",))
+    return Advice(Cause.INDEXING, stage.name, (Change(Action.INDEX, stage.name),))
 
 
 class SampledVideos:
