@@ -14,7 +14,7 @@ from streamflow.video.index.model import VideoIndex
 from streamflow.video.io.inputs import VideoInput, describe, is_video
 from streamflow.video.limits import check_clip_size
 from streamflow.video.pixels.picture import Picture
-from streamflow.video.sampling import MissingFrame, Numbers, Sampler, Span, time_slack
+from streamflow.video.sampling import MissingFrame, Numbers, Sampler, Span, Times, time_slack
 
 VIEW = "view"  # the key in `extras` for which of several crops a clip is
 CAMERAS = "cameras"  # the key in a row
@@ -33,17 +33,32 @@ class VideoSegment(NamedTuple):
     skip_frames: int = 0
 
     def span(self, index: VideoIndex, name: str) -> Span:
-        times, count = index.times, len(index)
+        """Return the frames that start within it, and one that stays on screen well into it."""
+        times, count, pace = index.times, len(index), index.pace
         first, end = self.start_frame or 0, count if self.end_frame is None else min(count, self.end_frame)
-        if self.start_s:
-            first = int(times.searchsorted(self.start_s + index.duration * (self.start_s < 0) - time_slack(times)))
+
+        def edge(number: int) -> float:
+            return times.item(number) if number < count else index.duration
+
+        start_s, end_s, held_s = edge(first), edge(end), 0.0
         if self.end_s is not None:
-            end = int(times.searchsorted(self.end_s + index.duration * (self.end_s < 0) - time_slack(times)))
-        first += self.skip_frames
-        if first >= end:
+            end_s = min(index.duration, self.end_s + index.duration * (self.end_s < 0))
+            end = int(times.searchsorted(end_s - time_slack(times)))
+        if self.start_s:
+            start_s = self.start_s + index.duration * (self.start_s < 0)
+            first = int(times.searchsorted(start_s - time_slack(times)))
+            if first and (first >= end or edge(first) - start_s > pace.wait_s):
+                first, held_s = first - 1, start_s - edge(first - 1)
+        if self.skip_frames:
+            first, held_s = first + self.skip_frames, 0.0
+        if first >= end or (held_s and start_s >= end_s - time_slack(times)):
             bounds = ", ".join(f"{key}={value:g}" for key, value in self._asdict().items() if value)
             raise VideoError(name, f"no frame lies within {bounds}: it has {count} frames in {index.duration:.2f} s.")
-        return Span(times, first, end, float(times[end]) if end < count else index.duration)
+        return Span(times, first, end, end_s if edge(end) - end_s > pace.wait_s else edge(end), held_s, pace)
+
+    def origin_s(self, span: Span) -> float:
+        """Return the time from which a row's `times` count."""
+        return max(0.0, self.start_s or 0.0) or span.start_s
 
     def shifted(self, by_s: float) -> "VideoSegment":
         """Return this segment of a recording that starts `by_s` into its file."""
@@ -169,15 +184,16 @@ class ClipRequest:
         if sampler is None:
             return np.arange(span.first, span.end), span.end - span.first
         if sampler.mode in ("given", "function"):
-            start_s = max(0.0, self.segment.start_s or 0.0) or float(span.times[span.first])
             try:
-                numbers = sampler.chosen(span, self.meta or {}, seed, start_s)
+                numbers = sampler.chosen(span, self.meta or {}, seed, self.segment.origin_s(span))
             except MissingFrame as error:
                 raise VideoError(self.path, str(error)) from None
             return numbers, len(numbers)
         if self.place is None:
             numbers = sampler.by_rule(span, index.keyframes, self.number, seed)
-        elif sampler.length(span) == self.place.length:
+        elif not (length := sampler.length(span)):
+            raise VideoError(self.path, f"at fps={sampler.fps:g}, its {span.seconds:,.0f} s give too many frames.")
+        elif length >= self.place.length > 0:  # it may still be being written
             numbers = sampler.in_order(span, self.place.start, self.place.stop)
         else:
             raise VideoError(self.path, "the file has changed, or could not be read, since this epoch was planned.")
@@ -187,15 +203,25 @@ class ClipRequest:
             raise VideoError(self.path, f"it is too short: it gives {len(numbers)} of a clip's {count} frames.")
         return sampler.fill(numbers, count), len(numbers)
 
-    def sound_span(self, index: VideoIndex, numbers: Numbers) -> tuple[float, float, float]:
+    def moments(self, index: VideoIndex, numbers: Numbers, seed: str) -> Times:
+        """Return the time that each of a clip's real frames stands for: its own, unless it was on screen for long."""
+        sampler, span, times = self.sampler, self.segment.span(index, self.path), index.times[numbers]
+        if sampler and sampler.fps and (span.held_s or not span.pace.steady):
+            ticks = sampler.moments(span, index.keyframes, self.number, seed, self.place and self.place.start)
+            return ticks[: len(numbers)]
+        return np.where(numbers == span.first, span.start_s, times)
+
+    def sound_span(self, index: VideoIndex, numbers: Numbers, seed: str = "") -> tuple[float, float, float]:
         """Return when the sound of a clip with these real frames starts, how long it is, and when its segment ends."""
         sampler, edges, first = self.sampler, index.times, int(numbers.min())
-        start_s, end_s = float(edges[first]), self.segment.span(index, self.path).end_s
+        start_s, end_s = float(self.moments(index, numbers, seed).min()), self.segment.span(index, self.path).end_s
         steady = sampler is not None and sampler.mode in ("sequential", "random", "keyframe", "spaced")
         if sampler and steady and sampler.fps:
             return start_s, sampler.frames / sampler.fps, end_s
         after = first + sampler.frames * sampler.stride if sampler and steady else int(numbers.max()) + 1
         true_s = (edges[after] if after < len(index) else index.duration + (after - len(index)) / index.rate) - start_s
+        if not index.pace.steady:  # the last frame may stay long past the segment
+            true_s = min(true_s, end_s - start_s)
         usual_s = (after - first) / index.rate  # which rounded timestamps must not make differ from clip to clip
         return start_s, usual_s if abs(true_s - usual_s) < 0.002 else float(true_s), end_s
 

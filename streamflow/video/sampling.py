@@ -18,11 +18,28 @@ Mode = Literal["sequential", "random", "keyframe", "uniform", "spaced", "segment
 Chooser = Callable[[Times, dict[str, Any], np.random.Generator], Any]
 WhenShort = Literal["pad", "repeat", "loop", "error"]
 
+MAX_FPS = 100_000
+MAX_TICKS = 2**22  # of `fps` in one video, unless it has as many frames: each may become a clip
+
 _ROUNDING_S = 1.001e-3  # MKV and FLV round times to a millisecond
+_MOST_WAIT_S = {True: 1.0, False: 0.1}  # by whether the video is steady
 
 
 class MissingFrame(LookupError):
     """A time or a number that names no frame. Whoever knows the file reports it."""
+
+
+class FramePace(NamedTuple):
+    """How a video's frames follow each other."""
+
+    steady: bool = True  # so evenly that counting frames and counting seconds come to the same
+    wait_s: float = math.inf  # a frame that is this near stands for a moment. Before that, the one on screen does
+
+
+def pace_of(times: Times, duration: float) -> FramePace:
+    edges = np.append(times, duration)
+    steady = bool(np.abs(edges * (len(times) / duration) - np.arange(len(edges))).max() <= 1)
+    return FramePace(steady, min(1.5 * float(np.median(np.diff(edges))), _MOST_WAIT_S[steady]))
 
 
 def time_slack(times: Times) -> float:
@@ -35,14 +52,24 @@ def frames_at_rate(times: Times, *, start_s: float, count: int, fps: float) -> N
     return times.searchsorted(start_s + np.arange(count) / fps + time_slack(times), "right") - 1
 
 
-def nearest_frames(times: Times, seconds: Times, *, end_s: float, tolerance_s: float | None) -> Numbers:
+def ticks_during(start_s: float, end_s: float, fps: float) -> int:
+    """Return how often `frames_at_rate`, from 0 on, picks a frame that is on screen from `start_s` to `end_s`."""
+    slack = min(_ROUNDING_S, (end_s - start_s) / 8)
+    return max(0, math.ceil((end_s - slack) * fps)) - max(0, math.ceil((start_s - slack) * fps))
+
+
+def nearest_frames(
+    times: Times, seconds: Times, *, end_s: float, tolerance_s: float | None, wait_s: float = math.inf
+) -> Numbers:
     """Return the frame nearest to each of `seconds`. Raise `MissingFrame` for one that has none near enough.
 
-    With no tolerance, any time will do from half a frame before the first to `end_s`.
+    With no tolerance, any time will do from half a frame before the first to `end_s`, and a frame that comes more
+    than `wait_s` later gives way to the one on screen.
     """
     later = times.searchsorted(seconds).clip(0, len(times) - 1)
     earlier = (later - 1).clip(0)
-    numbers = np.where(seconds - times[earlier] <= times[later] - seconds, earlier, later)
+    waits = times[later] - seconds
+    numbers = np.where((seconds - times[earlier] <= waits) | ((waits > wait_s) & (tolerance_s is None)), earlier, later)
     gaps = np.abs(times[numbers] - seconds)
     if tolerance_s is None:
         wrong = (seconds < times[0] - (end_s - times[0]) / len(times) / 2) | (seconds > end_s + _ROUNDING_S)
@@ -83,12 +110,30 @@ def given_times(meta: Mapping[str, Any]) -> Times | None:
 
 
 class Span(NamedTuple):
-    """Frames `first` up to `end` of a video with these `times`. The last is on screen until `end_s`."""
+    """Frames `first` up to `end` of a video with these `times`. It ends at `end_s`, with the last on screen."""
 
     times: Times
     first: int
     end: int
     end_s: float
+    held_s: float = 0.0  # how long the first frame has been on screen when the span starts
+    pace: FramePace = FramePace()
+
+    @property
+    def start_s(self) -> float:
+        return self.times.item(self.first) + self.held_s
+
+    @property
+    def seconds(self) -> float:
+        """The time in which a tick may fall."""
+        return self.end_s - self.start_s - time_slack(self.times)
+
+    def from_frame(self, number: int) -> "Span":
+        return self if number == self.first else Span(self.times, number, self.end, self.end_s, 0.0, self.pace)
+
+    def from_time(self, start_s: float) -> "Span":
+        first = min(int(self.times.searchsorted(start_s + time_slack(self.times), "right")), self.end) - 1
+        return self._replace(first=first, held_s=start_s - self.times.item(first))
 
 
 @dataclass(frozen=True)
@@ -100,10 +145,19 @@ class Sampler:
     stride: int = 1
     fps: float | None = None
     clips_per_video: int = 1
-    when_short: WhenShort = "pad"
+    when_short: WhenShort = "repeat"
     least_frames: int | None = None
     tolerance_s: float | None = None
     choose: Chooser | None = None
+
+    def __post_init__(self) -> None:
+        if self.fps is not None and not 1 / MAX_FPS <= self.fps <= MAX_FPS:
+            raise UsageError(f"fps must be from {1 / MAX_FPS:g} to {MAX_FPS:,}, not {self.fps:g}")
+        for name in ("stride", "clips_per_video"):
+            if getattr(self, name) > MAX_TICKS:
+                raise UsageError(f"{name} must be at most {MAX_TICKS:,}, not {getattr(self, name):,}")
+        if self.frames >= 2**40:  # below that, the limits of a clip name the file
+            raise UsageError(f"no clip can hold {self.frames:,} frames")
 
     @property
     def count(self) -> int | None:
@@ -126,10 +180,14 @@ class Sampler:
         return (self.frames - 1) * self.stride + 1
 
     def length(self, span: Span) -> int:
-        """Return the number of positions in `span`."""
+        """Return the number of positions in `span`, or 0 if they are too many to read in order."""
         if self.fps is None:
             return span.end - span.first
-        return max(1, math.ceil((span.end_s - span.times[span.first] - time_slack(span.times)) * self.fps))
+        ticks = self._ticks(span)
+        return ticks if ticks <= max(MAX_TICKS, span.end - span.first) else 0
+
+    def _ticks(self, span: Span) -> int:
+        return span.end - span.first if self.fps is None else max(1, math.ceil(span.seconds * self.fps))
 
     def count_in_order(self, length: int, *, step: int, keep_tail: bool) -> int:
         """Return how many clips `step` apart cover `length` positions. A video that is too short gives one."""
@@ -143,17 +201,19 @@ class Sampler:
         count = min(self.frames, -(-(stop - start) // self.stride))
         if self.fps is None:
             return np.arange(span.first + start, span.first + start + self.stride * count, self.stride)
-        return frames_at_rate(span.times, start_s=span.times[span.first] + start / self.fps, count=count, fps=self.fps)
+        return frames_at_rate(span.times, start_s=span.start_s + start / self.fps, count=count, fps=self.fps)
 
     def first_frames(self, span: Span, starts: Numbers) -> Numbers:
         """Return the first frame of the clips at each of these positions."""
         if self.fps is None:
             return np.asarray(span.first + starts)
-        ticks_s = span.times[span.first] + starts / self.fps + time_slack(span.times)
+        ticks_s = span.start_s + starts / self.fps + time_slack(span.times)
         return np.asarray(span.times.searchsorted(ticks_s, "right") - 1)
 
     def by_rule(self, span: Span, keyframes: NDArray[np.int64], number: int, seed: str) -> Numbers:
         """Return the frames of clip `number`: fewer than `frames` if the span is too short."""
+        if self.mode == "uniform" and self._follows_time(span):
+            return np.asarray(span.times.searchsorted(self._spread(span, number), "right") - 1)
         if self.mode in ("uniform", "segments"):
             length, count = span.end - span.first, self.rows(span)
             if length < count:
@@ -164,16 +224,32 @@ class Sampler:
                 return np.asarray(span.first + edges[:-1] + (draws * np.diff(edges)).astype(np.intp))
             shares = (np.arange(count) + (number + 0.5) / self.clips_per_video) / count
             return span.first + (shares * length).astype(np.intp)
-        rest = span._replace(first=self._start(span, keyframes, number, seed))
-        return self.in_order(rest, 0, self.length(rest))
+        rest = self._from_start(span, keyframes, number, seed)
+        return self.in_order(rest, 0, self._ticks(rest))
+
+    def moments(self, span: Span, keyframes: NDArray[np.int64], number: int, seed: str, place: int | None) -> Times:
+        """Return the times that the frames of a clip at a rate stand for. `place` is its position, if read in order."""
+        assert self.fps is not None
+        if self.mode == "uniform":
+            return self._spread(span, number)
+        start_s = (span if place is not None else self._from_start(span, keyframes, number, seed)).start_s
+        return start_s + ((place or 0) + np.arange(self.frames)) / self.fps
+
+    def _follows_time(self, span: Span) -> bool:
+        """Return whether choosing among frames would favour the moments at which they come fastest."""
+        return self.fps is not None and not span.pace.steady
+
+    def _spread(self, span: Span, number: int) -> Times:
+        count = self.rows(span)
+        return span.start_s + (np.arange(count) + (number + 0.5) / self.clips_per_video) / count * span.seconds
 
     def rows(self, span: Span) -> int:
         """Return the frames that a clip of `span` has, padding included."""
         if self.least_frames is None:
             return self.frames
         length = span.end - span.first
-        at_rate = length if self.fps is None else round((span.end_s - float(span.times[span.first])) * self.fps)
-        return max(self.least_frames, min(at_rate, length, self.frames))
+        at_rate = length if self.fps is None else round((span.end_s - span.start_s) * self.fps)
+        return max(self.least_frames, min(at_rate, self.frames, at_rate if self._follows_time(span) else length))
 
     def chosen(self, span: Span, meta: Mapping[str, Any], seed: str, start_s: float) -> Numbers:
         """Return the frames that a row, or the user's function, names. Raise `MissingFrame` if one isn't there.
@@ -185,7 +261,10 @@ class Sampler:
             chosen = self.choose(times, dict(meta), generator_for(f"{seed}/frames"))
             numbers = checked_numbers(chosen, "what the sampling function returns", whole=True)
         elif (seconds := given_times(meta)) is not None:
-            return span.first + nearest_frames(times, start_s + seconds, end_s=span.end_s, tolerance_s=self.tolerance_s)
+            first = max(0, span.first - int(start_s < times[0] - time_slack(span.times)))  # on screen at the start
+            limits = {"end_s": span.end_s, "wait_s": span.pace.wait_s}
+            times = span.times[first : span.end]
+            return first + nearest_frames(times, start_s + seconds, tolerance_s=self.tolerance_s, **limits)
         else:
             numbers = checked_numbers(meta["indices"], "a row's indices", whole=True)
         if (wrong := (numbers < -len(times)) | (numbers >= len(times))).any():
@@ -201,19 +280,23 @@ class Sampler:
         filler = numbers[-1] if self.when_short == "repeat" else -1
         return np.concatenate([numbers, np.full(count - len(numbers), filler)])
 
-    def _start(self, span: Span, keyframes: NDArray[np.int64], number: int, seed: str) -> int:
+    def _from_start(self, span: Span, keyframes: NDArray[np.int64], number: int, seed: str) -> Span:
+        """Return what is left of `span` where clip `number` starts."""
         if self.fps is None:
             latest = span.end - self.reach
         else:
             latest_s = span.end_s - (self.frames - 1) / self.fps - time_slack(span.times)
             latest = min(span.end, int(span.times.searchsorted(latest_s))) - 1
-        if latest <= span.first:
-            return span.first
         if self.mode == "spaced":
             share = number / (self.clips_per_video - 1) if self.clips_per_video > 1 else 0.5
-            return span.first + int(share * (latest - span.first))
-        draw = random.Random(seed).random()  # the one draw that Python keeps the same in every version
-        if self.mode == "random":
-            return span.first + int(draw * (latest - span.first + 1))
+        else:
+            share = random.Random(seed).random()  # the one draw that Python keeps the same in every version
+        if self.fps and self.mode != "keyframe" and self._follows_time(span):
+            spare_s = span.end_s - span.start_s - self.frames / self.fps
+            return span.from_time(span.start_s + share * max(0.0, spare_s))
+        if latest <= span.first:
+            return span
+        if self.mode != "keyframe":
+            return span.from_frame(span.first + int(share * (latest - span.first + (self.mode == "random"))))
         starts = keyframes[keyframes.searchsorted(span.first) : keyframes.searchsorted(latest, "right")]
-        return int(starts[int(draw * len(starts))]) if len(starts) else span.first
+        return span.from_frame(int(starts[int(share * len(starts))])) if len(starts) else span

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import threading
 import time
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -13,15 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from streamflow.errors import VideoWarning
 from streamflow.video import Video, identity, load_index
-from streamflow.video.index import file_format, scan
+from streamflow.video.index import file_format
 from streamflow.video.index import store as index_store
 from streamflow.video.index.scan import build_index
-from streamflow.video.index.timing import display_order, frame_times, reorder_depth
+from streamflow.video.index.timing import display_order, mended_stamps, reorder_depth
 from streamflow.video.io.storage import LocalFile
 from tests.footage import frame_numbers, make_video
-from tests.video.kinds import KINDS, PADDED
+from tests.video.kinds import PADDED
 
 NAN = float("nan")
 
@@ -84,7 +82,9 @@ def test_a_spoilt_entry_is_rebuilt(spoil, tmp_path, scans):
 
 def store(path, index, version):
     data = file_format.to_bytes(index, identity(path))
-    index_store._path(identity(path)).write_bytes(data.replace(b"index 2", b"index %d" % version, 1))
+    index_store._path(identity(path)).write_bytes(
+        data.replace(b"index %d" % file_format.FORMAT_VERSION, b"index %d" % version, 1)
+    )
     as_a_new_process()
 
 
@@ -110,46 +110,20 @@ def with_packets(index, **changes):
 )
 def test_an_entry_with_a_true_checksum_but_impossible_contents_is_rebuilt(spoil, tmp_path, scans):
     path = make_video(tmp_path / "a.mp4")
-    store(path, spoil(load_index(path)), 2)
+    store(path, spoil(load_index(path)), file_format.FORMAT_VERSION)
     with Video(path) as video:
         assert frame_numbers(video.read([29, 13])) == [29, 13]
     assert len(scans) == 2
 
 
-def test_a_sound_version_1_entry_is_kept_without_decoding_the_file_again(tmp_path, scans, monkeypatch):
-    path = KINDS["h264.avi"].make(tmp_path / "a.avi")
-    first = load_index(path)
-    assert not first.from_timestamps
-    store(path, first, 1)
-    (entry,) = entries(tmp_path)
-    header, _, body = entry.read_bytes().partition(b"\n")
-    entry.write_bytes(header + b"\n" + zlib.compress(zlib.decompress(body).replace(b', "crop": null', b"")))
-    monkeypatch.setattr(scan, "_by_decoding", None)
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_entry_of_an_older_version_is_made_again_in_its_place(version, tmp_path, scans):
+    path = make_video(tmp_path / "a.mp4")
+    store(path, replace(load_index(path), width=8), version)
     for _ in range(2):
+        assert load_index(path).width == 96
         as_a_new_process()
-        again = load_index(path)
-        assert again.decoder == first.decoder and all(map(np.array_equal, again.arrays(), first.arrays()))
-    assert len(scans) == 2
-
-
-def test_a_version_1_entry_that_low_memory_cut_short_is_made_anew(tmp_path, scans):
-    path = KINDS["h264.avi"].make(tmp_path / "a.avi")
-    whole = load_index(path)
-    short = replace(whole, times=whole.times[:5], frame_packets=whole.frame_packets[:5])
-    short = replace(short, keyframes=whole.keyframes[:1], key_packets=whole.key_packets[:1])
-    store(path, with_packets(short, frames=np.where(whole.packets.frames < 5, whole.packets.frames, -1)), 1)
-    assert len(index_store._read(identity(path), path.stat().st_size)[1]) == 5
-    assert len(load_index(path)) == 40
-
-
-def test_a_version_1_entry_that_hid_a_loss_now_tells_it(tmp_path, scans):
-    path = make_video(tmp_path / "a.webm", 40, codec="libvpx")
-    with path.open("r+b") as file:
-        file.seek(load_index(path).packets.offsets[15])
-        file.write(bytes(500))
-    store(path, replace(load_index(path), losses=()), 1)
-    with pytest.warns(VideoWarning, match="damaged near byte"):
-        Video(path).close()
+    assert len(scans) == 2 and len(entries(tmp_path)) == 1
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "ts"])
@@ -270,13 +244,23 @@ def test_an_mp4_is_indexed_from_its_own_tables(tmp_path):
         ([NAN, NAN, NAN], [0, 1, 2]),
         ([NAN, 4, NAN, 8, NAN], [0, 1, 3, 5, 6]),
         ([0, 0, 2, 2], [0, 1, 2, 3]),
-        ([0, 3, 1, 2], [0, 1, 2, 3]),
+        ([0, 1, 4.25, 3, 4, 5], [0, 1, 2, 3, 4, 5]),
+        ([0, 1, 3.25, 3, 4, 5], [0, 1, 2, 3, 4, 5]),
+        ([0, 1, 3, 3, 4, 5], [0, 1, 2, 3, 4, 5]),
+        ([0, 1, 2, 2, 4, 5], [0, 1, 2, 3, 4, 5]),
+        ([0, 1, 9e9, 3, 7, 8], [0, 1, 2, 3, 7, 8]),
+        ([0, 1, 500, 501, 4, 5], [0, 1, 2, 3, 4, 5]),
+        ([0, 1, 500, -300, 4, 5], [0, 1, 2, 3, 4, 5]),
+        ([1.25, 1, 2, 3, 7], [0, 1, 2, 3, 7]),
+        ([0, -5, 2, 3, 4, 5, 9], [0, 1, 2, 3, 4, 5, 9]),
+        ([*range(20), *range(70)], list(range(90))),
         ([7, 8, 9, 7, 8], [0, 1, 2, 3, 4]),
         ([0, 1, 500, 501], [0, 1, 2, 3]),
     ],
 )
 def test_times_are_mended(stamps, times):
-    assert frame_times(np.array(stamps, float), step_s=1, max_gap_s=10).tolist() == times
+    mended = mended_stamps(np.array(stamps, float), step=1, max_gap=10)
+    assert (mended - mended[0]).tolist() == times
 
 
 def test_reorder_depth_is_that_of_the_gop():

@@ -7,11 +7,12 @@ import numpy as np
 
 from streamflow.engine.workers.work import Outcome, Task
 from streamflow.errors import UsageError
-from streamflow.items import AUDIO, AUDIO_VALID, ORIGINAL
+from streamflow.items import AUDIO, AUDIO_VALID, ORIGINAL, Clip
 from streamflow.video.decode.settings import FrameSettings
+from streamflow.video.index.store import load_index
 from streamflow.video.pixels.plan import OFFSET, SCALE
-from streamflow.video.request import VIEW, CameraFile, ClipRequest
-from streamflow.video.sampling import Sampler, given_times
+from streamflow.video.request import VIEW, CameraFile, ClipRequest, VideoSegment
+from streamflow.video.sampling import Sampler, Times, given_times
 
 _TAKEN = (AUDIO, AUDIO_VALID, ORIGINAL, SCALE, OFFSET, VIEW)
 
@@ -27,16 +28,24 @@ def read_cameras(
         raise UsageError(f"a camera can't be named {taken[0]!r}, which is a key of its own in extras")
     if first.color not in (None, settings.color) or first.stream not in (None, settings.stream):
         raise UsageError(f"camera {first.name!r} is the first, so it has the color and the stream that decode() has")
-    outcome = read(replace(request, video=first.video, segment=request.segment.shifted(first.start_s)), task, settings)
+    own = replace(request, video=first.video, segment=request.segment.shifted(first.start_s))
+    outcome = read(own, task, settings)
     clip, sampler = outcome.value, request.sampler
     shown = clip.indices >= 0
-    moments, tolerance_s = clip.times[shown] - first.start_s, sampler.tolerance_s if sampler else None
-    if sampler and sampler.mode == "given" and (asked := given_times(clip.meta)) is not None:
-        moments = asked + (request.segment.start_s or 0)
+    moments, end_s = _moments(own, clip, task.seed, settings.stream)
     clip.extras[first.name], clip.pathways = clip.frames, tuple(camera.name for camera in cameras)
-    at_moments = Sampler(1, "given", tolerance_s=tolerance_s)
+    at_moments = Sampler(1, "given", tolerance_s=sampler.tolerance_s if sampler else None)
     for camera in others:
-        own = ClipRequest(camera.video, at_moments, view=request.view, meta={"times": moments + camera.start_s})
+        shift_s = camera.start_s - first.start_s
+        own = ClipRequest(
+            camera.video,
+            at_moments,
+            VideoSegment(end_s=None if end_s is None else end_s + shift_s),
+            view=request.view,
+            reader_key=None if request.reader_key is None else (request.reader_key, camera.name),
+            last=request.last,
+            meta={"times": moments + shift_s},
+        )
         other = read(own, task._replace(out=None), settings.for_camera(camera.color, camera.stream))
         frames = other.value.frames
         if not shown.all():
@@ -44,3 +53,16 @@ def read_cameras(
         clip.extras[camera.name] = frames
         outcome.warnings = [*(outcome.warnings or ()), *(other.warnings or ())]
     return outcome
+
+
+def _moments(request: ClipRequest, clip: Clip, seed: str, stream: int) -> tuple[Times, float | None]:
+    """Return the times that the first camera's frames stand for, and the end of the segment if they may pass it."""
+    index, numbers = load_index(request.video, stream), clip.indices[clip.indices >= 0]
+    if request.sampler and request.sampler.mode == "given" and (asked := given_times(clip.meta or {})) is not None:
+        span = request.segment.span(index, request.path)
+        return request.segment.origin_s(span) + asked, span.end_s if span.end < len(index) else None
+    real = int(clip.valid.sum())
+    moments = request.moments(index, numbers[:real], seed)
+    if request.sampler and real < len(numbers):
+        moments = moments[request.sampler.fill(np.arange(real), len(numbers))]
+    return moments, None

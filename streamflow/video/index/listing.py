@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -24,6 +25,7 @@ _HEADER_BYTES = 64  # the most that a container puts between a packet's reported
 _HEAD_BYTES = 4096
 _MODERN_CODECS = (*NAL_CODECS, "vp8", "vp9", "av1")  # their bitstream tells the decoder all that it needs
 _MP4_INDEX_CODECS = (*NAL_CODECS, "av1", "mjpeg", "prores")  # their packets need no look inside
+_DECODING_TIMES_ONLY = ("avi", "asf")  # FFmpeg guesses their display times, and for H.264 a frame late
 _DECODER_SIDE_DATA = ("palette", "new_extradata", "param_change")
 
 
@@ -34,7 +36,9 @@ class PacketListing:
     format: str
     codec: str
     decoder: DecoderSetup
-    tick_s: float
+    time_base: Fraction
+    transfer: int
+    primaries: int
     stated_rate: float
     pixel_aspect: float
     nal: NalParser | None
@@ -57,6 +61,10 @@ class PacketListing:
     torn: bool = False  # the demuxer met a gap within a packet
     irregular: bool = False  # a sign that packets and frames are not one to one
     losses: list[str] = field(default_factory=list)
+
+    @property
+    def tick_s(self) -> float:
+        return float(self.time_base)
 
 
 def list_packets(storage: Storage) -> PacketListing:
@@ -152,7 +160,9 @@ def _describe(demuxer: Demuxer, storage: Storage) -> PacketListing:
             color_range=context.color_range,
             reorder_depth=context.reorder_depth,
         ),
-        tick_s=float(stream.time_base or 1),
+        time_base=stream.time_base or Fraction(1),
+        transfer=context.color_trc,
+        primaries=context.color_primaries,
         stated_rate=float(stream.guessed_rate or stream.average_rate or _DEFAULT_RATE),
         pixel_aspect=float(stream.sample_aspect_ratio or 1),
         nal=NalParser(codec, extradata) if codec in NAL_CODECS else None,
@@ -170,7 +180,7 @@ def _has_sound_index(found: PacketListing, stream: av.VideoStream, storage: Stor
 
 
 def _list_packet(found: PacketListing, packet: Packet, number: int) -> None:
-    offset, stamp = packet.pos, packet.pts
+    offset, stamp = packet.pos, packet.dts if found.format in _DECODING_TIMES_ONLY else packet.pts
     found.offsets.append(-1 if offset is None else offset)
     found.sizes.append(packet.size)
     found.stamps.append(np.nan if stamp is None else stamp)

@@ -1,6 +1,8 @@
 """What one scan of a file learns: its frames, and how to reach each of them."""
 
 from dataclasses import dataclass, field, fields
+from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple
 
 import av
@@ -10,7 +12,8 @@ from numpy.typing import NDArray
 
 from streamflow.video.limits import MAX_FRAME_PIXELS
 from streamflow.video.pixels.filters import filtered
-from streamflow.video.pixels.picture import Orientation, Picture
+from streamflow.video.pixels.picture import UNSPECIFIED, Orientation, Picture
+from streamflow.video.sampling import FramePace, pace_of
 
 NO_FRAME = -1
 SMALLEST_CROP = 4  # pixels; a chroma sample covers up to so many
@@ -100,6 +103,12 @@ class VideoIndex:
     from_timestamps: bool = field(repr=False)  # each packet is one whole frame, and its timestamp is true
     losses: tuple[str, ...] = field(repr=False)  # damage that the scan met
     crop: Margins | None = field(default=None, repr=False)  # `width` and `height` are what it leaves
+    container: str = field(default="", repr=False)  # FFmpeg's name for it
+    time_base: Fraction = field(default=Fraction(1, 90000), repr=False)  # the seconds in a tick of the container
+    start_tick: int = field(default=0, repr=False)  # the first frame's time on that clock
+    transfer: int = field(default=UNSPECIFIED, repr=False)  # FFmpeg's numbers
+    primaries: int = field(default=UNSPECIFIED, repr=False)
+    has_strays: bool = field(default=False, repr=False)  # timestamps that would put frames in the wrong order
 
     def __post_init__(self) -> None:
         for array in self.arrays():
@@ -107,6 +116,19 @@ class VideoIndex:
 
     def __len__(self) -> int:
         return len(self.times)
+
+    @property
+    def start_s(self) -> float:
+        return float(self.start_tick * self.time_base)
+
+    @cached_property
+    def pace(self) -> FramePace:
+        return pace_of(self.times, self.duration)
+
+    @property
+    def revision(self) -> str:
+        """What sets these frames apart from those that a release may have cached of the same file. Mostly nothing."""
+        return (f" {tuple(self.crop)}" if self.crop else "") + " strays" * self.has_strays
 
     def keyframe_for(self, number: int) -> int:
         """Return the last keyframe at or before this frame."""

@@ -25,12 +25,19 @@ from streamflow.video.index.model import (
     frames_of_packets,
 )
 from streamflow.video.index.packets import PacketSource
-from streamflow.video.index.timing import MAX_REORDER, display_order, frame_times, mean_rate, reorder_depth
+from streamflow.video.index.timing import (
+    MAX_REORDER,
+    display_order,
+    mean_rate,
+    mended_stamps,
+    reorder_depth,
+    shown_stamps,
+)
 from streamflow.video.index.validation import check_index
 from streamflow.video.io.container import Packet
 from streamflow.video.io.storage import Storage
 from streamflow.video.limits import MAX_FRAME_PIXELS, check_clip_size, rule_out_low_memory
-from streamflow.video.pixels.picture import Picture
+from streamflow.video.pixels.picture import UNSPECIFIED, Picture
 from streamflow.video.pixels.planes import view
 
 # Codecs in which a packet is one frame, and a keyframe needs nothing from before it.
@@ -51,10 +58,9 @@ class _Frames(NamedTuple):
 
 
 def build_index(storage: Storage, unchecked: VideoIndex | None = None) -> VideoIndex:
-    """Scan a file. An `unchecked` index of it spares the full decode, if it numbers every packet that is there."""
     rule_out_low_memory()  # FFmpeg passes over failures while it probes a file
     try:
-        index = _scan(storage, unchecked)
+        index = _scan(storage)
         check_index(index, storage.size)
     except StreamflowError:
         raise
@@ -64,7 +70,7 @@ def build_index(storage: Storage, unchecked: VideoIndex | None = None) -> VideoI
     return index
 
 
-def _scan(storage: Storage, unchecked: VideoIndex | None) -> VideoIndex:
+def _scan(storage: Storage) -> VideoIndex:
     check_sample_counts(storage)
     found = list_plain_file(storage)
     from_timestamps = _from_timestamps(found, storage) if found else None
@@ -92,7 +98,7 @@ def _scan(storage: Storage, unchecked: VideoIndex | None) -> VideoIndex:
         frames=np.empty(0, np.int64),
         direct=bool(found.data_offsets),
     )
-    frames = from_timestamps or _as_before(unchecked, found, table) or _by_decoding(found, storage, table)
+    frames = from_timestamps or _by_decoding(found, storage, table)
     numbers = frames_of_packets(frames.packets, len(stamps))
     keyframes, key_packets = [0], [0]
     for packet in frames.key_packets:
@@ -102,12 +108,12 @@ def _scan(storage: Storage, unchecked: VideoIndex | None) -> VideoIndex:
             keyframes.append(int(numbers[packet]))
             key_packets.append(packet)
 
-    shown = stamps[frames.packets]
-    times = frame_times(
-        (shown - np.nan_to_num(shown[0])) * found.tick_s,
-        step_s=1 / found.stated_rate,
-        max_gap_s=_RESTART_S if found.format in _RESTARTING_FORMATS else math.inf,
+    shown = mended_stamps(
+        shown_stamps(stamps, frames.packets),
+        step=1 / found.stated_rate / found.tick_s,
+        max_gap=_RESTART_S / found.tick_s if found.format in _RESTARTING_FORMATS else math.inf,
     )
+    times = (shown - shown[0]) * found.tick_s
     rate = mean_rate(times, found.stated_rate)
     return VideoIndex(
         times=times,
@@ -126,6 +132,11 @@ def _scan(storage: Storage, unchecked: VideoIndex | None) -> VideoIndex:
         from_timestamps=from_timestamps is not None,
         losses=tuple(found.losses),
         crop=crop,
+        container=found.format,
+        time_base=found.time_base,
+        start_tick=round(shown[0]),
+        transfer=found.transfer if first.transfer == UNSPECIFIED else first.transfer,
+        primaries=found.primaries if first.transfer == UNSPECIFIED else first.primaries,
     )
 
 
@@ -134,14 +145,6 @@ def _crop(margins: Margins | None, frame: av.VideoFrame) -> Margins | None:
         return None
     left_over = min(frame.height - margins.top - margins.bottom, frame.width - margins.left - margins.right)
     return margins if left_over >= SMALLEST_CROP else None
-
-
-def _as_before(index: VideoIndex | None, found: PacketListing, table: PacketTable) -> _Frames | None:
-    if index is None or index.losses or found.losses or index.from_timestamps:
-        return None
-    if not np.array_equal(index.packets.sizes, table.sizes) or (index.packets.frames < 0).sum() != len(found.hidden):
-        return None
-    return _Frames(index.frame_packets, index.key_packets.tolist(), index.decoder)
 
 
 def _is_one_to_one(found: PacketListing) -> bool:

@@ -1,10 +1,13 @@
-"""Frame times from timestamps that may be missing, repeated, out of order or restarted."""
+"""Frame times from timestamps that may be missing, repeated, stray or restarted."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 MAX_REORDER = 32  # no codec shows a frame further than this from its place in decoding order
 _RATE_TOLERANCE = 0.002
+_UNEVEN = 1.6  # times the step beside it. Film with pulldown has 1.5
+_NEAR = 18  # packets: the most B-frames in a row, and their neighbours
+_MOST_STRAYS = 64  # in a row
 
 
 def display_order(stamps: NDArray[np.float64]) -> NDArray[np.int64] | None:
@@ -22,24 +25,72 @@ def reorder_depth(order: NDArray[np.int64]) -> int:
     return min(int(overtaken.max(initial=0)), 16)
 
 
-def frame_times(stamps: NDArray[np.float64], *, step_s: float, max_gap_s: float) -> NDArray[np.float64]:
-    """Return strictly ascending times from 0, given each frame's stamp in seconds, in display order.
+def near_uneven_steps(stamps: NDArray[np.float64], order: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Return which packets may have a stray stamp. One leaves a gap, and splits the step that it lands in."""
+    steps = np.diff(stamps[order])
+    uneven = np.maximum(steps[1:], steps[:-1]) >= _UNEVEN * np.minimum(steps[1:], steps[:-1])
+    places = order[1:-1][uneven]
+    numbers = np.arange(len(order))
+    places.sort()
+    return np.asarray(places.searchsorted(numbers - _NEAR) < places.searchsorted(numbers + _NEAR, "right"))
 
-    A jump back, or forward by more than `max_gap_s`, is a restart of the clock and counts as `step_s`.
+
+def shown_stamps(stamps: NDArray[np.float64], frame_packets: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Return each frame's stamp, given each packet's. Some containers stamp packets in decoding order."""
+    return min(stamps[frame_packets], stamps[np.sort(frame_packets)], key=lambda each: (np.diff(each) < 0).sum())
+
+
+def mended_stamps(stamps: NDArray[np.float64], *, step: float, max_gap: float) -> NDArray[np.float64]:
+    """Return strictly ascending stamps, given each frame's in display order, with NaN for none.
+
+    A frame with no stamp, or a stray one, is placed between its neighbours. Any other jump back, or forward by more
+    than `max_gap`, is a restart of the clock and counts as `step`.
     """
-    if (order := display_order(stamps)) is not None:
-        stamps = stamps[order]  # some containers stamp packets in decoding order
-    known = np.flatnonzero(~np.isnan(stamps))
-    known = known[np.diff(stamps[known], prepend=np.nan) != 0]  # a repeated stamp says nothing
+    numbers, known = np.arange(len(stamps)), _without_strays(stamps)
     if not len(known):
-        return np.arange(len(stamps), dtype=np.float64) * step_s
-    steps = np.diff(stamps[known])
-    restarts = (steps < 0) | (steps > max_gap_s)
-    mended = stamps[known] - stamps[known[0]]
-    mended[1:] += np.cumsum(np.where(restarts, np.diff(known) * step_s - steps, 0))
-    numbers = np.arange(len(stamps))
-    times = np.interp(numbers, known, mended) + (numbers - numbers.clip(known[0], known[-1])) * step_s
-    return np.asarray(times - times[0])
+        return numbers * float(step)
+    steps = np.diff(mended := stamps[known])
+    mended[1:] += np.cumsum(np.where((steps <= 0) | (steps > max_gap), np.diff(known) * step - steps, 0))
+    return np.asarray(np.interp(numbers, known, mended) + (numbers - numbers.clip(known[0], known[-1])) * step)
+
+
+def _without_strays(stamps: NDArray[np.float64]) -> NDArray[np.intp]:
+    """Return the frames whose stamps hold. Where the clock fails to rise, drop the fewest that let it run on."""
+    holds = ~np.isnan(stamps)
+    known = np.flatnonzero(holds)
+    steps = np.diff(stamps[known]) / np.diff(known)
+    if (steps > 0).all() or not (steps > 0).any():
+        return known if (steps > 0).all() else known[:1]
+    median = np.quantile(steps[steps > 0], 0.5, method="lower")
+    step = float(steps[np.abs(steps - median) < median / 2].mean())
+    restart = 0
+    for at in known[1:][steps <= 0].tolist():
+        before, after = (
+            first + np.flatnonzero(holds[first:end])
+            for first, end in ((max(restart, at - _MOST_STRAYS), at), (at, at + _MOST_STRAYS))
+        )
+        if not holds[at]:
+            continue
+        fall = stamps[before[-1]] - stamps[at] if len(before) else 0
+        if fall < 0:
+            continue
+        # For each pair of frames that might remain on either side: how many are dropped, and the pace between the two.
+        dropped = np.add.outer(np.arange(len(before))[::-1], np.arange(len(after)))
+        frames, span = after - before[:, None], stamps[after] - stamps[before, None]
+        pace = span / frames / step
+        resumes = (pace > 0.5) & ((span < fall) | (np.abs(span - frames * step) < step))
+        misfit = np.abs(pace - 1) / (pace + 1).clip(1)
+        cost = np.where((pace > 0) & ((dropped == 1) | resumes), dropped + misfit, np.inf)
+        if at == known[1] and len(after) > 1 and 1 + abs((own := steps[1] / step) - 1) / max(own + 1, 1) < cost.min():
+            holds[known[0]] = False  # the first has no neighbour before it
+        elif np.isfinite(cost).any():
+            last, following = np.unravel_index(cost.argmin(), cost.shape)
+            holds[before[last] + 1 : after[following]] = False
+        elif fall:
+            restart = at
+        else:  # a repeated stamp says nothing
+            holds[at] = False
+    return np.flatnonzero(holds)
 
 
 def mean_rate(times: NDArray[np.float64], stated: float) -> float:

@@ -28,7 +28,9 @@ def check_index(index: VideoIndex, file_size: int) -> None:
         raise ValueError("its frames and packets don't match")
     if not _decoder_is_sound(index.decoder):
         raise ValueError("the decoder's settings make no sense")
-    if not _all_are(str, index.codec, *index.losses) or not _all_are(bool, index.from_timestamps):
+    if not _all_are(str, index.codec, index.container, *index.losses) or not _all_are(
+        bool, index.from_timestamps, index.has_strays
+    ):
         raise ValueError("its description makes no sense")
 
 
@@ -39,7 +41,7 @@ def _picture_is_sound(index: VideoIndex) -> bool:
         and _positive(index.pixel_aspect)
         and 1 / _C_INT <= index.pixel_aspect <= _C_INT
         and _all_are(bool, *index.orientation)
-        and _within(0, _C_INT, *(index.crop or ()))
+        and _within(0, _C_INT, index.transfer, index.primaries, *(index.crop or ()))
     )
 
 
@@ -49,6 +51,8 @@ def _times_are_sound(index: VideoIndex) -> bool:
         _is_array(times, np.float64)
         and len(times) > 0
         and _positive(index.rate, index.duration)
+        and _within(1, _C_INT, *index.time_base.as_integer_ratio())
+        and _within(-(2**63), 2**63, index.start_tick)
         and bool(times[0] == 0 and (times[1:] > times[:-1]).all() and times[-1] <= index.duration <= _LONGEST_S)
     )
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
 import av
-from av.stream import Discard, Disposition
+import av.stream
 
 from streamflow.errors import VideoError
 from streamflow.forks import ProcessBound
@@ -20,8 +20,8 @@ from streamflow.video.limits import MAX_FRAME_PIXELS, check_clip_size, rule_out_
 T = TypeVar("T")
 Packet: TypeAlias = "av.Packet[Any]"
 
-# PyAV 18 refuses a title that isn't UTF-8 unless told otherwise. PyAV 19 takes it, and has no such argument.
-ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+# Up to 18, PyAV refuses a title that isn't UTF-8 unless told otherwise. Later ones have no such argument.
+ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 # FFmpeg gets its bytes from us. With no protocol allowed, a playlist can open neither the network nor another file.
 _OPTIONS = {"protocol_whitelist": "none", "max_pixels": str(MAX_FRAME_PIXELS)}
@@ -36,7 +36,7 @@ class _Cursor:
     def __init__(self, storage: Storage) -> None:
         self.blank = False
         self.failure: BaseException | None = None
-        self._storage = storage
+        self.storage = storage
         self._offset: int = 0
         self._move = bytearray(_MOVE.pack(0, os.SEEK_CUR))  # the last seek, until it is carried out
 
@@ -46,7 +46,7 @@ class _Cursor:
         PyAV drops a `KeyboardInterrupt` that is raised in its methods, and Python may raise one on entering a
         function, before any `try`. So the methods are generators, which resume inside theirs, and a C function.
         """
-        extension = re.search(r"\.\w{1,8}(?=$|\?)", self._storage.name)
+        extension = re.search(r"\.\w{1,8}(?=$|\?)", self.storage.name)
         reads, tells = self._answers(self._read, b""), self._answers(lambda _: self._tell(), 0)
         next(reads), next(tells)
         self.raise_failure()
@@ -70,17 +70,17 @@ class _Cursor:
             yield after_failure
 
     def _read(self, count: int) -> bytes:
-        count = min(count, self._storage.size - self._tell())
+        count = min(count, self.storage.size - self._tell())
         if count <= 0 or self._offset < 0 or self.failure:
             return b""
-        data = bytes(count) if self.blank else self._storage.read(self._offset, count)
+        data = bytes(count) if self.blank else self.storage.read(self._offset, count)
         self._offset += len(data)
         return data
 
     def _tell(self) -> int:
         offset, whence = _MOVE.unpack(self._move)
         _MOVE.pack_into(self._move, 0, 0, os.SEEK_CUR)
-        self._offset = int(offset) + (0, self._offset, self._storage.size)[whence]
+        self._offset = int(offset) + (0, self._offset, self.storage.size)[whence]
         return self._offset
 
     def raise_failure(self) -> None:
@@ -88,15 +88,12 @@ class _Cursor:
             raise self.failure from None
 
 
-class Demuxer(ProcessBound):
-    """An open container and the storage's video stream. Cover art doesn't count as one.
-
-    Without `probe`, FFmpeg decodes nothing, and knows of the stream only what the container's header says.
-    """
+class Container(ProcessBound):
+    """An open file of any streams. Without `probe`, FFmpeg decodes nothing, and knows only what the header says."""
 
     def __init__(self, storage: Storage, *, probe: bool = True) -> None:
         self._cursor = _Cursor(storage)
-        self.size = storage.size
+        self.name, self.size = storage.name, storage.size
         self.damage: str | None = None  # why the packets ended early
         options = _OPTIONS if probe else _OPTIONS | _NO_PROBING
         try:
@@ -107,46 +104,37 @@ class Demuxer(ProcessBound):
             raise VideoError(storage.name, _why_unreadable(storage, error)) from None
         try:
             self._cursor.raise_failure()
-            self.stream = self._video_stream(storage.name, storage.stream)
         except BaseException:
             self.close()
             raise
         self.format = self.container.format.name.partition(",")[0]
 
-    @classmethod
-    def sparing(cls, storage: Storage, *, probe: bool) -> "Demuxer":
-        """Probe if asked to, or if the header lacks the stream, as in an FLV that starts with its sound."""
-        if not probe:
-            with suppress(VideoError):
-                return cls(storage, probe=False)
-        return cls(storage)
+    @property
+    def videos(self) -> list[av.VideoStream]:
+        """The video streams, but for cover art, and for a text file, which FFmpeg would play as a terminal."""
+        streams = () if self.format == "tty" else self.container.streams.video
+        return [each for each in streams if not each.disposition & av.stream.Disposition.attached_pic]
 
-    def _video_stream(self, name: str, number: int) -> av.VideoStream:
-        videos = [each for each in self.container.streams.video if not each.disposition & Disposition.attached_pic]
-        if not videos or self.container.format.name == "tty":  # FFmpeg would play a text file as a terminal
-            sound = self.container.streams.audio
-            raise VideoError(name, "the file has no video stream" + (", only audio." if sound else "."))
-        if number >= len(videos):
-            raise VideoError(name, f"there is no video stream {number}: the file has {len(videos)}, numbered from 0.")
-        stream: av.VideoStream = videos[number]
-        if stream.codec_context is None:
-            raise VideoError(name, "FFmpeg has no decoder for its video codec.")
-        check_clip_size(name, (1, stream.codec_context.height, stream.codec_context.width, 3))
-        for other in self.container.streams:
-            if other is not stream:
-                other.discard = Discard.all
-        return stream
+    def choose(self, *streams: Any) -> None:
+        """Let FFmpeg pass over the packets of all other streams."""
+        if discard := getattr(av.stream, "Discard", None):  # older PyAV reads them and drops them
+            for each in self.container.streams:
+                each.discard = discard.default if each in streams else discard.all
+
+    def read_from(self, storage: Storage | None) -> None:
+        """Go on with another opening of the same file, or let go of this one."""
+        self._cursor.storage = storage  # type: ignore[assignment]
 
     def blank_the_data(self) -> None:
         """Give zeros from now on, so that a container with a whole index lists its packets without any reading."""
         self._cursor.blank = True
 
-    def packets(self, stream: Any = None) -> Iterator[Packet]:
-        """Yield the packets of the video, or of another `stream`, from the current position, but for empty ones."""
+    def packets(self, stream: Any) -> Iterator[Packet]:
+        """Yield a stream's packets from the current position, but for empty ones."""
         # Ogg's demuxer fails on a packet of any stream that it dislikes, such as empty sound, and is then past it.
         for _ in range(self.size if self.format == "ogg" else 1):
             try:
-                for packet in self.container.demux(self.stream if stream is None else stream):
+                for packet in self.container.demux(stream):
                     self._cursor.raise_failure()
                     if packet.size:
                         yield packet
@@ -164,6 +152,43 @@ class Demuxer(ProcessBound):
     def close(self) -> None:
         if not self.inherited:
             self.container.close()
+
+
+class Demuxer(Container):
+    """An open container and the storage's video stream."""
+
+    def __init__(self, storage: Storage, *, probe: bool = True) -> None:
+        super().__init__(storage, probe=probe)
+        try:
+            self.stream = self._video_stream(storage.stream)
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def sparing(cls, storage: Storage, *, probe: bool) -> "Demuxer":
+        """Probe if asked to, or if the header lacks the stream, as in an FLV that starts with its sound."""
+        if not probe:
+            with suppress(VideoError):
+                return cls(storage, probe=False)
+        return cls(storage)
+
+    def packets(self, stream: Any = None) -> Iterator[Packet]:
+        return super().packets(stream or self.stream)
+
+    def _video_stream(self, number: int) -> av.VideoStream:
+        name, videos = self.name, self.videos
+        if not videos:
+            sound = self.container.streams.audio
+            raise VideoError(name, "the file has no video stream" + (", only audio." if sound else "."))
+        if number >= len(videos):
+            raise VideoError(name, f"there is no video stream {number}: the file has {len(videos)}, numbered from 0.")
+        stream = videos[number]
+        if stream.codec_context is None:
+            raise VideoError(name, "FFmpeg has no decoder for its video codec.")
+        check_clip_size(name, (1, stream.codec_context.height, stream.codec_context.width, 3))
+        self.choose(stream)
+        return stream
 
 
 def _why_unreadable(storage: Storage, error: Exception) -> str:

@@ -1,30 +1,28 @@
-"""Reading a stretch of sound. Each read has a new demuxer and decoder, so its result depends on the file alone."""
+"""Reading a stretch of sound. Each read has a new decoder, so its result depends on the file alone."""
 
 import statistics
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from fractions import Fraction
+from itertools import chain
 from typing import Any, NamedTuple
 
 import av
 import av.filter
 import numpy as np
-from av.stream import Discard
 from numpy.typing import NDArray
 
 from streamflow.errors import VideoError
 from streamflow.video.index.model import VideoIndex
-from streamflow.video.io.container import Demuxer
+from streamflow.video.io.container import Packet
 from streamflow.video.io.storage import Storage
 from streamflow.video.limits import MAX_CLIP_BYTES, rule_out_low_memory
-from streamflow.video.sound.clock import FileClock, clock_of
+from streamflow.video.sound.seeking import WARM_UP_S, Track, container_time, track_before
 
-_WARM_UP_S = 0.2  # a decoder is right only after a few packets
 _GAP_S = 0.012  # stamps that are further than this from the count of samples mean a gap, and not rounding
-_MUXED_AHEAD_S = 2.0  # how far before its picture a transport stream may carry the sound
 _RESTART_S = 10.0
-_RESTARTING = ("mpegts", "mpeg")
-_LISTED_IN_HEADER = ("mov", "matroska")
+
+SoundRuns = list[tuple[float, NDArray[np.float32]]]  # when each unbroken stretch starts, and its samples
 
 
 class SoundFormat(NamedTuple):
@@ -32,71 +30,65 @@ class SoundFormat(NamedTuple):
     channels: int = 1
 
 
-class Sound(NamedTuple):
+class ClipSound(NamedTuple):
     samples: NDArray[np.float32]  # [channels, samples]
     valid: NDArray[np.bool_]  # [samples]: false where the file has none
     damaged: bool = False
 
 
-def read_sound(storage: Storage, index: VideoIndex, start_s: float, count: int, format: SoundFormat) -> Sound:
+Sound = ClipSound
+
+
+def read_sound(storage: Storage, index: VideoIndex, start_s: float, count: int, format: SoundFormat) -> ClipSound:
     """Return `count` samples, of which the first falls at `start_s` on the clock of the index's times."""
+    check_sound_size(storage.name, count, format)
+    begin = container_time(index, start_s)
+    with track_before(storage, index, start_s) as track:
+        runs, damaged = read_runs(track, begin, begin + count / format.rate, format) if track else ([], False)
+    return ClipSound(*placed(runs, begin, count, format), damaged)
+
+
+def check_sound_size(name: str, count: int, format: SoundFormat) -> None:
     if count * format.channels * 4 > MAX_CLIP_BYTES:
-        raise VideoError(storage.name, f"{count / format.rate:,.0f} s of sound are past the limit for one clip.")
-    samples, valid = np.zeros((format.channels, count), np.float32), np.zeros(count, bool)
-    clock = clock_of(storage, index)
-    if clock.sound is None:
-        return Sound(samples, valid)
+        raise VideoError(name, f"{count / format.rate:,.0f} s of sound are past the limit for one clip.")
+
+
+def read_runs(track: Track, begin: float, end: float, format: SoundFormat) -> tuple[SoundRuns, bool]:
+    """Return the sound that covers two times of the container's clock, and whether any was damaged."""
+    if track.decoder is None:
+        raise VideoError(track.file.name, "FFmpeg has no decoder for its sound.")
+    track.file.choose(track.stream)
     refused: list[str] = []
-    with closing(Demuxer(storage, probe=clock.format not in _LISTED_IN_HEADER)) as demuxer:
-        if not (streams := demuxer.container.streams.audio):
-            return Sound(samples, valid)
-        if streams[0].codec_context is None:
-            raise VideoError(storage.name, "FFmpeg has no decoder for its sound.")
-        begin = _seek(demuxer, streams[0], index, clock, start_s)
-        try:
-            for run_s, frames in _runs(_decode(demuxer, streams[0], begin, begin + count / format.rate, refused)):
-                run, at = _resampled(frames, format), round((run_s - begin) * format.rate)
-                first, end = max(0, at), min(count, at + run.shape[1])
-                if first < end:
-                    samples[:, first:end], valid[first:end] = run[:, first - at : end - at], True
-        except av.FFmpegError as error:
-            rule_out_low_memory(error)
-            raise VideoError(storage.name, f"its sound can't be read ({error.strerror}).") from None
-        return Sound(samples, valid, bool(refused or demuxer.damage))
+    try:
+        runs = [(at, _resampled(frames, format)) for at, frames in _runs(_decode(track, begin, end, refused))]
+    except av.FFmpegError as error:
+        rule_out_low_memory(error)
+        raise VideoError(track.file.name, f"its sound can't be read ({error.strerror}).") from None
+    return runs, bool(refused or track.file.damage)
 
 
-def _seek(demuxer: Demuxer, stream: Any, index: VideoIndex, clock: FileClock, start_s: float) -> float:
-    """Go to a little before `start_s`, and return that time on the container's clock."""
-    stream.discard, begin, table = Discard.default, clock.start_s + start_s, index.packets
-    with suppress(av.FFmpegError):  # then it reads from the start
-        if clock.format in _RESTARTING and not table.direct:
-            earlier, number = (index.times.searchsorted([start_s - _MUXED_AHEAD_S, start_s], "right") - 1).clip(0)
-            stamped = table.stamps[index.frame_packets[number]] * clock.tick_s + start_s - index.times[number]
-            if index.from_timestamps or abs(stamped - begin) > _MUXED_AHEAD_S:  # the clock has started again
-                begin = float(stamped)
-            if earlier:
-                offset = int(table.offsets[: index.frame_packets[earlier] + 1].max(initial=0))
-                demuxer.container.seek(offset, unsupported_byte_offset=True)
-        elif clock.format == "mov" and start_s > 2 * _WARM_UP_S:
-            demuxer.container.seek(int((begin - _WARM_UP_S) / stream.time_base), stream=stream)
-        elif index.keyframe_for(max(0, int(index.times.searchsorted(start_s - 2 * _WARM_UP_S)) - 1)):
-            demuxer.container.seek(int((begin - 2 * _WARM_UP_S) / clock.tick_s), stream=demuxer.stream)
-    demuxer.stream.discard = Discard.all
-    return begin
+def placed(
+    runs: SoundRuns, begin: float, count: int, format: SoundFormat
+) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    """Return `count` samples from `begin` on, and which of them the runs cover."""
+    samples, valid = np.zeros((format.channels, count), np.float32), np.zeros(count, bool)
+    for run_s, run in runs if count else ():
+        at = round((run_s - begin) * format.rate)
+        if (first := max(0, at)) < (end := min(count, at + run.shape[1])):
+            samples[:, first:end], valid[first:end] = run[:, first - at : end - at], True
+    return samples, valid
 
 
-def _decode(
-    demuxer: Demuxer, stream: Any, begin: float, end: float, refused: list[str]
-) -> Iterator[tuple[float | None, av.AudioFrame]]:
+def _decode(track: Track, begin: float, end: float, refused: list[str]) -> Iterator[tuple[float | None, av.AudioFrame]]:
     """Yield the frames from a little before `begin` to `end`, each with its time if it has one."""
-    tick_s, decoder, near = float(stream.time_base), stream.codec_context, False
+    tick_s, decoder, near = float(track.stream.time_base), track.decoder, False
     held = None  # the last packet before the warm-up, which may be a long one
-    for packet in demuxer.packets(stream):
+    for packet in _without_strays(track.file.packets(track.stream)):
         if packet.pts is not None:
             at = packet.pts * tick_s
-            if at > end + _WARM_UP_S / 2 and (near or at < end + _RESTART_S):
+            if at > end + WARM_UP_S / 2 and (near or at < end + _RESTART_S):
                 break
-            if at < begin - _WARM_UP_S:
+            if at < begin - WARM_UP_S:
                 held = packet
                 continue
             if at > end + _RESTART_S:
@@ -107,6 +99,21 @@ def _decode(
         held = None
     for last in [None] if held is None else [held, None]:
         yield from _frames_of(decoder, last, tick_s, [])
+
+
+def _without_strays(packets: Iterator[Packet]) -> Iterator[Packet]:
+    """Put a packet whose stamp lies outside those of its neighbours back between them."""
+    before, packet = None, next(packets, None)
+    for after in chain(packets, [None]):
+        if packet is None:
+            return
+        stamps = [each.pts for each in (before, packet, after) if each is not None and each.pts is not None]
+        if len(stamps) == 3 and not stamps[0] < stamps[1] < stamps[2]:
+            assert before is not None
+            if 0 < stamps[2] - stamps[0] <= 3 * (before.duration or 0):
+                packet.pts = stamps[0] + (before.duration or 0)
+        yield packet
+        before, packet = packet, after
 
 
 def _frames_of(decoder: Any, packet: Any, tick_s: float, refused: list[str]) -> list[tuple[float | None, Any]]:
@@ -143,7 +150,7 @@ def _resampled(frames: list[av.AudioFrame], format: SoundFormat) -> NDArray[np.f
     for frame in frames:
         frame.pts = None
         fifo.write(frame)
-    layout = "mono" if min(format.channels, first.layout.nb_channels) == 1 else f"{format.channels}c"
+    channels = first.layout.nb_channels
     graph = av.filter.Graph()
     graph.threads = 1
     source = graph.add_abuffer(
@@ -152,13 +159,18 @@ def _resampled(frames: list[av.AudioFrame], format: SoundFormat) -> NDArray[np.f
         layout=first.layout.name,
         time_base=Fraction(1, first.sample_rate),
     )
-    # Left to itself it would mix floats louder than any channel, and past full scale.
-    options = f"osr={format.rate}:ochl={layout}:osf=fltp:rematrix_maxval=1"
-    graph.link_nodes(source, graph.add("aresample", options), graph.add("abuffersink")).configure()
+    filters, options = [], f"osr={format.rate}:osf=flt"
+    if format.channels == 1 < channels:  # FFmpeg's own mix favours the centre, and leaves out the bass
+        mean = "mono|c0<" + "+".join(f"c{channel}" for channel in range(channels))
+        filters = [graph.add("aformat", "fltp"), graph.add("pan", mean)]
+    elif channels not in (1, format.channels):  # left to itself it would mix floats past full scale
+        options += f":ochl={format.channels}c:rematrix_maxval=1"
+    graph.link_nodes(source, *filters, graph.add("aresample", options), graph.add("abuffersink")).configure()
     graph.push(fifo.read())
     graph.push(None)
     parts = []
     with suppress(av.EOFError):
         while True:
-            parts.append(graph.pull().to_ndarray())
-    return np.concatenate(parts, axis=1, dtype=np.float32) if parts else np.zeros((1, 0), np.float32)
+            mixed: Any = graph.pull()
+            parts.append(mixed.to_ndarray().reshape(mixed.samples, -1))
+    return np.concatenate(parts, dtype=np.float32).T if parts else np.zeros((1, 0), np.float32)

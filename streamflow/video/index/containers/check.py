@@ -6,13 +6,12 @@ from itertools import pairwise
 
 import av
 import numpy as np
-from av.stream import Discard
 from numpy.typing import NDArray
 
 from streamflow.video.index.containers import asf, chunked, matroska, mp4, mpeg
 from streamflow.video.index.containers.walk import FileBytes, StreamNumbers, StructureError, Walk
 from streamflow.video.index.model import Margins
-from streamflow.video.io.container import Demuxer
+from streamflow.video.io.container import Container
 from streamflow.video.io.storage import Storage
 
 _WALKS: dict[str, Callable[[FileBytes, StreamNumbers], Walk]] = {
@@ -62,9 +61,7 @@ class StructureCheck:
         if not len(jumps := np.flatnonzero(steps > 1.5 * np.median(steps))):
             return False
         spans = []
-        with closing(Demuxer(self._storage)) as demuxer, suppress(av.FFmpegError):
-            for stream in demuxer.container.streams:
-                stream.discard = Discard.default
+        with closing(Container(self._storage)) as demuxer, suppress(av.FFmpegError):
             for packet in demuxer.container.demux():
                 if packet.pos is not None:
                     spans.append((packet.pos, packet.pos + packet.size))

@@ -5,6 +5,7 @@ import struct
 import zlib
 
 from streamflow.video.index.containers.walk import CUT_SHORT, FileBytes, StreamNumbers, StructureError, Walk, broken_at
+from streamflow.video.io.storage import Storage
 
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _OGG_LAST_PAGE = 4
@@ -53,6 +54,15 @@ def flv(file: FileBytes, stream: StreamNumbers) -> Walk:
     if stated and struct.unpack(">d", stated[1])[0] > file.size:
         raise StructureError(CUT_SHORT)
     return 0
+
+
+def flv_tag_start(storage: Storage, offset: int, size: int) -> int:
+    """Return where the tag starts that holds this packet of video, or 0. Codecs have headers of several lengths."""
+    before = storage.read(start := max(0, offset - 20), offset - start)
+    starts = (at for at in range(len(before) - 11) if before[at] == 9)
+    return next(
+        (start + at for at in starts if int.from_bytes(before[at + 1 : at + 4]) + 11 + at == len(before) + size), 0
+    )
 
 
 def ogg(file: FileBytes, stream: StreamNumbers) -> Walk:

@@ -1,10 +1,12 @@
 """The elements of Matroska and WebM."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
-from streamflow.video.index.containers.walk import FileBytes, StreamNumbers, StructureError, Walk, broken_at
+from streamflow.video.index.containers.walk import FileBytes, Overlaid, StreamNumbers, StructureError, Walk, broken_at
 from streamflow.video.index.model import Margins
+from streamflow.video.io.storage import Storage
 
 SIGNATURE = b"\x1a\x45\xdf\xa3"
 
@@ -14,6 +16,9 @@ _CROPS = (0x54BB, 0x54AA, 0x54CC, 0x54DD)  # top, bottom, left, right
 # All else that may stand among clusters and blocks, apart from the top level's elements, whose names are 4 bytes.
 _PASSED_OVER = {0xEC, 0xBF, 0xE7, 0xA7, 0xAB, 0xAF, 0x5854, 0xA2, 0x75A1, 0x9B, 0xFA, 0xFB, 0xFD, 0xA4, 0x75A2, 0x8E}
 _BLOCK_HEADER_BYTES = 4
+_VOID = b"\xec\x01"  # with a size of 7 bytes to follow
+_CLUSTER_OPENERS = (0xE7, 0xBF)  # its time, or a checksum
+_SEARCHED_BYTES = 2**17
 
 
 class _Element(NamedTuple):
@@ -60,20 +65,38 @@ def margins(file: FileBytes, track_id: int) -> Margins | None:
     return None
 
 
+def without_clusters_before(storage: Storage, offset: int) -> Storage:
+    """Return the file with all clusters before the one at `offset` marked as void, so that a demuxer starts there."""
+    file = FileBytes(storage)
+    first = next((start for start, part in _segment_parts(file) if part.name == _CLUSTER), offset)
+    for end in range(offset, first, -_SEARCHED_BYTES):
+        block = storage.read(start := max(first, end - _SEARCHED_BYTES), end - start + 3)
+        at = len(block)
+        while (at := block.rfind(_CLUSTER.to_bytes(4), 0, at)) >= 0 and (skipped := start + at - first - 9) >= 0:
+            for cluster in islice(_children(file, _Element(0, start + at, file.size)), 1):
+                if int.from_bytes(file.at(cluster.start, 1)) in _CLUSTER_OPENERS:
+                    return Overlaid(storage, first, _VOID + skipped.to_bytes(7))
+    return storage
+
+
 def _video_track(file: FileBytes) -> list[dict[int, _Element]]:
     """Return the one that is meant, or none."""
     return [track for track in _tracks(file) if _VIDEO in track][file.stream : file.stream + 1]
 
 
 def _tracks(file: FileBytes) -> Iterator[dict[int, _Element]]:
-    for segment in _children(file, _Element(0, 0, file.size)):
-        if segment.name == _SEGMENT:
-            for part in _children(file, segment._replace(end=file.size)):
-                if part.name == _TRACKS:
-                    tracks = (track for track in _children(file, part) if track.name == _TRACK)
-                    yield from ({each.name: each for each in _children(file, track)} for track in tracks)
-                    break
-            return
+    for part in islice((part for _, part in _segment_parts(file) if part.name == _TRACKS), 1):
+        tracks = (track for track in _children(file, part) if track.name == _TRACK)
+        yield from ({each.name: each for each in _children(file, track)} for track in tracks)
+
+
+def _segment_parts(file: FileBytes) -> Iterator[tuple[int, _Element]]:
+    """Yield the elements of the first segment, each with the offset of its header."""
+    for segment in islice((each for each in _children(file, _Element(0, 0, file.size)) if each.name == _SEGMENT), 1):
+        start = segment.start
+        for part in _children(file, segment._replace(end=file.size)):
+            yield start, part
+            start = part.end
 
 
 def _children(file: FileBytes, parent: _Element) -> Iterator[_Element]:

@@ -31,6 +31,23 @@ def broken_at(offset: int) -> StructureError:
     )
 
 
+class Overlaid(Storage):
+    """A file as FFmpeg is to see it, with `data` in place of the bytes at `offset`, which may be its end."""
+
+    def __init__(self, storage: Storage, offset: int, data: bytes) -> None:
+        self.name, self.size, self.stream = storage.name, max(storage.size, offset + len(data)), storage.stream
+        self._storage, self._offset, self._data = storage, offset, data
+
+    def read(self, offset: int, count: int) -> bytes:
+        stored = self._storage.read(offset, count)
+        if not -len(self._data) < (at := self._offset - offset) < count:
+            return stored
+        return (stored[: max(at, 0)] + self._data[max(-at, 0) :] + stored[at + len(self._data) :])[:count]
+
+    def close(self) -> None:
+        pass
+
+
 class FileBytes:
     """A file, for reading many small headers."""
 
