@@ -17,7 +17,10 @@ data = {f"streamflow.data.{folder}": folder for folder in ("grafana", "pipelines
 setup(
     packages=[*find_packages(include=["streamflow*"]), *data],
     package_dir=data,
-    package_data={"streamflow": ["py.typed"], "streamflow.data.grafana": ["**/*.json", "**/*.yml", "*.yaml"]},
+    package_data={
+        "": ["py.typed", "*.pyi", "*.html", "*.jinja", "*.css", "page/*"],
+        "streamflow.data.grafana": ["**/*.json", "**/*.yml", "*.yaml"],
+    },
     include_package_data=False,
     ext_modules=[core],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
