@@ -11,16 +11,19 @@ from streamflow.errors import StreamflowError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Return 0 if all is well, 1 if some videos are broken, and 2 if it could not be carried out."""
-    from streamflow.cli import prepare, probe
+    from streamflow.cli import monitor, prepare, probe
     from streamflow.cli.terminal import say
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the terminal's encoding
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="streamflow", description="Check, prepare and benchmark video datasets.")
+    parser = argparse.ArgumentParser(
+        prog="streamflow", description="Check and prepare videos, race loaders, watch runs."
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     probe.add_command(commands.add_parser("probe", help="list a dataset's codecs, sizes, rates and broken files"))
     prepare.add_command(commands.add_parser("prepare", help="re-encode a dataset once, so that it reads much faster"))
+    monitor.add_command(commands.add_parser("monitor", help="show several running processes on one live page"))
     commands.add_parser("bench", help="race video loaders on this machine")
     try:
         if words[:1] == ["bench"]:

@@ -42,7 +42,7 @@ class Farewell:
 
     def say(self, error: BaseException | None) -> None:
         """Mark the program as finished unless `error` ends it, and wait until each Prometheus that is due has seen."""
-        self.finished = not _is_failure(error)
+        self.finished = not is_failure(error)
         now = time.monotonic()
         with self._scraped:
             for client, (last, interval_s, _) in list(self._scrapers.items()):
@@ -62,6 +62,6 @@ def uncaught_error() -> BaseException | None:
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
-def _is_failure(error: BaseException | None) -> bool:
+def is_failure(error: BaseException | None) -> bool:
     """Ctrl-C and cancellation are somebody's wish."""
     return bool(error.code) if isinstance(error, SystemExit) else isinstance(error, Exception)

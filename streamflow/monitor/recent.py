@@ -1,10 +1,12 @@
 """Which pipelines an exporter shows, under which names, and how each has done of late."""
 
 import itertools
+import re
 import weakref
+import zlib
 from collections import deque
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from streamflow.engine.pipeline import Pipeline, counters_of
@@ -17,6 +19,10 @@ from streamflow.forks import ForkSafeLock
 _WINDOW_S = 5.0
 _FEWEST_ITEMS = 3  # with fewer, a window shows one phase of a slow step, and not the balance
 _MOST_KEPT, _SPACING_S = 64, 1.0
+_ADDRESS = re.compile(
+    r"://|^(?!/dev/)/|\.(mp4|m4v|mov|mkv|webm|avi|m?ts|mpe?g|m?jpe?g|flv|wmv|og[gv]|gif|3gp|h26[45])$", re.I
+)
+_HOST = re.compile(r"://(?:[^/]*@)?([\w.-]+)")
 
 
 class RecentStats(NamedTuple):
@@ -31,6 +37,40 @@ def as_label(name: str, taken: Container[str] = ()) -> str:
     label = "".join(each if each.isprintable() and each != "\\" else "_" for each in redact(name))
     numbered = (f"{label} ({number})" for number in itertools.count(2))
     return next(option for option in itertools.chain([label], numbered) if option not in taken)
+
+
+def labels_of(names: list[str], shown: Callable[[str], str] = str) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for name in names:
+        labels[name] = as_label(shown(name), labels.values())
+    return labels
+
+
+def kind_of(stats: Stats) -> str:
+    """What is healthy depends on this: only a loader's consumer should never wait."""
+    if stats.stages[0].role == "arrivals":
+        return "serve" if stats.stages[0].kind == "requests" else "live"
+    return "job" if any(stage.kind in ("model", "write") for stage in stats.stages) else "loader"
+
+
+def _without_files(stats: Stats) -> Stats:
+    """Whoever may read metrics is not thereby meant to see the names of files, or the addresses of cameras."""
+    if not stats.sources and not stats.skipped:
+        return stats
+    labels = labels_of(list(stats.sources), _without_address)
+    stages = tuple(
+        replace(stage, calls=tuple((labels.get(name, ""), age_s) for name, age_s in stage.calls))
+        for stage in stats.stages
+    )
+    return replace(stats, stages=stages, skipped={}, sources={labels[name]: stats.sources[name] for name in labels})
+
+
+def _without_address(camera: str) -> str:
+    """A camera with no name goes by its file or URL, whose path may hold a key. Keep only what tells them apart."""
+    if not _ADDRESS.search(camera):
+        return camera
+    host = _HOST.search(redact(camera))
+    return f"{host[1] if host else 'file'}-{zlib.crc32(ascii(redact(camera)).encode()) & 0xFFFF:04x}"
 
 
 def _pipeline_label(name: str, taken: Container[str] = ()) -> str:
@@ -83,7 +123,7 @@ class Watcher:
             for counters in self._chosen:
                 if counters.name is None:
                     counters.publish()
-            totals = {counters: counters.read() for counters in self._chosen or published_counters()}
+            totals = {counters: _without_files(counters.read()) for counters in self._chosen or published_counters()}
             for counters in totals:
                 self._label(counters, totals)
             return [

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, generate_latest
 
 import streamflow as sf
 from streamflow.monitor import recent
-from streamflow.monitor.exporter import local_rank
+from streamflow.monitor.ranks import local_rank
 from streamflow.monitor.server import MetricsServer
 from tests.conftest import need_module
 from tests.monitor.watching import DELAY_S, ENDLESS, Scrape, get, read_for, same, scrape, sleep, wait_until
@@ -192,7 +192,7 @@ def test_it_listens_on_loopback_and_a_port_in_use_is_a_clear_error():
         assert server._server.socket.getsockname()[0] == "127.0.0.1"
         with pytest.raises(sf.StreamflowError, match=f"port {server.port}: the port is in use"):
             sf.serve_metrics(port=server.port)
-        assert get(server.url.replace("metrics", "other")) == (404, "This server has /metrics and /stats.\n")
+        assert get(server.url.replace("metrics", "other")) == (404, "This server has /, /metrics, /stats.\n")
 
 
 def test_closing_frees_the_port_and_hangs_up_on_a_silent_client():

@@ -59,5 +59,6 @@ def camera_fault(figures: Mapping[str, Any]) -> Cause | None:
 
 
 def saving_losses(figures: Mapping[str, Any]) -> list[str]:
-    kinds = {"failed_saves": "event clips failed to save", "failed_recordings": "failures in recording"}
+    kinds = {"failed_saves": "event clips failed to save", "failed_recordings": "recordings failed"}
+    kinds["lost_frames"] = "frames are missing from recordings"
     return [f"{figures[key]:,} {what}" for key, what in kinds.items() if figures.get(key)]

@@ -23,10 +23,7 @@ def render(stats: PipelineFigures, diagnosis: str) -> str:
     if stats.startup_s > max(_NOTABLE_S, 0.1 * stats.elapsed_s):
         lines.append(f"The first item took {duration(stats.startup_s)} of that time.")
     for stage in stats.stages:
-        losses = {"errors": stage.errors, "skipped": stage.skips, "dropped": stage.drops}
-        losses |= {"timed out": stage.timeouts, "repeated": stage.repeats}
-        notes = [f"{count:,} {what}" for what, count in losses.items() if count]
-        notes += stage.remarks(stage) if stage.remarks else []
+        notes = stage_losses(stage) + (stage.remarks(stage) if stage.remarks else [])
         if notes:
             lines.append(f"{stage.name}: {', '.join(notes)}")
     for camera, figures in stats.sources.items():
@@ -35,6 +32,13 @@ def render(stats: PipelineFigures, diagnosis: str) -> str:
     if len(stats.skipped) > _LISTED_SKIPS:
         lines.append(f"and {len(stats.skipped) - _LISTED_SKIPS} more, in stats().skipped")
     return "\n".join(map(printable, [*lines, *textwrap.wrap(diagnosis, _WIDTH, break_on_hyphens=False)]))
+
+
+def stage_losses(stage: StageStats) -> list[str]:
+    losses = {"errors": stage.errors, "skipped": stage.skips}
+    losses |= {"refused" if stage.kind == "requests" else "dropped": stage.drops, "timed out": stage.timeouts}
+    losses |= {"cancelled": int(stage.tallies.get("cancelled", 0)), "repeated": stage.repeats}
+    return [f"{count:,} {what}" for what, count in losses.items() if count]
 
 
 def align(rows: Sequence[Sequence[str]], *, left: int | Collection[int], markdown: bool = False) -> list[str]:

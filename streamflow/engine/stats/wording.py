@@ -1,6 +1,7 @@
 """Advice in words, for the terminal, the live page and the dashboards."""
 
 import json
+from collections.abc import Sequence
 
 from streamflow.engine.stats import evidence
 from streamflow.engine.stats.advice import AT_CAMERAS, CONSUMER, HEALTHY, Action, Advice, Cause, Change
@@ -15,7 +16,7 @@ NEXT_STEPS = {
     Cause.FAILING: "It fails on most of its items: the log has the errors.",
     Cause.STUCK: "A call has not returned, so it is very slow or stuck: look at what it waits for.",
     Cause.LOOP_BLOCKED: "Other code blocks the event loop: move the blocking call into asyncio.to_thread().",
-    Cause.CAMERA_DOWN: "The stages keep up, but a camera gives no frames: status() says why.",
+    Cause.CAMERA_DOWN: "A camera is down: status() and the log say why.",
     Cause.CAMERA_FROZEN: "A camera sends one picture over and over: restart it.",
     Cause.CAMERA_SLOW: "A camera sends a fraction of its usual frames: check it and its network.",
     Cause.CONSUMER_BEHIND: "The consumer is too slow for the cameras.",
@@ -57,9 +58,7 @@ def describe(advice: Advice | None, stats: PipelineFigures) -> str:
 def headline(advice: Advice) -> str:
     """Return what is wrong, or that nothing is, in one sentence."""
     stage = "the consumer" if advice.stage == CONSUMER else repr(advice.stage)
-    cameras = ", ".join(map(repr, advice.cameras[:_NAMED_CAMERAS]))
-    if len(advice.cameras) > _NAMED_CAMERAS:
-        cameras += f" and {len(advice.cameras) - _NAMED_CAMERAS} more"
+    cameras = listed(advice.cameras)
     special = {
         Cause.FAILING: f"Stage {stage} is failing.",
         Cause.STUCK: f"Stage {stage} is stuck{f' on camera {cameras}' * bool(cameras)}.",
@@ -87,6 +86,11 @@ def describe_change(change: Change) -> str:
     stage = "serve()" if "max_pending" in change.settings else repr(change.stage)
     text = _ACTIONS[change.action].format(stage=stage, settings=settings)
     return f"{text[0].upper()}{text[1:]}."
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _NAMED_CAMERAS
+    return ", ".join(map(repr, names[:_NAMED_CAMERAS])) + f" and {more} more" * (more > 0)
 
 
 def _evidence(advice: Advice, stats: PipelineFigures) -> list[str]:
