@@ -31,7 +31,7 @@ services:
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
-      GF_DASHBOARDS_MIN_REFRESH_INTERVAL: 1s
+      STREAMFLOW_DASHBOARDS: /etc/streamflow/dashboards
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/streamflow/dashboards/pipeline.json
     volumes:
       - ./provisioning/datasources:/etc/grafana/provisioning/datasources:ro,z

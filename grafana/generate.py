@@ -32,6 +32,12 @@ def quantile(share, histogram, chosen=PIPELINE):
     return f"histogram_quantile({share}, {rate(f'{histogram}_latency_seconds_bucket', chosen)})"
 
 
+def utilisation(chosen=PIPELINE):
+    """A call is in busy time only once it has returned, so one that hangs is added."""
+    done = f"{rate('stage_busy_seconds_total', chosen)} / ({rate('stage_worker_seconds_total', chosen)} > 0)"
+    return f"clamp_max({done} + {now('stage_long_calls', chosen)} / {now('stage_workers', chosen)}, 1)"
+
+
 def latest(metric):
     """A benchmark's figure, which should stay on show after the benchmark has ended."""
     return f"last_over_time(streamflow_bench_{metric}{{{WORKLOAD}}}[$__range])"
@@ -118,8 +124,8 @@ def page(name, title, series, label, rows, *, since="now-5m", several=False):
     """Return a dashboard on which the user picks one or `several` instances of `series`, and then of its `label`."""
     metric, *matchers = series
     board = dashboard.Dashboard(f"streamflow: {title}").uid(f"streamflow-{name}").tags(["streamflow"])
-    board.refresh("2s").time(since, "now").tooltip(model.DashboardCursorSync.CROSSHAIR)
-    board.timepicker(dashboard.TimePicker().refresh_intervals(["2s", "5s", "30s", "1m"]))
+    board.refresh("5s").time(since, "now").tooltip(model.DashboardCursorSync.CROSSHAIR)
+    board.timepicker(dashboard.TimePicker().refresh_intervals(["5s", "30s", "1m"]))
     board.link(dashboard.DashboardLink("Dashboards").type(model.DashboardLinkType.DASHBOARDS).tags(["streamflow"]))
     board.with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
     board.with_variable(choice("instance", now(metric, ", ".join(matchers)).removesuffix("{}"), several))
@@ -139,7 +145,9 @@ def delivered_fps(expression):
 def verdict():
     return [
         words("Bottleneck", "What limited the pipeline in its last seconds of running.", "bottleneck", "stage", span=4),
-        words("Next step", "print(pipeline.stats()) gives more detail.", "bottleneck_cause", "next_step", span=12),
+        words(
+            "Next step", "The process's live page has the settings to change.", "bottleneck_cause", "next_step", span=12
+        ),
     ]
 
 
@@ -152,15 +160,16 @@ def pipeline_dashboard():
     waits = f"{rate('consumer_wait_seconds_total')} / ({rate('running_seconds_total')} > 0)"
     wait = figure("Consumer waits", "The share of its time that the consumer waits.", "percentunit", waits)
     wait.thresholds(colors("green", (0.1, "orange"), (0.25, "red"))).color_mode(options.BigValueColorMode.BACKGROUND)
-    busy = f"clamp_max({rate('stage_busy_seconds_total')} / ({rate('stage_worker_seconds_total')} > 0), 1)"
     fill = f"{now('stage_queue_depth')} / ({now('stage_queue_capacity')} > 0)"
-    losses = {f"{{{{stage}}}} {kind}": rate(f"stage_{kind}_total") for kind in ("errors", "skips", "drops")}
+    losses = {f"{{{{stage}}}} {kind}": rate(f"stage_{kind}_total") for kind in ("errors", "skips", "drops", "timeouts")}
     delivery = {"frames": rate("delivered_frames_total"), "items": rate("delivered_items_total")}
     rows = {
         "At a glance": [delivered_fps(rate("delivered_frames_total")), wait.no_value("stopped"), *verdict()],
         "Stages": [
             by_stage("Frames a second by stage", "Frames that each gave out.", "short", rate("stage_frames_total")),
-            by_stage("Utilisation", "The share of its workers' time that the stage used.", "percentunit", busy),
+            by_stage(
+                "Utilisation", "The share of its workers' time that the stage used.", "percentunit", utilisation()
+            ),
             by_stage("Queue fill", "Queues are full before the bottleneck and empty after it.", "percentunit", fill),
             *(
                 by_stage(f"Latency p{percent}", "Time spent on one item.", "s", quantile(percent / 100, "stage"))
@@ -210,11 +219,14 @@ def live_dashboard():
     firing = f'ALERTS{{{INSTANCES}, alertstate="firing", severity!="info", alertname=~"Streamflow.*"}}'
     again = f"increase({now('source_reconnections_total', INSTANCES)}[$__rate_interval])"
     latency = {"{{instance}} {{pipeline}}": quantile(0.95, "end_to_end", PIPELINES)}
-    busy, there = (rate(f"stage_{name}_seconds_total", PIPELINES) for name in ("busy", "worker"))
     stage = "{{instance}} {{pipeline}} {{stage}}"
     losses = {
         f"{stage} {name}": f"{rate(f'stage_{metric}_total', PIPELINES)} > 0"
-        for name, metric in {"skipped": "skips", "unwritten": "unwritten_frames"}.items()
+        for name, metric in {"skipped": "skips", "timed out": "timeouts", "unwritten": "unwritten_frames"}.items()
+    }
+    unsaved = {
+        f"{{{{instance}}}} {{{{source}}}} {name}": of_chosen_cameras(f"{now(f'source_{metric}_total', INSTANCES)} > 0")
+        for name, metric in {"event clips": "failed_saves", "recordings": "failed_recordings"}.items()
     }
     share_text = "Of the frames that fps= kept, those that were dropped because the pipeline was full."
     lag_text = "Time from a frame's capture to its delivery, or the age of the oldest that still waits."
@@ -233,7 +245,9 @@ def live_dashboard():
                 figure("Cameras down", "Not connected, nor ended.", "none", f"count({down}) or 0 * count({up})"),
                 (1, "red"),
             ),
-            lines("Next step", "print(pipeline.stats()) gives more detail.", steps, span=16, empty="nothing runs"),
+            lines(
+                "Next step", "The process's live page has the settings to change.", steps, span=16, empty="nothing runs"
+            ),
             lines(
                 "Alerts",
                 "Those that are firing. A process that has died shows only here.",
@@ -254,23 +268,36 @@ def live_dashboard():
                 "s",
                 now("source_frame_age_seconds", PIPELINES),
             ),
+        ],
+        "Stages": [
+            *(
+                graph(
+                    f"Latency p{percent}",
+                    "Time spent on one item.",
+                    "s",
+                    {stage: quantile(percent / 100, "stage", PIPELINES)},
+                    span=12,
+                )
+                for percent in (50, 99)
+            ),
             graph(
                 "Utilisation",
-                "The share of its workers' time that the stage used.",
+                "The share of its workers' time that it used.",
                 "percentunit",
-                {stage: f"clamp_max({busy} / ({there} > 0), 1)"},
+                {stage: utilisation(PIPELINES)},
                 span=12,
             ),
             graph("Lost in stages", "Items skipped, and frames not written, each second.", "short", losses, span=12),
         ],
         "Cameras": [
-            each.span(6)
-            for each in (
-                by_camera("Decoded a second", "Frames read.", "short", rate("source_frames_total", INSTANCES)),
-                by_camera("Silence", "Time since its last frame.", "s", now("source_silence_seconds", INSTANCES)),
-                by_camera("Connected", "1 while the camera is connected.", "none", up),
-                by_camera("Reconnections", "New connections in the last seconds.", "short", again),
-            )
+            by_camera("Decoded a second", "Frames read.", "short", rate("source_frames_total", INSTANCES)),
+            by_camera("Silence", "Time since its last frame.", "s", now("source_silence_seconds", INSTANCES)),
+            by_camera("Connected", "1 while the camera is connected.", "none", up),
+            by_camera("Reconnections", "New connections in the last seconds.", "short", again),
+            by_camera(
+                "Frozen for", "Time since its picture last changed.", "s", now("source_still_seconds", INSTANCES)
+            ),
+            graph("Not saved", "Files that could not be written, in all.", "short", unsaved),
         ],
     }
     return page("live", "live sources", ["info", 'kind="live"'], "pipeline", rows, several=True)

@@ -1,5 +1,5 @@
 # promtool test rules grafana/prometheus/alerts.test.yml
-# These hold the rules to their true durations. tests/monitor/prometheus/ raises each with a real fault.
+# These hold the rules to their true durations. tests/monitor/test_faults.py feeds them the metrics of real faults.
 rule_files: [alerts.yml]
 evaluation_interval: 10s
 
@@ -34,7 +34,7 @@ tests:
           - exp_labels: {pipeline: slow, severity: warning}
             exp_annotations:
               summary: The consumer of slow waits 50% of the time.
-              action: Follow the dashboard's "Next step", or the last line of /stats.
+              action: Follow the advice on its live page.
       - eval_time: 4m
         alertname: StreamflowPipelineStalled
         exp_alerts:
@@ -205,3 +205,97 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="StreamflowPipelineCrashed", pipeline="down"}', value: 1}
+
+  - name: a busy process is not dead, and one that answers nothing at all is missed after five minutes
+    interval: 15s
+    input_series:
+      - {series: 'streamflow_process_finished{job="a", instance="busy"}', values: 0 stale}
+      - {series: 'up{job="a", instance="busy"}', values: 1 0x40}
+      - {series: 'scrape_duration_seconds{job="a", instance="busy"}', values: 0 5x40}
+      - {series: 'up{job="patient", instance="busy"}', values: 1x41}
+      - {series: 'streamflow_process_finished{job="a", instance="hung"}', values: 0 stale}
+      - {series: 'up{job="a", instance="hung"}', values: 1 0x40}
+      - {series: 'scrape_duration_seconds{job="a", instance="hung"}', values: 0 5x40}
+      - {series: 'up{job="patient", instance="hung"}', values: 1 0x40}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 4m, exp_samples: []}
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="StreamflowProcessNotAnswering", instance="hung"}', value: 1}
+
+  - name: a camera that flaps, freezes, slows down or is stuck fires, and one that blinks or halves its rate does not
+    interval: 1m
+    input_series:
+      - {series: 'streamflow_running{pipeline="site"}', values: 1x10}
+      - {series: 'streamflow_source_reconnections_total{pipeline="site", source="flaps"}', values: 0+1x10}
+      - {series: 'streamflow_source_reconnections_total{pipeline="site", source="blinked"}', values: 0 0 1x8}
+      - {series: 'streamflow_source_up{pipeline="site", source="frozen"}', values: 1x10}
+      - {series: 'streamflow_source_still_seconds{pipeline="site", source="frozen"}', values: 0+60x10}
+      - {series: 'streamflow_source_up{pipeline="site", source="tenth"}', values: 1x10}
+      - {series: 'streamflow_source_fps{pipeline="site", source="tenth"}', values: 25 2.5x9}
+      - {series: 'streamflow_source_usual_fps{pipeline="site", source="tenth"}', values: 25x10}
+      - {series: 'streamflow_source_up{pipeline="site", source="night"}', values: 1x10}
+      - {series: 'streamflow_source_still_seconds{pipeline="site", source="night"}', values: 8x10}
+      - {series: 'streamflow_source_fps{pipeline="site", source="night"}', values: 25 12.5x9}
+      - {series: 'streamflow_source_usual_fps{pipeline="site", source="night"}', values: 25x10}
+      - {series: 'streamflow_source_stuck{pipeline="site", source="stuck"}', values: 0 1x9}
+      - {series: 'streamflow_source_failed_saves_total{pipeline="site", source="unsaved"}', values: 0 0 1x8}
+      - {series: 'streamflow_source_lost_frames_total{pipeline="site", source="unrecorded"}', values: 0 0 9x8}
+      - {series: 'streamflow_stage_timeouts_total{pipeline="site", stage="stateful"}', values: 0 0 1x8}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 1m, exp_samples: []}
+      - expr: count by (alertname, source) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="StreamflowCameraFlapping", source="flaps"}', value: 1}
+          - {labels: '{alertname="StreamflowCameraFrozen", source="frozen"}', value: 1}
+          - {labels: '{alertname="StreamflowCameraSlow", source="tenth"}', value: 1}
+          - {labels: '{alertname="StreamflowCameraStuck", source="stuck"}', value: 1}
+          - {labels: '{alertname="StreamflowClipsNotSaved", source="unsaved"}', value: 1}
+          - {labels: '{alertname="StreamflowRecordingFailing", source="unrecorded"}', value: 1}
+          - {labels: '{alertname="StreamflowCallsTimingOut"}', value: 1}
+
+  - name: the slow rank is named, and none where all wait alike
+    interval: 15s
+    input_series:
+      - {series: 'streamflow_info{instance="a", rank="0", pipeline="train", kind="loader"}', values: 1x20}
+      - {series: 'streamflow_info{instance="b", rank="1", pipeline="train", kind="loader"}', values: 1x20}
+      - {series: 'streamflow_running{instance="a", rank="0", pipeline="train"}', values: 1x20}
+      - {series: 'streamflow_running{instance="b", rank="1", pipeline="train"}', values: 1x20}
+      - {series: 'streamflow_consumer_wait_seconds_total{instance="a", rank="0", pipeline="train"}', values: 0+0x20}
+      - {series: 'streamflow_consumer_wait_seconds_total{instance="b", rank="1", pipeline="train"}', values: 0+6x20}
+      - {series: 'streamflow_info{instance="a", rank="0", pipeline="alike", kind="loader"}', values: 1x20}
+      - {series: 'streamflow_info{instance="b", rank="1", pipeline="alike", kind="loader"}', values: 1x20}
+      - {series: 'streamflow_running{instance="a", rank="0", pipeline="alike"}', values: 1x20}
+      - {series: 'streamflow_running{instance="b", rank="1", pipeline="alike"}', values: 1x20}
+      - {series: 'streamflow_consumer_wait_seconds_total{instance="a", rank="0", pipeline="alike"}', values: 0+5x20}
+      - {series: 'streamflow_consumer_wait_seconds_total{instance="b", rank="1", pipeline="alike"}', values: 0+6x20}
+    promql_expr_test:
+      - expr: count by (alertname, pipeline, rank) (ALERTS{alertstate="firing"})
+        eval_time: 4m
+        exp_samples:
+          - {labels: '{alertname="StreamflowRankSlow", pipeline="train", rank="1"}', value: 1}
+
+  - name: a blocked loop and requests that time out fire if they last
+    interval: 15s
+    input_series:
+      - {series: 'streamflow_running{pipeline="blocked"}', values: 1x20}
+      - {series: 'streamflow_bottleneck_cause{pipeline="blocked", cause="loop_blocked"}', values: 1x20}
+      - {series: 'streamflow_running{pipeline="once"}', values: 1x20}
+      - {series: 'streamflow_bottleneck_cause{pipeline="once", cause="loop_blocked"}', values: 1 1 0x18}
+      - {series: 'streamflow_info{pipeline="late", kind="serve"}', values: 1x20}
+      - {series: 'streamflow_stage_items_total{pipeline="late", stage="requests"}', values: 0+100x20}
+      - {series: 'streamflow_stage_timeouts_total{pipeline="late", stage="requests"}', values: 0+30x20}
+      - {series: 'streamflow_stage_cancelled_total{pipeline="late", stage="requests"}', values: 0x20}
+      - {series: 'streamflow_info{pipeline="seldom", kind="serve"}', values: 1x20}
+      - {series: 'streamflow_stage_items_total{pipeline="seldom", stage="requests"}', values: 0+100x20}
+      - {series: 'streamflow_stage_timeouts_total{pipeline="seldom", stage="requests"}', values: 0+1x20}
+      - {series: 'streamflow_stage_cancelled_total{pipeline="seldom", stage="requests"}', values: 0+1x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 1m, exp_samples: []}
+      - expr: *firing
+        eval_time: 4m
+        exp_samples:
+          - {labels: '{alertname="StreamflowEventLoopBlocked", pipeline="blocked"}', value: 1}
+          - {labels: '{alertname="StreamflowRequestsTimingOut", pipeline="late"}', value: 1}

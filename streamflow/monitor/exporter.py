@@ -74,7 +74,7 @@ def serve_metrics(
     farewell = Farewell(0 if linger_s == 0 else check_positive("linger_s", linger_s))
     watcher = Watcher(pipelines)
     collector = PipelineCollector(watcher, farewell)
-    pages = {"/metrics": lambda: generate_latest(collector), "/stats": lambda: _tables(watcher).encode()}
+    pages = {"/metrics": lambda: generate_latest(collector), "/stats": lambda: _tables(watcher).encode(), "/up": bytes}
     board = Board(lambda: read_process(watcher), lambda: _other_ranks(host, port))
     return MetricsServer(pages, host, port, farewell, board=board)
 

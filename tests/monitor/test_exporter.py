@@ -192,7 +192,7 @@ def test_it_listens_on_loopback_and_a_port_in_use_is_a_clear_error():
         assert server._server.socket.getsockname()[0] == "127.0.0.1"
         with pytest.raises(sf.StreamflowError, match=f"port {server.port}: the port is in use"):
             sf.serve_metrics(port=server.port)
-        assert get(server.url.replace("metrics", "other")) == (404, "This server has /, /metrics, /stats.\n")
+        assert get(server.url.replace("metrics", "other")) == (404, "This server has /, /metrics, /stats, /up.\n")
 
 
 def test_closing_frees_the_port_and_hangs_up_on_a_silent_client():

@@ -5,4 +5,4 @@ providers:
     folder: streamflow
     type: file
     options:
-      path: /etc/streamflow/dashboards
+      path: $STREAMFLOW_DASHBOARDS  # Grafana fills this in from its environment

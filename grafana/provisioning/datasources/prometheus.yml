@@ -8,4 +8,4 @@ datasources:
     url: http://127.0.0.1:9090
     isDefault: true
     jsonData:
-      timeInterval: 2s  # rates span four times this, so a change shows within ten seconds
+      timeInterval: 5s  # the scrape interval. Rates span four times this

@@ -21,10 +21,11 @@ const clock = () => Date.now() / 1000;
 let latest = { processes: [], notes: [] };
 let answeredAt = clock();
 let connection = "live"; // to the process that serves this page
-let chosen = null; // the name of the process on show, once the user has picked one
+let chosen = null; // the name of the process on show, once one is picked or is the slowest
 let paused = false;
 let lookBack = null; // while the user points at a moment: how far along the charts it is, from 0 to 1
-let shown = null;
+let shown = null; // the last answer, or the one before a pause
+let redraws = true; // false while only the figures need to change
 const histories = new Map(); // by process: [time, values] pairs
 
 // Figures
@@ -153,12 +154,12 @@ function showPipeline(section, pipeline, history, alive) {
       name: stage.name,
       mark: !stage.blamed ? "" : verdict.tone === "bad" ? verdict.cause.replace("camera_", "") : "bottleneck",
       runs_on: stage.runs_on,
-      losses: stage.losses.map((loss) => ` · ${loss}`).join(""),
+      losses: stage.losses.join(", "),
       unit: `${stage.unit}/s`,
       rate: count(rate),
-      latency: isConsumer ? "age" : "latency",
+      latency: isConsumer ? "median age" : "median",
       p50: time(p50),
-      p99: p99 == null ? "" : `p99 ${time(p99)}`,
+      p99: time(p99),
       busy: percent(busy),
       queue: queue == null ? "–" : `${queue} of ${stage.capacity}`,
     });
@@ -176,14 +177,12 @@ function showPipeline(section, pipeline, history, alive) {
   });
 }
 
-let redraws = true;
-
 function render({ charts = true } = {}) {
   if (!paused || !shown) shown = { ...latest, histories: new Map(histories) };
   redraws = charts;
   const { processes } = shown;
   const named = (name) => processes.find((process) => process.name === name);
-  const current = named(chosen) ?? named(shown.slowest) ?? processes.find((each) => each.own || each.pipelines.length) ?? processes[0];
+  const current = named((chosen ??= shown.slowest)) ?? processes.find((each) => each.own || each.pipelines.length) ?? processes[0];
   const state = connection === "live" || current?.own ? current && stateOf(current) : connection;
   const [tone, label, why] = STATES[state] ?? ["idle", "Connecting"];
 
@@ -205,7 +204,7 @@ function render({ charts = true } = {}) {
   keep($("#processes tbody"), "process", processes, (row, process) => showProcess(row, process, current));
   keep($("#races"), "race", current?.races ?? [], showRace);
   const history = shown.histories.get(current?.name) ?? [];
-  const pipelines = [...(current?.pipelines ?? [])];
+  const pipelines = current?.pipelines ?? [];
   keep($("#pipelines"), "pipeline", pipelines, (section, pipeline) => showPipeline(section, pipeline, history, !why));
 }
 
