@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import streamflow as sf
-from streamflow.video.io.remote import file, origin
+from streamflow.video.io.remote import file, retries
 from tests.conftest import need_module
 from tests.footage import make_video
 from tests.video.http_server import serving
@@ -104,7 +104,7 @@ def test_a_cache_that_has_the_frames_fetches_nothing(server, tmp_path):
 @pytest.mark.parametrize("executor", ["thread", "process"])
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_dead_server_is_tried_four_times_in_all(source, executor, server, monkeypatch):
-    monkeypatch.setattr(origin, "RETRY_WAITS_S", (0, 0, 0))
+    monkeypatch.setattr(retries, "RETRY_WAITS_S", (0, 0, 0))
     server.usual_fault = 503
     with pytest.raises(sf.VideoError, match="failed 4 times: HTTP 503"):
         list(SOURCES[source]([server.url]) | sf.decode(workers=2, executor=executor))

@@ -12,11 +12,11 @@ import pytest
 
 import streamflow as sf
 from streamflow.errors import VideoError
-from streamflow.video import Video, identity
-from streamflow.video.io.inputs import open_storage
-from streamflow.video.io.remote import file, origin
+from streamflow.video.io.inputs import identity, open_storage
+from streamflow.video.io.remote import file, retries
 from streamflow.video.io.remote.session import RemoteSession
 from streamflow.video.io.remote.urls import unsigned
+from streamflow.video.video import Video
 from tests.conftest import need_module, need_program
 from tests.footage import frame_numbers, make_video
 from tests.video.http_server import serving
@@ -32,7 +32,7 @@ def content(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def small_blocks_and_short_waits(monkeypatch):
     monkeypatch.setattr(file, "BLOCK_BYTES", 2**13)
-    monkeypatch.setattr(origin, "RETRY_WAITS_S", (0, 0, 0))
+    monkeypatch.setattr(retries, "RETRY_WAITS_S", (0, 0, 0))
     monkeypatch.setenv("no_proxy", "*")
 
 
@@ -81,7 +81,7 @@ def test_a_server_without_ranges_is_read_once(server):
 
 
 def test_passing_faults_are_retried(server, monkeypatch):
-    monkeypatch.setattr(origin, "TIMEOUT_S", 0.5)
+    monkeypatch.setattr(retries, "TIMEOUT_S", 0.5)
     server.faults = [503, None, "hang up", None, "stall", None, 429, "drip"]
     assert read(server.url, [300]) == [300]
     assert server.faults == []
@@ -93,7 +93,7 @@ def test_a_lasting_fault_ends_in_an_error_and_the_video_recovers(fault, cause, s
     with Video(server.url) as video:
         server.faults = [fault] * 4
         with monkeypatch.context() as patch, pytest.raises(VideoError, match=f"failed 4 times.*{cause}"):
-            patch.setattr(origin, "TIMEOUT_S", 0.15 if fault != 500 else 10)
+            patch.setattr(retries, "TIMEOUT_S", 0.15 if fault != 500 else 10)
             video.read([200])
         assert frame_numbers(video.read([200])) == [200]
 
@@ -116,7 +116,7 @@ def test_a_connection_that_the_server_has_closed_is_replaced(server):
 
 @pytest.mark.parametrize("fault", ["short", "aligned"])
 def test_a_server_may_send_another_part_than_was_asked_for(fault, server, monkeypatch):
-    monkeypatch.setattr(origin, "RETRY_WAITS_S", ())
+    monkeypatch.setattr(retries, "RETRY_WAITS_S", ())
     server.usual_fault = fault
     assert read(server.url, [300, 7]) == [300, 7]
 
@@ -286,7 +286,7 @@ def test_a_pipeline_names_or_skips_a_url_that_keeps_failing(server):
 # The tests against a real S3 server are in tests/scale.
 def test_object_storage_that_never_answers_times_out(monkeypatch):
     need_module("s3fs")
-    monkeypatch.setattr(origin, "TIMEOUT_S", 0.2)
+    monkeypatch.setattr(retries, "TIMEOUT_S", 0.2)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"

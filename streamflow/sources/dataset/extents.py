@@ -1,54 +1,59 @@
 """How long each video or segment is, kept for a whole dataset in a few files, so that planning reads no index."""
 
 import os
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from streamflow.errors import VideoError
-from streamflow.system import cache_folder
 from streamflow.video.index.file_format import FORMAT_VERSION
-from streamflow.video.io.inputs import VideoInput, identity
-from streamflow.video.io.storage import write_cached
+from streamflow.video.io.inputs import VideoInput, identity, local_path
+from streamflow.video.io.kept import KeptFile, max_bytes
+from streamflow.video.io.remote.urls import unsigned
 from streamflow.video.request import VideoSegment
-from streamflow.video.sampling import Span, time_slack
+from streamflow.video.sampling import time_slack
 
-EXTENT = np.dtype([("key", "<u8"), ("frames", "<i8"), ("seconds", "<f8")])  # with no frames it is unknown
+# With no frames, an extent is unknown.
+EXTENT = np.dtype(
+    [
+        ("key", "<u8"),
+        ("frames", "<i8"),
+        ("seconds", "<f8"),
+        ("height", "<u4"),
+        ("width", "<u4"),
+        ("pixel_aspect", "<f8"),
+    ]
+)
 LEAST_KEPT = 64  # videos; the indexes of fewer are read as quickly
 
-_VERSION = 1
+_VERSION = 2
 _FILES = 16
-_WHOLE = VideoSegment()
+_IDENTITY_BITS = 28  # of a key. The others say which video and segment it is, so that a new version replaces the old
 
 Extents = NDArray[Any]
 
 
 def extent_key(video: VideoInput, segment: VideoSegment, stream: int = 0) -> int:
-    """Return a number that changes when the video does, or 0 if it can't be read."""
+    """Return a number that changes when the video's identity does, or 0 if it can't be read."""
     try:
-        status = os.stat(video)  # type: ignore[arg-type]
-        plain = status.st_mode >> 12 == 8  # a regular file
-    except (OSError, ValueError, TypeError):
-        plain = False
-    try:
-        if plain:
-            name = str(video).rpartition("/")[2]
-            version = f"{name} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        else:
-            version = identity(video)
+        version = identity(video)
     except VideoError:
         return 0
-    part = "" if segment == _WHOLE and not stream else f" {tuple(segment)} {stream}"
-    return xxhash.xxh3_64_intdigest((version + part).encode(errors="surrogatepass"))
+    place = os.path.abspath(path) if (path := local_path(video)) else unsigned(str(video))
+    place = f"{place} {tuple(segment)} {stream}"
+    upper, lower = (xxh3_64_intdigest(text.encode(errors="surrogatepass")) for text in (place, place + version))
+    return upper >> _IDENTITY_BITS << _IDENTITY_BITS | lower % 2**_IDENTITY_BITS
 
 
-def extent_of(span: Span) -> tuple[int, float]:
-    return span.end - span.first, float(span.end_s - span.times[span.first] - time_slack(span.times))
+def extent_of(index: Any, span: Any = None) -> tuple[int, float, int, int, float]:
+    """Return every field of an extent but its key."""
+    if span is None:  # until the callers pass the index
+        return index.end - index.first, float(index.end_s - index.times[index.first] - time_slack(index.times)), 0, 0, 1
+    seconds = float(span.end_s - span.times[span.first] - time_slack(span.times))
+    return span.end - span.first, seconds, index.height, index.width, float(index.pixel_aspect)
 
 
 def lengths_of(extents: Extents, fps: float | None) -> NDArray[np.int64]:
@@ -59,32 +64,34 @@ def lengths_of(extents: Extents, fps: float | None) -> NDArray[np.int64]:
 
 def recall(keys: NDArray[np.uint64]) -> Extents:
     """Return an extent for each key, which is unknown unless it was kept."""
-    found = np.zeros(len(keys), EXTENT)
+    found, files = np.zeros(len(keys), EXTENT), _place(keys) % _FILES
     found["key"] = keys
-    for number in np.unique(keys % _FILES).tolist():
+    for number in np.unique(files).tolist():
         if len(kept := _read(number)):
-            rows = np.flatnonzero(keys % _FILES == number)
-            nearest = kept[np.minimum(np.ascontiguousarray(kept["key"]).searchsorted(keys[rows]), len(kept) - 1)]
+            rows, order = np.flatnonzero(files == number), kept["key"].argsort()
+            nearest = kept[order[np.minimum(kept["key"][order].searchsorted(keys[rows]), len(kept) - 1)]]
             same = nearest["key"] == keys[rows]
             found[rows[same]] = nearest[same]
     return found
 
 
 def keep(extents: Extents) -> None:
+    """Store these, in place of those of earlier versions. Beyond a quarter of the folder's bound, the oldest go."""
     extents = extents[(extents["frames"] > 0) & (extents["key"] > 0)]
-    for number in np.unique(extents["key"] % _FILES).tolist():
-        both = np.concatenate([extents[extents["key"] % _FILES == number], _read(number)])
-        data = both[np.unique(both["key"], return_index=True)[1]].tobytes()
-        write_cached(_path(number), xxhash.xxh3_64_digest(data) + data)
+    files, most = _place(extents["key"]) % _FILES, max_bytes() // 4 // _FILES // EXTENT.itemsize
+    for number in np.unique(files).tolist():
+        new, old = extents[files == number], _read(number)
+        old = old[~np.isin(_place(old["key"]), _place(new["key"]))]
+        _file(number).offer(new.tobytes() + old[: max(0, most - len(new))].tobytes())
+
+
+def _place(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    return keys >> np.uint64(_IDENTITY_BITS)
 
 
 def _read(number: int) -> Extents:
-    with suppress(OSError, ValueError):
-        stored = memoryview(_path(number).read_bytes())
-        if stored[:8] == xxhash.xxh3_64_digest(stored[8:]):
-            return np.frombuffer(stored[8:], EXTENT)
-    return np.empty(0, EXTENT)
+    return np.frombuffer(_file(number).read() or b"", EXTENT)
 
 
-def _path(number: int) -> Path:
-    return cache_folder() / "lengths" / f"{_VERSION}-index-{FORMAT_VERSION}-av-{av.__version__}" / f"{number:x}"
+def _file(number: int) -> KeptFile:
+    return KeptFile("lengths", f"{number} av {av.__version__}", _VERSION, FORMAT_VERSION)

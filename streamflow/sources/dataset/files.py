@@ -4,25 +4,28 @@ import codecs
 import os
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
-from streamflow.errors import UsageError, redact
+from streamflow.errors import UsageError, VideoError, redact, shown_url
 from streamflow.video.io.frame_folder import is_frame_name
+from streamflow.video.io.inputs import is_url as is_url
+from streamflow.video.io.inputs import local_path
+from streamflow.video.io.remote.file import origin_of
 
 VIDEO_EXTENSIONS = frozenset(
-    "264 265 3g2 3gp asf avi divx dv f4v flv gif h264 h265 hevc ivf m2t m2ts m2v m4v mjpeg mjpg mkv mov mp4 "  # noqa: SIM905
-    "mpeg mpg mts mxf nut ogg ogv qt rm rmvb ts vob webm wmv y4m".split()
+    "264 265 3g2 3gp asf avi dav divx dv f4v flv gif h264 h265 hevc insv ivf m2t m2ts m2v m4v mjpeg mjpg "  # noqa: SIM905
+    "mkv mod mov mp4 mpeg mpg mts mxf nut ogg ogv qt rm rmvb tod ts vob webm wmv y4m".split()
 )
 MANIFEST_EXTENSIONS = frozenset({"csv", "json", "jsonl", "list", "lst", "ndjson", "tsv", "txt"})
 
-_URL = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]*::)*[A-Za-z][A-Za-z0-9+.-]+://")
+_BRACES = re.compile(r"\{(?:([0-9]{1,9})\.\.([0-9]{1,9})|([^{}]*,[^{}]*))\}")
+_MOST_EXPANDED = 10**6
+_LISTED_AT_ONCE = 8
 _WILDCARD = re.compile(r"\*+|\?|\[!?\]?[^\]/]*\]")
 _INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
 _ARCHIVE_LITTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"})
-
-
-def is_url(name: str) -> bool:
-    return "://" in name and _URL.match(name) is not None
 
 
 def is_http(name: str) -> bool:
@@ -65,6 +68,11 @@ def shards_and_frame_folders(folder: str) -> tuple[list[str], list[str]]:
     names = _files_in(folder)
     shards = sorted(name for name in names if name[-4:].lower() == ".tar")
     return shards, [] if is_url(folder) else _frame_folders_among(names)
+
+
+def tables_in(folder: str) -> list[str]:
+    """Return the Parquet files under `folder`. Spark and Hive start the names of all that is not data with "_"."""
+    return sorted(name for name in _files_in(folder) if extension(name) == "parquet" and "/_" not in f"/{name}")
 
 
 def has_frames(folder: str) -> bool:
@@ -115,13 +123,22 @@ def expand_pattern(pattern: str) -> tuple[str, list[str]]:
 
 
 def expand_range(name: str) -> list[str]:
-    """Return the names that `shard-{000..127}.tar` stands for."""
-    if not (match := re.search(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}", name)) or os.path.lexists(name):
+    """Return the names that `shard-{000..127}.tar` or `{train,test}-{0..9}.tar` stands for."""
+    if "{" not in name or os.path.lexists(name):
         return [name]
-    numbers = range(int(match[1]), int(match[2]) + 1)
-    if not 0 < len(numbers) <= 10**6:
-        raise UsageError(redact(f"{name}: the range must go up, by at most a million"))
-    return [f"{name[: match.start()]}{number:0{len(match[1])}}{name[match.end() :]}" for number in numbers]
+    names: list[str] = []
+    pending = [name]
+    while pending:
+        if not (braces := _BRACES.search(each := pending.pop())):
+            names.append(each)
+            continue
+        first, last, listed = braces.groups()
+        choices = range(int(first), int(last) + 1) if listed is None else listed.split(",")
+        if not 0 < len(choices) <= _MOST_EXPANDED - len(names) - len(pending):
+            raise UsageError(f"{shown_url(name):.500}: a range must go up, and there may be at most a million names")
+        before, after = each[: braces.start()], each[braces.end() :]
+        pending += [before + str(choice).zfill(len(first or "")) + after for choice in reversed(choices)]
+    return list(dict.fromkeys(names))
 
 
 def is_remote_folder(url: str) -> bool:
@@ -142,21 +159,14 @@ def is_remote_folder(url: str) -> bool:
 def read_bytes(name: str) -> bytes:
     """Return the contents of a local file or a URL."""
     try:
-        if is_http(name):
-            from urllib.request import urlopen
-
-            with urlopen(name, timeout=30) as response:
-                return bytes(response.read())
-        if is_url(name):
-            filesystem, path = _filesystem(name)
-            return bytes(filesystem.cat_file(path))
-        with open(name, "rb") as file:
+        if (path := local_path(name)) is None:
+            return origin_of(name).whole()
+        with open(path, "rb") as file:
             return file.read()
-    except UsageError:
-        raise
-    except Exception as error:  # each fsspec back end has errors of its own
-        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        raise UsageError(redact(f"{name}: can't be read: {cause}")) from None
+    except VideoError as error:
+        raise UsageError(f"{error.path}: can't be read: {error.cause}") from None
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{name:.500}: can't be read: {getattr(error, 'strerror', None) or error}") from None
 
 
 def read_lines(name: str) -> list[str]:
@@ -207,7 +217,7 @@ def _translate_wildcard(wildcard: str) -> str:
 def _files_in(folder: str, levels: Sequence[re.Pattern[str]] = ()) -> list[str]:
     """Return the visible files under `folder`, going at depth *n* only into folders that match `levels[n]`."""
     if is_url(folder):
-        return _remote_files_in(folder)
+        return _remote_files_in(folder, levels)
     prefix = as_prefix(folder) or "./"
     files: list[str] = []
     pending: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
@@ -232,21 +242,36 @@ def _files_in(folder: str, levels: Sequence[re.Pattern[str]] = ()) -> list[str]:
     return files
 
 
-def _remote_files_in(url: str) -> list[str]:
+def _remote_files_in(url: str, levels: Sequence[re.Pattern[str]]) -> list[str]:
     filesystem, root = _filesystem(url)
+    found, folders = [], [root]
     try:
-        found = filesystem.find(root)
+        with ThreadPoolExecutor(_LISTED_AT_ONCE, "streamflow-list") as pool:
+            for level in levels:
+                listings = pool.map(partial(filesystem.ls, detail=True), folders)
+                children = [
+                    (child["name"].rstrip("/"), child["type"])
+                    for folder, listed in zip(folders, listings, strict=True)
+                    for child in listed
+                    if child["name"].rstrip("/") != folder.rstrip("/")  # a bucket may hold a marker of the folder
+                ]
+                found += [name for name, kind in children if kind != "directory"]
+                folders = [
+                    name for name, kind in children if kind == "directory" and level.fullmatch(name.rpartition("/")[2])
+                ]
+            found += [name for below in pool.map(filesystem.find, folders) for name in below]
+    except FileNotFoundError:
+        return []
     except Exception as error:  # each fsspec back end has errors of its own
-        raise UsageError(redact(f"{url}: can't be listed: {error}")) from None
+        raise UsageError(redact(f"{shown_url(url)}: can't be listed: {error}")) from None
     names = (path.removeprefix(root).lstrip("/") for path in found)
     return [name for name in names if "/." not in f"/{name}" and _ARCHIVE_LITTER.isdisjoint(name.split("/"))]
 
 
 def _filesystem(url: str) -> tuple[Any, str]:
-    try:
-        import fsspec
+    from streamflow.video.io.remote.buckets import file_system  # it is slow to import
 
-        filesystem, path = fsspec.core.url_to_fs(url)
-    except Exception as error:  # each fsspec back end has errors of its own
-        raise UsageError(redact(f"{url}: needs fsspec and its package for this protocol: {error}")) from None
-    return filesystem, path
+    try:
+        return file_system(url)
+    except VideoError as error:
+        raise UsageError(f"{error.path}: {error.cause.removeprefix('it ')}") from None

@@ -74,14 +74,21 @@ class FrameCache(ProcessBound):
         self._lock = threading.Lock()
 
     def entry(
-        self, key: str, frame_count: int, frame_shape: tuple[int, int, int], *, settings: str = "", path: str = ""
+        self,
+        key: str,
+        frame_count: int,
+        frame_shape: tuple[int, int, int],
+        *,
+        settings: str = "",
+        path: str = "",
+        stream: int = 0,
     ) -> "CacheEntry":
         """Return the frames kept under `key`, which must cover everything that their pixels depend on.
 
-        The other two say what is out of date. Entries of `settings` that nobody uses any more give way when the
-        budget is spent, and an entry replaces the one that the same `path` had under another key.
+        The others say what is out of date. Entries of `settings` that nobody uses any more give way when the
+        budget is spent, and an entry replaces the one that the same `path` and `stream` had under another key.
         """
-        identity = (key, frame_count, frame_shape, settings, path)
+        identity = (key, frame_count, frame_shape, settings, path, stream)
         with self._lock:
             if entry := self._entries.get(identity):
                 self._entries.move_to_end(identity)
@@ -165,7 +172,14 @@ class CacheEntry:
     """The frames of one video under one set of settings."""
 
     def __init__(
-        self, cache: FrameCache, key: str, frame_count: int, frame_shape: tuple[int, int, int], settings: str, path: str
+        self,
+        cache: FrameCache,
+        key: str,
+        frame_count: int,
+        frame_shape: tuple[int, int, int],
+        settings: str,
+        path: str,
+        stream: int,
     ) -> None:
         self._cache = cache
         self._count = int(frame_count)
@@ -179,7 +193,14 @@ class CacheEntry:
         self._group = f"{cache._root}/{xxh3_64_hexdigest(ascii(settings).encode())}"
         name = xxh3_128_digest(ascii(path).encode()) if path else self._header
         self._path = f"{self._group}/{name.hex()}{ENTRY_SUFFIX}"
+        if path and stream and not self._is_at(self._path):  # where earlier releases kept a file's one cached stream
+            self._path = f"{self._group}/{name.hex()}-{stream}{ENTRY_SUFFIX}"
         self._file: _OpenFile | None = None
+
+    def _is_at(self, path: str) -> bool:
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            return file.read(_HEADER_BYTES) == self._header
+        return False
 
     def get(self, number: int, out: NDArray[np.uint8] | None = None) -> NDArray[np.uint8] | None:
         """Return a frame, verified, or None if it has to be decoded. It is `out`, or else read-only."""

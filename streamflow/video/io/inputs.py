@@ -1,5 +1,6 @@
 """What may stand for a video: a path, a URL, a member of a tar file, a folder of images, bytes or a file object."""
 
+import base64
 import io
 import os
 import re
@@ -7,13 +8,16 @@ import stat
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TypeAlias, TypeGuard
+from urllib.parse import unquote_to_bytes
 
 from streamflow.errors import UsageError, VideoError
 from streamflow.video.io.archive import LocalMember, split_member
 from streamflow.video.io.frame_folder import FrameFolder
 from streamflow.video.io.remote.file import RemoteFile
 from streamflow.video.io.remote.urls import video_name
-from streamflow.video.io.storage import FileObject, LocalFile, Storage, digest, file_identity, unreadable
+from streamflow.video.io.storage import LocalFile, Storage, file_identity, unreadable
+from streamflow.video.io.table import CellFile, is_table
+from streamflow.video.io.uploads import BytesFile, FileObject
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -21,7 +25,7 @@ class StoredVideo:
     """A video in a cell of a table, which is named after its row. No two have one name."""
 
     name: str
-    content: Any  # a buffer, or the name of a copy on disk
+    content: Any  # a buffer, or the name of its cell in a Parquet file
 
     def __str__(self) -> str:
         return self.name
@@ -33,6 +37,8 @@ class StoredVideo:
 VideoInput: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO | StoredVideo
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+::)*[A-Za-z][A-Za-z0-9+.-]+://")
+_FILE_URI = re.compile(r"file://(localhost(?=/))?", re.IGNORECASE)
+_DATA_URI = re.compile(r"data:[\w.+-]*/?[\w.+-]*(;[^,]{0,200})?,", re.IGNORECASE)
 
 
 def is_video(item: object) -> bool:
@@ -42,7 +48,8 @@ def is_video(item: object) -> bool:
 def describe(source: VideoInput) -> str:
     """Return a name for `source` that is fit for errors and logs."""
     if isinstance(source, str | os.PathLike):
-        return video_name(os.fsdecode(source))
+        name = os.fsdecode(source)
+        return f"<a data: URI of {len(name)} characters>" if is_data_uri(name) else video_name(name)
     if isinstance(source, bytes | bytearray | memoryview):
         return f"<{len(source)} bytes>"
     name = getattr(source, "name", None)
@@ -50,14 +57,27 @@ def describe(source: VideoInput) -> str:
 
 
 def is_url(source: object) -> TypeGuard[str]:
-    return isinstance(source, str) and "://" in source and _URL.match(source) is not None
+    """Return whether `source` names something remote."""
+    return isinstance(source, str) and "://" in source and bool(_URL.match(source)) and not _FILE_URI.match(source)
+
+
+def is_data_uri(name: str) -> bool:
+    return _DATA_URI.match(name) is not None
 
 
 def local_path(source: VideoInput) -> str | None:
     """Return the path of `source` if it names a local file."""
-    if isinstance(source, str):
-        return None if _URL.match(source) else source
-    return os.fsdecode(source) if isinstance(source, os.PathLike) else None
+    if not isinstance(source, str):
+        return os.fsdecode(source) if isinstance(source, os.PathLike) else None
+    if ":" not in source:
+        return source
+    if uri := _FILE_URI.match(source):
+        from urllib.request import url2pathname  # it is slow to import
+
+        path = source[uri.end() :]
+        # fsspec's own file:// names have no escapes, so a file that has the very name comes first.
+        return path if os.path.lexists(path) else url2pathname(path)
+    return None if _URL.match(source) or is_data_uri(source) else source
 
 
 def local_identity(source: VideoInput) -> str | None:
@@ -80,13 +100,18 @@ def identity(source: VideoInput) -> str:
 def open_storage(source: VideoInput, stream: int = 0) -> Storage:
     storage = _open(source)
     if stream:
-        storage.stream, storage.identity, storage.former_identity = stream, digest(storage.identity, stream), None
+        storage.stream, storage.former_identity = stream, None
     return storage
 
 
 def _open(source: VideoInput) -> Storage:
-    if (path := local_path(source)) is not None:
-        if member := split_member(path):
+    path = local_path(source)
+    member = split_member(name) if (name := path or (source if is_url(source) else None)) else None
+    if member and is_table(member[0]):
+        with closing(_open(member[0])) as table:
+            return CellFile(table, member[1])
+    if path is not None:
+        if member:
             return LocalMember(*member)
         try:
             return LocalFile(path)
@@ -95,17 +120,25 @@ def _open(source: VideoInput) -> Storage:
                 raise
         return FrameFolder(path)
     if isinstance(source, StoredVideo):
-        storage = _open(source.content if isinstance(source.content, str) else bytes(source.content))
+        storage = _open(source.content) if isinstance(source.content, str) else BytesFile("", source.content)
         storage.name = source.name
         return storage
     if isinstance(source, str):
-        return RemoteFile(source)
+        return BytesFile(describe(source), _content_of(source)) if is_data_uri(source) else RemoteFile(source)
     if isinstance(source, bytes | bytearray | memoryview):
-        return FileObject(describe(source), io.BytesIO(source))
+        return BytesFile(describe(source), source)
     if isinstance(source, io.TextIOBase | os.PathLike) or not hasattr(source, "read"):
         raise UsageError(f"A video is a path, a URL, bytes or a binary file object, not {type(source).__name__}.")
     try:
         seekable = source.seekable() if hasattr(source, "seekable") else hasattr(source, "seek")
-        return FileObject(describe(source), source if seekable else io.BytesIO(source.read()))
+        return FileObject(describe(source), source) if seekable else BytesFile(describe(source), source.read())
     except (OSError, ValueError) as error:
         raise unreadable(describe(source), error) from error
+
+
+def _content_of(uri: str) -> bytes:
+    head, _, text = uri.partition(",")
+    try:
+        return base64.b64decode(unquote_to_bytes(text)) if head.endswith(";base64") else unquote_to_bytes(text)
+    except ValueError as error:
+        raise VideoError(describe(uri), f"it is not valid base64 ({error}).") from None

@@ -3,26 +3,26 @@
 import errno
 import hashlib
 import io
-import mmap
 import os
 import stat
-import uuid
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import TypeAlias
 
-from streamflow.errors import StreamflowError, UsageError, VideoError, redact
-from streamflow.forks import ForkSafeLock, ProcessBound
+from streamflow.errors import StreamflowError, VideoError, redact
+from streamflow.forks import ForkSafeLock
 
 ByteSpan: TypeAlias = tuple[int, int]  # an offset and a count
 
 OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 CHANGED = "the file changed while it was being read."
 
-_seeking = ForkSafeLock()  # several readers may share one file, and with it one position
+_MAY_GROW_S = 3600.0  # since a file was last written
+_SAMPLE_BYTES = 2**10
+
+seeking = ForkSafeLock()  # several readers may share one file, and with it one position
 
 
 def digest(*parts: object) -> str:
@@ -39,12 +39,26 @@ class Storage(ABC):
     """An open input. Every failure is a `VideoError`, and so is a change to the bytes."""
 
     name: str
-    identity: str
-    former_identity: str | None = None  # what version 1 stored its index and frames under, if that is another
+    place: str  # where it lies, if it is `lasting`: what is kept of one version gives way to that of the next
+    _identity: str
+    former_identity: str | None = None  # what the first release cached its frames under, if that is another
     size: int
     lasting = True  # whether a later process may meet it again, so that its index belongs on disk
     remote = False
     stream = 0  # which of its video streams is meant
+
+    @property
+    def identity(self) -> str:
+        """A digest that changes when the video does. All that is stored of a video depends on it."""
+        return self._of_stream(self._identity)
+
+    @property
+    def index_key(self) -> str:
+        """What its index is remembered under, which may be quicker to find than its identity."""
+        return self.identity
+
+    def _of_stream(self, key: str) -> str:
+        return digest(key, self.stream) if self.stream else key
 
     @abstractmethod
     def read(self, offset: int, count: int) -> bytes:
@@ -61,6 +75,8 @@ class Storage(ABC):
 
 
 class LocalFile(Storage):
+    """A file as long as it was when it was opened. One that is still being written may grow meanwhile."""
+
     def __init__(self, path: str) -> None:
         self.name = path
         try:
@@ -77,9 +93,14 @@ class LocalFile(Storage):
             if stat.S_ISDIR(status.st_mode):
                 raise unreadable(path, IsADirectoryError())
             raise VideoError(path, "it is a pipe or a device, not a file.")
-        self.identity = file_identity(path, status)
+        self._identity = file_identity(path, status)
         self.size = status.st_size
-        self._modified = status.st_mtime_ns
+        self._seen = status.st_size, status.st_mtime_ns
+        self._samples = self._sample() if time.time() - status.st_mtime < _MAY_GROW_S else None
+
+    @property
+    def place(self) -> str:  # type: ignore[override]
+        return os.path.abspath(self.name)
 
     @property
     def descriptor(self) -> int:
@@ -93,8 +114,19 @@ class LocalFile(Storage):
             status = os.fstat(self.descriptor)
         except OSError as error:
             raise unreadable(self.name, error) from None
-        if status.st_mtime_ns != self._modified or status.st_size != self.size:
-            raise VideoError(self.name, CHANGED)
+        if (now := (status.st_size, status.st_mtime_ns)) != self._seen:
+            if status.st_size <= self.size or self._samples != self._sample():
+                raise VideoError(self.name, CHANGED)
+            self._seen = now
+
+    def _sample(self) -> list[bytes]:
+        """Return bytes that tell growth from a rewrite. A muxer may still fill in the header."""
+        ends = [self.size * quarter // 4 for quarter in (2, 3, 4)]
+        count = min(_SAMPLE_BYTES, self.size // 4)
+        try:
+            return [read_at(self.descriptor, end - count, count) for end in ends]
+        except OSError as error:
+            raise unreadable(self.name, error) from None
 
     def read(self, offset: int, count: int) -> bytes:
         try:
@@ -106,48 +138,6 @@ class LocalFile(Storage):
 
     def close(self) -> None:
         self._close()
-
-
-class FileObject(Storage, ProcessBound):
-    """The caller's own file object, which stays open. Only its content can identify it."""
-
-    lasting = False
-
-    def __init__(self, name: str, file: BinaryIO) -> None:
-        self.name = name
-        self._file = file
-        raw = file.raw if type(file) in (io.BufferedReader, io.BufferedRandom) else file  # type: ignore[attr-defined]
-        # Not just any object with a descriptor: that of a gzip file holds other bytes.
-        self._plain = type(raw) is io.FileIO and hasattr(os, "pread")
-        if self._plain:
-            file.flush()
-        content = hashlib.sha256()
-        self.size = 0
-        while block := self.read(self.size, 2**20):
-            content.update(block)
-            self.size += len(block)
-        self.identity = content.hexdigest()[:32]
-
-    def read(self, offset: int, count: int) -> bytes:
-        if self.inherited and not self._plain and not isinstance(self._file, io.BytesIO | mmap.mmap):
-            raise UsageError(
-                f"{self.name} was opened before this process was forked, so both would move one position in it. "
-                "Open it in this process, or pass a path or bytes."
-            )
-        try:
-            if self._plain:
-                return read_at(self._file.fileno(), offset, count)
-            with _seeking:
-                self._file.seek(offset)
-                data = self._file.read(count)
-                while len(data) < count and (more := self._file.read(count - len(data))):
-                    data += more
-        except (OSError, ValueError) as error:
-            raise unreadable(self.name, error) from error
-        return data
-
-    def close(self) -> None:
-        pass
 
 
 class StorageFile(io.RawIOBase):
@@ -180,27 +170,13 @@ def read_at(descriptor: int, offset: int, count: int) -> bytes:
         if hasattr(os, "pread"):
             more = os.pread(descriptor, count - len(data), offset + len(data))
         else:  # Windows, which doesn't fork
-            with _seeking:
+            with seeking:
                 os.lseek(descriptor, offset + len(data), os.SEEK_SET)
                 more = os.read(descriptor, count - len(data))
         if not more:
             break
         data += more
     return data
-
-
-def write_cached(path: Path, data: bytes) -> None:
-    """Write a file of the cache folder, whole or not at all."""
-    temporary = path.with_suffix(f".{uuid.uuid4().hex}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary.write_bytes(data)
-        temporary.replace(path)
-    except BaseException as error:
-        with suppress(OSError):
-            temporary.unlink()
-        if not isinstance(error, OSError):  # a read-only or full cache folder only costs the next process a scan
-            raise
 
 
 def unreadable(name: str, error: Exception) -> StreamflowError:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import streamflow as sf
-from streamflow.video.io.remote import buckets, file, origin
+from streamflow.video.io.remote import buckets, file, retries
 from tests.conftest import need_module, need_program
 from tests.footage import frame_numbers, make_video
 from tests.forks.children import in_child
@@ -107,8 +107,8 @@ def test_ray_workers_get_past_a_slow_failing_http_server(cluster, videos):
 
 
 def test_a_server_that_dies_in_mid_epoch_ends_it_with_an_error(server, bucket, monkeypatch):
-    monkeypatch.setattr(origin, "RETRY_WAITS_S", (0, 0, 0))
-    monkeypatch.setattr(origin, "TIMEOUT_S", 0.3)
+    monkeypatch.setattr(retries, "RETRY_WAITS_S", (0, 0, 0))
+    monkeypatch.setattr(retries, "TIMEOUT_S", 0.3)
     pipeline = sf.clips(["s3://videos/0.mp4"] * 200, 2, sampling="random") | sf.decode()
     with pytest.raises(sf.VideoError, match=r"s3://videos/0\.mp4: reading failed 4 times"):
         for _ in pipeline.configure(max_bytes=1):  # or the clips would all share the bytes that were fetched ahead

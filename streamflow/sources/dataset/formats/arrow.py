@@ -1,18 +1,17 @@
 """Tables in Arrow's memory: Parquet files, DataFrames and Hugging Face datasets."""
 
-import io
 import json
-import os
-import tarfile
-import uuid
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
+from numpy.typing import NDArray
 
-from streamflow.errors import UsageError, VideoError, redact
+from streamflow.errors import UsageError, VideoError, redact, shown_url
 from streamflow.sources.dataset.fields import (
     SEGMENT_FIELDS,
     WHOLE_VIDEO,
@@ -22,15 +21,14 @@ from streamflow.sources.dataset.fields import (
     path_field,
     segment_of,
 )
+from streamflow.sources.dataset.files import as_prefix, extension
 from streamflow.sources.dataset.formats.records import BYTES_COLUMNS
 from streamflow.sources.dataset.listing import Coded, Lazy, Listing, Options, shortened
-from streamflow.sources.dataset.locate import first_camera, folder_of, locate
-from streamflow.system import cache_folder
-from streamflow.video.io.archive import member_name
+from streamflow.sources.dataset.locate import first_camera, folder_of, locate, resolve
 from streamflow.video.io.inputs import open_storage
-from streamflow.video.io.storage import Storage, StorageFile, digest
+from streamflow.video.io.table import ColumnCopy, bytes_of, cell_name, open_parquet
 
-_UNPACKED_VERSION = 1
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def as_table(videos: Any) -> Any:
@@ -54,36 +52,59 @@ def as_table(videos: Any) -> Any:
 def read_arrow(listing: Listing, table: Any, options: Options) -> Listing:
     """Fill `listing` from a table. Its other columns, and its videos' bytes, stay in Arrow's memory."""
     fields = _fields(listing, table.schema, options)
+    filled = None
     if (at := path_field(fields)) is not None and _holds_bytes(table.schema.field(at).type):
-        cells = _bytes_of(table.column(at))
-        listing.contents = None if cells.null_count == len(cells) else Lazy(len(cells), partial(_buffer, cells))
-    _read_rows(listing, table, table.schema, fields, options)
+        cells = bytes_of(table.column(at))
+        listing.contents = Lazy(len(cells), partial(_buffer, cells))
+        filled = cells.is_valid().to_numpy()
+    _read_rows(listing, table, table.schema, fields, options, filled)
     return listing
 
 
-def read_parquet(name: str, options: Options) -> Listing:
+def read_parquet_folder(folder: str, names: list[str], options: Options) -> Iterator[Listing]:
+    """Read a table that is written in parts, as by Spark. A folder such as `split=train` is a column of its parts."""
+    prefix = as_prefix(folder)
+    # `videos.parquet/` stands where a file of that name would.
+    beside = folder_of(prefix[:-1]) if extension(prefix[:-1]) == "parquet" else prefix
+    for name in names:
+        keys = dict(map(unquote, part.split("=", 1)) for part in name.split("/")[:-1] if "=" in part)
+        yield read_parquet(prefix + name, options, beside, keys)
+
+
+def read_parquet(name: str, options: Options, folder: str | None = None, keys: dict[str, str] | None = None) -> Listing:
     try:
         import pyarrow
-        import pyarrow.parquet
     except ImportError:
-        raise UsageError(redact(f"{name}: Parquet needs pyarrow: pip install 'streamflow-video[tables]'")) from None
-    listing = Listing(name, folder=folder_of(name) if options.root is None else options.root)
+        raise UsageError(f"{shown_url(name)}: Parquet needs pyarrow: pip install 'streamflow-video[tables]'") from None
+    folder = folder_of(name) if folder is None else folder
+    listing, filled = Listing(name, folder=folder if options.root is None else options.root), None
     try:
         with closing(open_storage(name)) as storage:
-            file = pyarrow.parquet.ParquetFile(StorageFile(storage), buffer_size=2**20, pre_buffer=False)
-            schema = file.schema_arrow
-            fields, wanted = _fields(listing, schema, options), list(schema.names)
+            file = open_parquet(storage)
+            schema, rows = file.schema_arrow, file.metadata.num_rows
+            wanted = list(schema.names)
+            added = {key: _partition_value(text) for key, text in (keys or {}).items() if key not in wanted}
+            for key, value in added.items():
+                schema = schema.append(pyarrow.field(key, pyarrow.scalar(value).type))
+            fields = _fields(listing, schema, options)
             if (at := path_field(fields)) is not None and _holds_bytes(schema.field(at).type):
-                listing.contents = _unpacked(file, wanted[at], storage)
-                if listing.contents is not None:
-                    del wanted[at]
+                column = wanted.pop(at)
+                filled = np.frombuffer(ColumnCopy(storage, column).filled_rows(rows), bool)
+                listing.contents = Lazy(rows, partial(cell_name, name, column))
+                wanted += [f"{column}.path"] * _has_field(schema.field(at).type, "path")
             table = file.read(wanted)
+            for key, value in added.items():
+                table = table.append_column(key, pyarrow.repeat(value, rows))
     except VideoError as error:
         raise UsageError(str(error)) from None
     except (pyarrow.ArrowException, OSError) as error:
-        raise UsageError(f"{redact(name)}: it can't be read as Parquet ({shortened(error)})") from None
-    _read_rows(listing, table, schema, fields, options)
+        raise UsageError(f"{shown_url(name)}: it can't be read as Parquet ({shortened(error)})") from None
+    _read_rows(listing, table, schema, fields, options, filled)
     return listing
+
+
+def _partition_value(text: str) -> int | str | None:
+    return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) else None if text == _HIVE_NULL else text
 
 
 def _fields(listing: Listing, schema: Any, options: Options) -> dict[str, int]:
@@ -105,15 +126,42 @@ def _fields(listing: Listing, schema: Any, options: Options) -> dict[str, int]:
     return fields
 
 
-def _read_rows(listing: Listing, table: Any, schema: Any, fields: dict[str, int], options: Options) -> None:
-    names, rows = schema.names, table.num_rows if listing.contents is None else len(listing.contents)
+def _name_stored_videos(listing: Listing, table: Any, column: str, filled: NDArray[np.bool_]) -> None:
+    """Name each video after its row. A Hugging Face row with a path and no bytes stands for the file at that path."""
+    listing.paths = [f"{listing.origin}, row {row}" for row in range(len(filled))]
+    if filled.all() or column not in table.column_names or not _has_field(table.schema.field(column).type, "path"):
+        return
+    cells = table.column(column)
+    paths, stored = cells.flatten()[cells.type.get_field_index("path")].to_pylist(), filled.copy()
+    for row in np.flatnonzero(~filled).tolist():
+        listing.paths[row] = resolve(listing.folder, paths[row]) if paths[row] else listing.paths[row]
+        stored[row] = not paths[row]
+    listing.contents = Lazy(len(filled), partial(_content_if, stored, listing.contents))
+
+
+def _content_if(stored: NDArray[np.bool_], contents: Sequence[Any], row: int) -> Any:
+    return contents[row] if stored[row] else None
+
+
+def _read_rows(
+    listing: Listing,
+    table: Any,
+    schema: Any,
+    fields: dict[str, int],
+    options: Options,
+    filled: NDArray[np.bool_] | None,
+) -> None:
+    """`filled` says which rows hold a video's bytes, if the column of videos can."""
+    names, rows = schema.names, table.num_rows if filled is None else len(filled)
     listing.unit, listing.needs_labels, listing.places = "row", True, list(range(rows))
-    if listing.contents is not None:
-        listing.paths = [f"{listing.origin}, row {row}" for row in range(rows)]
-    elif (at := path_field(fields)) is None:
+    at = path_field(fields)
+    if filled is not None and at is not None and (filled.any() or names[at] not in table.column_names):
+        _name_stored_videos(listing, table, names[at], filled)
+    elif at is None:
         listing.paths = list(map(first_camera, table.column("cameras").to_pylist()))
     else:
         listing.paths, listing.by_id = table.column(names[at]).to_pylist(), "path" not in fields
+        listing.contents = None
     for row, path in enumerate(listing.paths):
         if type(path) is not str or not path:
             path = path.get("path") if isinstance(path, dict) else str(path) if type(path) is int else None
@@ -157,47 +205,12 @@ def _row_of(columns: dict[str, Any], row: int) -> dict[str, Any]:
 
 
 def _holds_bytes(kind: Any) -> bool:
-    return str(kind) in ("binary", "large_binary", "binary_view") or (
-        str(kind).startswith("struct<") and kind.get_field_index("bytes") >= 0
-    )
+    return str(kind) in ("binary", "large_binary", "binary_view") or _has_field(kind, "bytes")
 
 
-def _bytes_of(column: Any) -> Any:
-    return column.flatten()[column.type.get_field_index("bytes")] if str(column.type).startswith("struct") else column
+def _has_field(kind: Any, name: str) -> bool:
+    return str(kind).startswith("struct<") and kind.get_field_index(name) >= 0
 
 
 def _buffer(cells: Any, row: int) -> Any:
     return cells[row].as_buffer() or b""
-
-
-def _unpacked(file: Any, column: str, storage: Storage) -> list[str] | None:
-    """Copy a column of videos into the cache folder once, since Parquet can only give a whole group of rows."""
-    folder = cache_folder() / "tables" / digest(_UNPACKED_VERSION, storage.identity, column)
-    path = folder / f"{os.path.basename(storage.name.partition('?')[0]).rpartition('.')[0]}.tar"
-    if not path.exists():
-        draft, any_bytes = folder / uuid.uuid4().hex, False
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with tarfile.open(draft, "w") as tar:
-                for row, content in enumerate(_each_video(file, column)):
-                    entry, any_bytes = tarfile.TarInfo(f"{row}.mp4"), any_bytes or bool(content)
-                    entry.size = len(content)
-                    tar.addfile(entry, io.BytesIO(content))
-            if not any_bytes:
-                return None
-            if not path.exists():  # another rank may have been quicker, and be reading its copy
-                draft.replace(path)
-        except OSError as error:
-            cure = "Set STREAMFLOW_CACHE_DIR to a folder with room"
-            raise UsageError(
-                redact(f"{storage.name}: its videos can't be copied to {folder} ({error}). {cure}")
-            ) from None
-        finally:
-            with suppress(OSError):
-                draft.unlink()
-    return [member_name(str(path), f"{row}.mp4") for row in range(file.metadata.num_rows)]
-
-
-def _each_video(file: Any, column: str) -> Iterator[bytes]:
-    for batch in file.iter_batches(8, columns=[column], use_threads=False):
-        yield from (content or b"" for content in _bytes_of(batch.column(0)).to_pylist())

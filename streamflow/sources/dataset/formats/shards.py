@@ -8,9 +8,9 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from streamflow.errors import UsageError, VideoError, redact
+from streamflow.errors import UsageError, VideoError, redact, shown_url
 from streamflow.sources.dataset.fields import SEGMENT_FIELDS, WHOLE_VIDEO, read_segment
-from streamflow.sources.dataset.files import is_video_name
+from streamflow.sources.dataset.files import extension, is_video_name
 from streamflow.sources.dataset.labels import type_labels
 from streamflow.sources.dataset.listing import Lazy, Listing, Options
 from streamflow.video.io.archive import Contents, contents_of, member_name
@@ -18,7 +18,10 @@ from streamflow.video.io.inputs import open_storage
 
 _SHARDS_AT_ONCE = 8
 
-Sample = tuple[str, str, dict[str, str | None]]  # its shard, its key, and its side files' texts by their endings
+_SOUND = ("ogg",)  # an ending of videos too
+
+Side = tuple[str, str | None]  # a side file's name, and its text if it has one
+Sample = tuple[str, dict[str, Side]]  # its shard, and its side files by their endings, in lower case
 
 
 def read_shards(names: Sequence[str], options: Options) -> Listing:
@@ -30,10 +33,10 @@ def read_shards(names: Sequence[str], options: Options) -> Listing:
         for shard, contents in zip(names, pool.map(_contents, names), strict=True):
             for member, sample in _samples(shard, contents, chosen.get("path")):
                 path, cells = member_name(shard, member), _texts(sample)
-                label = cells.get(chosen.get("label", "cls" if "cls" in cells else "label"))
+                label = _cell(cells, chosen.get("label", "cls" if "cls" in cells else "label"))
                 try:
                     # Bounds in a side file mostly say where the clip was cut from, so they count only if named.
-                    bounds = [cells.get(chosen.get(name)) for name in SEGMENT_FIELDS] if chosen else ()
+                    bounds = [_cell(cells, chosen.get(name)) for name in SEGMENT_FIELDS] if chosen else ()
                     listing.segments.append(read_segment(*bounds) if bounds else WHOLE_VIDEO)
                 except ValueError as error:
                     raise UsageError(redact(f"{path}: {error}")) from None
@@ -50,7 +53,7 @@ def read_shards(names: Sequence[str], options: Options) -> Listing:
         listing.labels = [label or "" for label in listing.labels]
         type_labels(listing, options.classes)
     listing.label_column = chosen.get("label") or "cls"
-    if any(sides for _, _, sides in samples):
+    if any(sides for _, sides in samples):
         listing.metas = Lazy(len(samples), partial(_meta, samples))
     return listing
 
@@ -64,36 +67,48 @@ def _contents(name: str) -> Contents:
 
 
 def _samples(shard: str, contents: Contents, ending: str | None) -> Iterator[tuple[str, Sample]]:
-    sides: defaultdict[str, dict[str, str | None]] = defaultdict(dict)
-    videos = []
+    """Yield each video with its side files: those of its key, and those named like it up to a later dot."""
+    groups: defaultdict[str, list[str]] = defaultdict(list)
     for name in contents.members:
         folder, slash, file = name.rpartition("/")
-        stem, _, own_ending = file.partition(".")
-        if not stem or "__MACOSX/" in name:
-            continue
-        if own_ending == ending or (not ending and is_video_name(name)):
-            videos.append((name, folder + slash + stem))
-        elif own_ending and not is_video_name(name):
-            sides[folder + slash + stem][own_ending] = contents.texts.get(name)
-    for name, key in videos:
-        whole_key = name.rpartition(".")[0]  # a dot may also be a part of the video's name, as in "v1.2.mp4"
-        inner = whole_key[len(key) + 1 :] + "."
-        own = {each.removeprefix(inner): text for each, text in sides[key].items() if each.startswith(inner)}
-        yield name, (shard, whole_key, own) if own else (shard, key, sides[key])
+        stem, dot, _ = file.partition(".")
+        if stem and dot and "__MACOSX/" not in name:
+            groups[folder + slash + stem].append(name)
+    samples: dict[str, Sample] = {}
+    for key, names in groups.items():
+        videos = [name for name in names if is_video_name(name)]
+        videos = [name for name in videos if extension(name) not in _SOUND] or videos
+        # A dot may also be a part of a video's name, as in "cam.1.mp4".
+        own: dict[str, dict[str, Side]] = {name.rpartition(".")[0]: {} for name in videos}
+        shared: dict[str, Side] = {}
+        for name in sorted(set(names) - set(videos), key=contents.members.__getitem__):
+            owner = name.rpartition(".")[0]
+            while len(owner) > len(key) and owner not in own:
+                owner = owner.rpartition(".")[0]
+            sides = shared if owner == key else own[owner]
+            sides[name[len(owner) + 1 :].lower()] = name, contents.texts.get(name)
+        if any(own.values()):  # then "cam.3.txt" is that of a video that is missing
+            shared = {each: side for each, side in shared.items() if "." not in each}
+        for name in [name for name in names if name[len(key) + 1 :].lower() == ending.lower()] if ending else videos:
+            sides = own.get(name.rpartition(".")[0], {})
+            samples[name] = shard, shared | sides if sides else shared
+    return ((name, samples[name]) for name in contents.members if name in samples)
 
 
-def _texts(sample: Sample) -> dict[Any, Any]:
-    shard, key, sides = sample
+def _cell(cells: dict[str, Any], name: str | None) -> Any:
+    return name and cells.get(name, cells.get(name.lower()))
+
+
+def _texts(sample: Sample) -> dict[str, Any]:
+    shard, sides = sample
     cells: dict[str, Any] = {}
-    for ending, text in sides.items():
-        if text is not None and ending.lower().endswith("json"):
+    for ending, (name, text) in sides.items():
+        if text is not None and ending.endswith("json"):
             try:
                 value = json.loads(text)
             except (ValueError, RecursionError) as error:
-                raise UsageError(
-                    redact(f"{member_name(shard, f'{key}.{ending}')}: this is not JSON ({error})")
-                ) from None
-            cells |= value if isinstance(value, dict) and ending.lower() == "json" else {ending: value}
+                raise UsageError(f"{shown_url(member_name(shard, name))}: this is not JSON ({error})") from None
+            cells |= value if isinstance(value, dict) and ending == "json" else {ending: value}
         elif text is not None:
             cells[ending] = text.strip()
     return cells
@@ -103,14 +118,14 @@ class _Sides(Mapping[str, Any]):
     """A sample's texts, and its other side files as bytes, which are read only when they are asked for."""
 
     def __init__(self, sample: Sample) -> None:
-        self._shard, self._key, sides = sample
+        self._shard, self._sides = sample
         self._texts = _texts(sample)
-        self._names = dict.fromkeys([*self._texts, *(ending for ending, text in sides.items() if text is None)])
+        self._names = dict.fromkeys([*self._texts, *(each for each, (_, text) in self._sides.items() if text is None)])
 
     def __getitem__(self, name: str) -> Any:
         if name in self._texts or name not in self._names:
             return self._texts[name]
-        with closing(open_storage(member_name(self._shard, f"{self._key}.{name}"))) as member:
+        with closing(open_storage(member_name(self._shard, self._sides[name][0]))) as member:
             return member.read(0, member.size)
 
     def __contains__(self, name: object) -> bool:

@@ -1,12 +1,13 @@
 """Ranges of a file in object storage, or anywhere else that fsspec reaches."""
 
 import asyncio
+import re
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
 from streamflow.errors import VideoError
 from streamflow.forks import ProcessBound
-from streamflow.video.io.remote import origin
+from streamflow.video.io.remote import retries
 from streamflow.video.io.remote.origin import Origin
 from streamflow.video.io.remote.session import Version, current_session
 from streamflow.video.io.storage import CHANGED, unreadable
@@ -18,7 +19,7 @@ class FsspecOrigin(Origin):
     """Credentials and endpoints come from fsspec's own configuration and the environment."""
 
     def version(self) -> Version:
-        details = self._call("info", blocks=1)
+        details = self._call("info")
         if details["type"] == "directory":
             raise unreadable(self.name, IsADirectoryError())
         tags = tuple(str(details[name]) for name in _VERSION_FIELDS if details.get(name))[:1]
@@ -28,15 +29,23 @@ class FsspecOrigin(Origin):
         return ((version.size, *version.tags),)
 
     def fetch(self, start: int, end: int, version: Version) -> bytes:
-        data: bytes = self._call("cat_file", blocks=-(-(end - start) // origin.BYTES_PER_TIMEOUT), start=start, end=end)
+        data: bytes = self._call("cat_file", size=end - start, start=start, end=end)
         if self.naming(self.version()) != self.naming(version):
             raise VideoError(self.name, CHANGED)
         if len(data) != end - start:
-            raise ConnectionError(f"{len(data)} of {end - start} bytes came")
+            raise VideoError(self.name, f"only {len(data)} of {end - start} bytes came.")
         return data
 
-    def _call(self, method: str, *, blocks: int, **arguments: int) -> Any:
-        system, path = _drivers.find(self.url)
+    def _call(self, method: str, *, size: int = 1, **arguments: int) -> Any:
+        tries, blocks = retries.Tries.of(self.name), max(1, size / retries.BYTES_PER_TIMEOUT)
+        while True:
+            try:
+                return self._call_once(method, blocks, arguments)
+            except ConnectionError as error:
+                tries = tries.after(error)
+
+    def _call_once(self, method: str, blocks: float, arguments: dict[str, int]) -> Any:
+        system, path = file_system(self.url)
         calls = current_session().keep(_Calls)
         try:
             system.invalidate_cache(path)  # an earlier listing may be out of date
@@ -44,7 +53,7 @@ class FsspecOrigin(Origin):
                 return getattr(system, method)(path, **arguments)
             call = getattr(system, f"_{method}")(path, **arguments)
             # fsspec's own `timeout=` would leave the request running.
-            limited = asyncio.wait_for(call, origin.TIMEOUT_S * blocks**0.5)
+            limited = asyncio.wait_for(call, retries.TIMEOUT_S * blocks**0.5)
             return calls.wait_for(asyncio.run_coroutine_threadsafe(limited, system.loop))
         except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
             raise unreadable(self.name, error) from None
@@ -67,17 +76,21 @@ class _Drivers(ProcessBound):
         try:
             import fsspec
 
-            system, path = fsspec.core.url_to_fs(url)
+            options = {}
+            for protocol in {"s3", "s3a"} & set(re.findall(r"(\w+)://", url)):  # botocore's default is ten connections
+                chosen = fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})
+                options[protocol] = {"config_kwargs": {"max_pool_connections": retries.CONNECTIONS, **chosen}}
+            system, path = fsspec.core.url_to_fs(url, **options)
         except ImportError as error:
-            raise VideoError(url, f"such a URL needs fsspec and its driver, such as s3fs ({error}).") from None
+            raise VideoError(url, f"it needs fsspec and a driver, like s3fs or huggingface_hub ({error}).") from None
         except Exception as error:
-            raise VideoError(url, f"fsspec can't open it ({error}). For a camera or stream, use live().") from None
+            raise VideoError(url, f"it needs fsspec to open it ({error}). For a camera, use live().") from None
         if system.cachable:
             self._systems[system._fs_token] = system
         return system, path
 
 
-_drivers = _Drivers()
+file_system = _Drivers().find
 
 
 class _Calls:

@@ -1,6 +1,7 @@
 """urllib3's pools of connections, set up so that another thread can cut their requests off."""
 
 import logging
+import re
 import socket
 import ssl
 import threading
@@ -9,17 +10,19 @@ import urllib.request
 from contextlib import suppress
 from functools import cache
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 from weakref import WeakSet
 
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from streamflow.errors import redact
+from streamflow.video.io.remote import retries
 from streamflow.video.io.remote.session import current_session
 
+SAFE_IN_URLS = "%/:=&?~#+!$,;'@()*[]"
+
 _HOSTS = 16
-_IDLE_CONNECTIONS = 64  # to each host
 _IDLE_S = 30.0  # a router may forget a quiet connection, and tell neither end
 
 
@@ -28,24 +31,16 @@ class Connections:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._managers: dict[tuple[str, str | None], urllib3.PoolManager] = {}
+        self._managers: dict[tuple[str, str | None], _DirectManager] = {}
         self._sockets: WeakSet[socket.socket] = WeakSet()
         self._stopped = False
         self._used = time.monotonic()
         self._routes: dict[tuple[str, str], str | None] = {}
 
-    def get(self, url: str, headers: dict[str, str], timeout_s: float) -> urllib3.BaseHTTPResponse:
-        """Send one request, and return its response with the body unread. Redirects are not followed."""
-        return self._manager(url).urlopen(
-            "GET",
-            url,
-            headers=headers,
-            timeout=timeout_s,
-            retries=False,
-            redirect=False,
-            preload_content=False,
-            decode_content=False,
-        )
+    def get(self, url: str, headers: dict[str, str], tries: retries.Tries) -> urllib3.BaseHTTPResponse:
+        """Return the response that redirects and retries end in, with its whole URL, and its body unread."""
+        options = {"timeout": retries.TIMEOUT_S, "preload_content": False, "decode_content": False}
+        return self.manager_for(url).urlopen("GET", url, headers=headers, retries=tries, **options)
 
     def watch(self, opened: socket.socket) -> None:
         with self._lock:
@@ -62,7 +57,7 @@ class Connections:
             for manager in self._managers.values():
                 manager.clear()
 
-    def _manager(self, url: str) -> urllib3.PoolManager:
+    def manager_for(self, url: str) -> "_DirectManager":
         scheme, host, *_ = urlsplit(url)
         with self._lock:
             if time.monotonic() > self._used + _IDLE_S:
@@ -90,16 +85,31 @@ def without_login(url: str) -> str:
     return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
 
 
-def _make_manager(scheme: str, proxy: str | None) -> urllib3.PoolManager:
-    options: dict[str, Any] = {"num_pools": _HOSTS, "maxsize": _IDLE_CONNECTIONS}
+class _DirectManager(urllib3.PoolManager):
+    def urlopen(self, method: str, url: str, redirect: bool = True, **options: Any) -> urllib3.BaseHTTPResponse:  # type: ignore[override]
+        # urllib3 calls this again for each redirect, whose host may have another proxy, or none.
+        url = quote(url, SAFE_IN_URLS, "latin-1")  # the bytes of a Location header, as they came
+        manager = current_session().keep(Connections).manager_for(url)
+        response = super(_DirectManager, manager).urlopen(method, url, redirect, **options)
+        if not (response.url or "").startswith("http"):
+            response.url = url
+        return response
+
+
+class _ProxiedManager(_DirectManager, urllib3.ProxyManager):
+    pass
+
+
+def _make_manager(scheme: str, proxy: str | None) -> "_DirectManager":
+    options: dict[str, Any] = {"num_pools": _HOSTS, "maxsize": retries.CONNECTIONS}
     if scheme == "https":
         options["ssl_context"] = _trust(ssl.get_default_verify_paths())
     if proxy is None:
-        manager = urllib3.PoolManager(**options)
+        manager = _DirectManager(**options)
     else:
         proxy = proxy if "://" in proxy else f"http://{proxy}"
         headers = {"Proxy-Authorization": login} if (login := basic_login(proxy)) else {}
-        manager = urllib3.ProxyManager(without_login(proxy), proxy_headers=headers, **options)
+        manager = _ProxiedManager(without_login(proxy), proxy_headers=headers, **options)
     manager.pool_classes_by_scheme = {"http": _PlainPool, "https": _SecurePool}
     return manager
 
@@ -162,10 +172,10 @@ class _SecurePool(urllib3.HTTPSConnectionPool):
 
 def _hide_secrets(record: logging.LogRecord) -> bool:
     """urllib3 logs each request's URL, with its signature."""
-    if (hidden := redact(text := record.getMessage())) != text:
+    if (hidden := re.sub(r"\?[^\s'\"]+", "?***", redact(text := record.getMessage()))) != text:
         record.msg, record.args = hidden, ()
     return True
 
 
-for _name in ("urllib3.connectionpool", "urllib3.connection"):
+for _name in ("urllib3.connectionpool", "urllib3.connection", "urllib3.poolmanager", "urllib3.util.retry"):
     logging.getLogger(_name).addFilter(_hide_secrets)

@@ -33,15 +33,15 @@ class RemoteFile(Storage):
     remote = True
 
     def __init__(self, url: str) -> None:
-        self._url = url
-        self._origin = _origin_of(url)
+        self._url, self.place = url, unsigned(url)
+        self._origin = origin_of(url)
         self.name = self._origin.name
         self._pieces: deque[Piece] = deque()  # the newest first
         self._expected: list[ByteSpan] = []
         self._read_ahead = self._read_ahead_end = 0
         self.version = self._find_version()
         self.size, self.lasting = self.version.size, self.version.lasting
-        self.identity, self.former_identity = self.version.identity, self.version.former_identity
+        self._identity, self.former_identity = self.version.identity, self.version.former_identity
 
     def expect(self, spans: Iterable[ByteSpan]) -> None:
         self._expected = join_spans(spans, self.size)
@@ -106,7 +106,7 @@ class RemoteFile(Storage):
         session = current_session()
         session.recall(self._url)  # a server that has just failed is not tried all over again
         try:
-            return self._origin.with_retries(attempt)
+            return attempt()
         except VideoError as error:
             session.remember(self._url, None if error.cause == CHANGED else error)
             raise
@@ -150,10 +150,14 @@ def _locate(archive: str, member: str) -> tuple[Version, ByteSpan]:
         return file.version, find_member(file, member)
 
 
-def _origin_of(url: str) -> Origin:
+def origin_of(url: str) -> Origin:
     if parts := split_member(url):
-        return MemberOrigin(_origin_of(parts[0]), parts[1], partial(_locate, *parts))
-    # Both are slow to import, and most pipelines need neither.
+        return MemberOrigin(origin_of(parts[0]), parts[1], partial(_locate, *parts))
+    # These are slow to import, and most pipelines need none.
+    if url.startswith("hf://"):
+        from streamflow.video.io.remote.hub import HubOrigin
+
+        return HubOrigin(url)
     if url.lower().startswith(("http://", "https://")):
         from streamflow.video.io.remote.http import HttpOrigin
 

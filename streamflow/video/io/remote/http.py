@@ -5,34 +5,37 @@ import re
 import ssl
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
 from http.client import HTTPException, InvalidURL
-from typing import IO
-from urllib.parse import quote, urljoin, urlsplit
+from typing import IO, TypeVar
+from urllib.parse import quote, urlsplit
 
-from urllib3 import BaseHTTPResponse, Retry, exceptions
+from urllib3 import BaseHTTPResponse, exceptions
 
 from streamflow.errors import VideoError
-from streamflow.video.io.remote import origin
-from streamflow.video.io.remote.connections import Connections, basic_login, without_login
-from streamflow.video.io.remote.origin import Origin, ServerBusy
+from streamflow.video.io.recent import RecentlyUsed
+from streamflow.video.io.remote import retries
+from streamflow.video.io.remote.connections import SAFE_IN_URLS, Connections, basic_login, without_login
+from streamflow.video.io.remote.origin import Origin
+from streamflow.video.io.remote.retries import Tries, finish, first_cause, status_of
 from streamflow.video.io.remote.session import Version, current_session
 from streamflow.video.io.storage import CHANGED, OUT_OF_RESOURCES, read_at, unreadable
 
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_MOST_REDIRECTS = 10
-_SHORT_BODY_BYTES = 2**14
-_SAFE = "%/:=&?~#+!$,;'@()*[]"
+T = TypeVar("T")
+
+_INVALID = 'it is not a valid URL. In a password, write "/", "?" and "#" as %2F, %3F and %23.'
+
+# Where each URL last led. A host that hands out signed URLs often limits how many.
+_led_to: RecentlyUsed[str] = RecentlyUsed(2**14)
 
 
 class HttpOrigin(Origin):
-    _whole: IO[bytes] | None = None  # a copy, if the server ignores ranges
+    _copy: IO[bytes] | None = None  # if the server ignores ranges
 
     def version(self) -> Version:
-        with self._request(0, 1) as response:
-            tags = _tags(response)
+        def read(response: BaseHTTPResponse) -> Version:
             if response.status != HTTPStatus.PARTIAL_CONTENT:
                 if response.length_remaining is None:
                     advice = "For a stream, use live()."
@@ -40,44 +43,62 @@ class HttpOrigin(Origin):
                 self._copy_whole(response, size := response.length_remaining)
             elif (size := self._range(response, 0)[2]) < 0:
                 raise VideoError(self.name, "the server does not say how long the file is. For a stream, use live().")
-            return Version(size, tags, any(tags))
+            return Version(size, tags := _tags(response), any(tags))
+
+        return self._get(read, 0, 1)
 
     def naming(self, version: Version) -> tuple[object, ...]:
         return version.size, version.tags
 
     def fetch(self, start: int, end: int, version: Version) -> bytes:
         data, deadline, strays = io.BytesIO(), _Deadline(), 0
-        while self._whole is None:
+
+        def read(at: int, response: BaseHTTPResponse) -> None:
+            nonlocal strays
+            if _tags(response) != version.tags:
+                raise VideoError(self.name, CHANGED)
+            if response.status == HTTPStatus.PARTIAL_CONTENT:  # which may be only a part of the range
+                first, stop, size = self._range(response, at)
+                if size not in (version.size, -1):
+                    raise VideoError(self.name, CHANGED)
+                data.seek(at - start)
+                _receive(response, io.BytesIO(), at - first, deadline)
+                _receive(response, data, min(stop, end) - at, deadline)
+            elif response.length_remaining not in (version.size, None):
+                raise VideoError(self.name, CHANGED)
+            elif (strays := strays + 1) > 1:  # a cache may send the whole file once, while it fills
+                self._copy_whole(response, version.size)
+
+        while self._copy is None:
             if (at := start + data.tell()) == end:
                 return data.getvalue()
-            with self._request(at, end) as response:
-                if _tags(response) != version.tags:
-                    raise VideoError(self.name, CHANGED)
-                if response.status == HTTPStatus.PARTIAL_CONTENT:  # which may be only a part of the range
-                    first, stop, size = self._range(response, at)
-                    if size not in (version.size, -1):
-                        raise VideoError(self.name, CHANGED)
-                    _receive(response, io.BytesIO(), at - first, deadline)
-                    _receive(response, data, min(stop, end) - at, deadline)
-                elif response.length_remaining not in (version.size, None):
-                    raise VideoError(self.name, CHANGED)
-                elif (strays := strays + 1) > 1:  # a cache may send the whole file once, while it fills
-                    self._copy_whole(response, version.size)
-        return read_at(self._whole.fileno(), start, end - start)
+            self._get(partial(read, at), at, end, deadline, shortcut=_led_to.get(self.url))
+        return read_at(self._copy.fileno(), start, end - start)
+
+    def whole(self) -> bytes:
+        def read(response: BaseHTTPResponse) -> bytes:
+            _receive(response, data := io.BytesIO(), response.length_remaining, _Deadline())
+            return data.getvalue()
+
+        return self._get(read)
 
     def close(self) -> None:
-        if self._whole is not None:
-            self._whole.close()
+        if self._copy is not None:
+            self._copy.close()
+
+    def _address(self) -> tuple[str, str | None]:
+        """Return the URL to ask, and what its Authorization header says."""
+        return quote(without_login(self.url), SAFE_IN_URLS), basic_login(self.url)
 
     def _copy_whole(self, response: BaseHTTPResponse, size: int) -> None:
-        whole = tempfile.TemporaryFile()  # noqa: SIM115
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            _receive(response, whole, size, _Deadline())
-            whole.flush()
+            _receive(response, copy, size, _Deadline())
+            copy.flush()
         except BaseException:
-            whole.close()
+            copy.close()
             raise
-        self._whole = self._whole or whole
+        self._copy = self._copy or copy
 
     def _range(self, response: BaseHTTPResponse, start: int) -> tuple[int, int, int]:
         """Return where the body starts and ends in the file, and the file's size or -1."""
@@ -87,100 +108,91 @@ class HttpOrigin(Origin):
             raise VideoError(self.name, "the server did not send the range of bytes that was asked for.")
         return int(given[1]), int(given[2]) + 1, -1 if given[3] == "*" else int(given[3])
 
-    @contextmanager
-    def _request(self, start: int, end: int) -> Iterator[BaseHTTPResponse]:
-        """Give the successful response to a request for these bytes, after any redirects."""
-        try:
-            url, login = without_login(self.url), basic_login(self.url)
-            for _ in range(_MOST_REDIRECTS + 1):
-                headers = {"Range": f"bytes={start}-{end - 1}"} | ({"Authorization": login} if login else {})
-                connections = current_session().keep(Connections)
-                with _finishing(connections.get(quote(url, _SAFE), headers, origin.TIMEOUT_S)) as response:
+    def _get(
+        self,
+        read: Callable[[BaseHTTPResponse], T],
+        start: int = 0,
+        end: int | None = None,
+        deadline: "_Deadline | None" = None,
+        *,
+        shortcut: str | None = None,
+    ) -> T:
+        """Return what `read` makes of the answer to a request for these bytes, or for all. Try `shortcut` first."""
+        tries = Tries.of(self.name)
+        while True:
+            try:
+                url, login = self._address()
+                headers = {} if end is None else {"Range": f"bytes={start}-{end - 1}"}
+                if login and (shortcut is None or urlsplit(shortcut)[:2] == urlsplit(url)[:2]):
+                    headers["Authorization"] = login
+                response = current_session().keep(Connections).get(shortcut or url, headers, tries)
+                tries = response.retries  # type: ignore[assignment]
+                try:
                     if HTTPStatus.OK <= response.status < HTTPStatus.MULTIPLE_CHOICES:
-                        yield response
-                        return
-                if not (location := response.get_redirect_location()):
-                    raise self._refusal(response, start)
-                before, url = urlsplit(url), without_login(urljoin(url, quote(location, _SAFE, "latin-1")))
-                if urlsplit(url).scheme not in ("http", "https"):
-                    raise VideoError(self.name, "the server redirects to an address that is not HTTP.")
-                login = login if urlsplit(url)[:2] == before[:2] else None
-            raise VideoError(self.name, f"the server redirects more than {_MOST_REDIRECTS} times.")
-        except (exceptions.HTTPError, HTTPException, ValueError, OSError) as error:
-            raise self._explain(error) from None
+                        if response.url == url:
+                            _led_to.forget(self.url)
+                        else:
+                            _led_to.put(self.url, str(response.url))
+                        if deadline and tries.failures:
+                            deadline.renew()
+                        result = read(response)
+                        finish(response)
+                        return result
+                    finish(response)
+                finally:
+                    response.close()
+                    response.release_conn()
+                if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                    raise VideoError(self.name, CHANGED if start else "the file is empty.")
+                raise VideoError(self.name, f"the server answered {status_of(response)}.")
+            except VideoError:
+                if shortcut is None:
+                    raise
+                shortcut, tries = None, Tries.of(self.name)  # its signature may have expired
+            except (exceptions.HTTPError, HTTPException, ValueError, OSError) as error:
+                self._raise_if_lasting(first_cause(error))
+                tries = tries.after(error)
 
-    def _refusal(self, response: BaseHTTPResponse, start: int) -> Exception:
-        status = f"HTTP {response.status} {response.reason or ''}".strip()
-        if response.status in _PASSING_STATUSES:
-            return ServerBusy(status, _asked_wait_s(response))
-        if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return VideoError(self.name, CHANGED if start else "the file is empty.")
-        return VideoError(self.name, f"the server answered {status}.")
-
-    def _explain(self, error: BaseException) -> BaseException:
-        while isinstance(error, exceptions.HTTPError) and error.args and isinstance(error.args[-1], Exception):
-            error = error.args[-1]
+    def _raise_if_lasting(self, error: BaseException | None) -> None:
         if isinstance(error, ssl.SSLCertVerificationError):
-            return VideoError(self.name, f"the server is not trusted: {error}.")
-        if isinstance(error, exceptions.TimeoutError):
-            return TimeoutError("timed out")
-        if isinstance(error, OSError):
-            return unreadable(self.name, error) if error.errno in OUT_OF_RESOURCES else error
+            raise VideoError(self.name, f"the server is not trusted: {error}.") from None
+        if isinstance(error, OSError) and error.errno in OUT_OF_RESOURCES:
+            raise unreadable(self.name, error) from None
         if isinstance(error, exceptions.ProxySchemeUnknown):
-            return VideoError(self.name, "the proxy that the environment names is not an HTTP proxy.")
+            raise VideoError(self.name, "the proxy that the environment names is not an HTTP proxy.") from None
         if isinstance(error, ValueError | InvalidURL):  # their messages may quote a piece of the password
-            return VideoError(self.name, "it is not a valid URL.")
-        return ConnectionError(str(error))
+            raise VideoError(self.name, _INVALID) from None
 
 
 class _Deadline:
     """Limits the time for each block. The socket's own time-out would let a server drip bytes for ever."""
 
     def __init__(self) -> None:
-        self._renew()
+        self.renew()
 
     def count(self, received: int) -> None:
         if time.monotonic() > self._at:
             raise TimeoutError("timed out")
         self._due -= received
         if self._due <= 0:
-            self._renew()
+            self.renew()
 
-    def _renew(self) -> None:
-        self._at, self._due = time.monotonic() + origin.TIMEOUT_S, origin.BYTES_PER_TIMEOUT
+    def renew(self) -> None:
+        self._at, self._due = time.monotonic() + retries.TIMEOUT_S, retries.BYTES_PER_TIMEOUT
 
 
-def _receive(response: BaseHTTPResponse, into: IO[bytes], count: int, deadline: _Deadline) -> None:
+def _receive(response: BaseHTTPResponse, into: IO[bytes], count: int | None, deadline: _Deadline) -> None:
+    """Copy `count` bytes of the body, or with None all of it."""
     done = 0
-    while done < count:
-        if not (data := response.read1(min(count - done, 2**20))):
+    while count is None or done < count:
+        if not (data := response.read1(2**20 if count is None else min(count - done, 2**20))):
+            if count is None:
+                return
             raise ConnectionError(f"the connection closed after {done} of {count} bytes")
         deadline.count(len(data))
         done += into.write(data)
 
 
-@contextmanager
-def _finishing(response: BaseHTTPResponse) -> Iterator[BaseHTTPResponse]:
-    """Afterwards, give the connection back for another request if little of the body is left, or else close it."""
-    try:
-        yield response
-        if (left := response.length_remaining) is None or left <= _SHORT_BODY_BYTES:
-            with suppress(exceptions.HTTPError, OSError):  # the body's end, at which urllib3 takes the connection
-                response.read1(_SHORT_BODY_BYTES)
-                if response.length_remaining is None:
-                    response.read1(1)
-    finally:
-        response.close()
-        response.release_conn()
-
-
 def _tags(response: BaseHTTPResponse) -> tuple[str | None, str | None]:
     etags, times = response.headers.getlist("ETag"), response.headers.getlist("Last-Modified")
     return next(iter(etags), None), next(iter(times), None)
-
-
-def _asked_wait_s(response: BaseHTTPResponse) -> float:
-    try:
-        return Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
-    except (exceptions.InvalidHeader, ValueError, OverflowError):
-        return 0.0

@@ -6,10 +6,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
-from weakref import WeakValueDictionary
 
 from streamflow.errors import StreamflowError, VideoError
 from streamflow.forks import ProcessBound
+from streamflow.video.io.turns import Turns
 
 T = TypeVar("T")
 
@@ -60,11 +60,12 @@ class RemoteSession(ProcessBound):
         self.after_fork()
 
     def after_fork(self) -> None:
+        self.epoch = object() if self._remembers else None  # stands for the session, and keeps none of it alive
         self._stopped = threading.Event()
         self._lock = threading.RLock()  # a finalizer may stop a run from within
         self._kept: dict[Any, Any] = {}
         self._known: OrderedDict[str, tuple[float, Version | VideoError]] = OrderedDict()
-        self._turns: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._turns = Turns()
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._remembers,)
@@ -100,8 +101,7 @@ class RemoteSession(ProcessBound):
 
     def turn(self, url: str) -> "threading.Lock":
         """Return the lock that lets one thread ask for a URL's version while the others wait for the answer."""
-        with self._lock:
-            return self._turns.setdefault(url, threading.Lock()) if self._remembers else threading.Lock()
+        return self._turns.of(url) if self._remembers else threading.Lock()
 
     def recall(self, url: str) -> Version | None:
         """Return the URL's version if it is known, or raise its failure."""
