@@ -14,7 +14,7 @@ from streamflow.video.io.inputs import VideoInput, identity, local_path
 from streamflow.video.io.kept import KeptFile, max_bytes
 from streamflow.video.io.remote.urls import unsigned
 from streamflow.video.request import VideoSegment
-from streamflow.video.sampling import time_slack
+from streamflow.video.sampling import MAX_TICKS
 
 # With no frames, an extent is unknown.
 EXTENT = np.dtype(
@@ -51,15 +51,14 @@ def extent_key(video: VideoInput, segment: VideoSegment, stream: int = 0) -> int
 def extent_of(index: Any, span: Any = None) -> tuple[int, float, int, int, float]:
     """Return every field of an extent but its key."""
     if span is None:  # until the callers pass the index
-        return index.end - index.first, float(index.end_s - index.times[index.first] - time_slack(index.times)), 0, 0, 1
-    seconds = float(span.end_s - span.times[span.first] - time_slack(span.times))
-    return span.end - span.first, seconds, index.height, index.width, float(index.pixel_aspect)
+        return index.end - index.first, index.seconds, 0, 0, 1
+    return span.end - span.first, span.seconds, index.height, index.width, float(index.pixel_aspect)
 
 
 def lengths_of(extents: Extents, fps: float | None) -> NDArray[np.int64]:
     """Return what `Sampler.length` does."""
     lengths = extents["frames"] if fps is None else np.maximum(1, np.ceil(extents["seconds"] * fps))
-    return np.asarray(lengths, np.int64)
+    return np.where(lengths <= np.maximum(MAX_TICKS, extents["frames"]), lengths, 0).astype(np.int64)
 
 
 def recall(keys: NDArray[np.uint64]) -> Extents:

@@ -75,6 +75,14 @@ def tables_in(folder: str) -> list[str]:
     return sorted(name for name in _files_in(folder) if extension(name) == "parquet" and "/_" not in f"/{name}")
 
 
+def is_lerobot(folder: str) -> bool:
+    """Return whether `folder` is a LeRobot dataset, whose video files are not samples."""
+    try:
+        return b'"codebase_version"' in read_bytes(as_prefix(folder) + "meta/info.json")
+    except UsageError:
+        return False
+
+
 def has_frames(folder: str) -> bool:
     try:
         with os.scandir(folder) as children:

@@ -4,7 +4,7 @@ from contextlib import closing, suppress
 
 import av
 
-from streamflow.video.index.file_format import FORMAT_VERSION, from_bytes, to_bytes
+from streamflow.video.index.file_format import FORMAT_VERSION, load, to_bytes
 from streamflow.video.index.frame_folder import index_frames
 from streamflow.video.index.interrupts import off_the_main_thread
 from streamflow.video.index.model import VideoIndex
@@ -62,7 +62,7 @@ def _remember(storage: Storage, index: VideoIndex) -> None:
 def _read(storage: Storage) -> VideoIndex | None:
     if storage.lasting and (stored := kept_index(storage).read()):
         with suppress(ValueError):
-            return from_bytes(stored, storage.identity, storage.size)[1]
+            return load(stored, storage.identity, storage.size)
     return None
 
 
