@@ -21,6 +21,7 @@ def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--root", metavar="FOLDER", help="where a manifest's videos are (default: beside it)")
     parser.add_argument("--columns", metavar="NAMES", help="as path=id,label=verb, or each column: path,frames,label")
+    parser.add_argument("--encoding", default="utf-8", metavar="NAME", help="of manifests (default: utf-8)")
     parser.add_argument("--where", action="append", metavar="COLUMN=VALUE", help="only these rows; may be repeated")
     parser.add_argument("--workers", type=positive, metavar="N", help="videos at once (default: one for each core)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
@@ -34,7 +35,9 @@ def catalog_of(arguments: argparse.Namespace) -> Catalog:
         if "=" not in text:
             raise UsageError(f"--where takes COLUMN=VALUE, such as split=train, not {text!r}")
         where.setdefault(text.partition("=")[0], []).append(text.partition("=")[2])
-    return find_videos(videos[0] if len(videos) == 1 else videos, where=where or None, **options)
+    return find_videos(
+        videos[0] if len(videos) == 1 else videos, where=where or None, encoding=arguments.encoding, **options
+    )
 
 
 def _columns(text: str | None) -> Any:

@@ -36,6 +36,7 @@ def clips(
     classes: Classes | None = None,
     columns: Mapping[str, str | None] | Sequence[str] | None = None,
     root: str | os.PathLike[str] | None = None,
+    encoding: str = "utf-8",
     where: Where | None = None,
     weights: Weights | None = None,
     name: str | None = None,
@@ -72,8 +73,17 @@ def clips(
     if by_video and weights is not None:
         raise UsageError('shard_by="video" gives each video once, and weights= would repeat some and leave out others')
     catalog = find_videos(
-        videos, classes=classes, columns=columns, root=root, where=where, weights=weights, may_be_empty=by_video
+        videos,
+        classes=classes,
+        columns=columns,
+        root=root,
+        encoding=encoding,
+        where=where,
+        weights=weights,
+        may_be_empty=by_video,
     )
+    if sampler.mode not in ("given", "function"):
+        catalog.refuse_unused_frame_columns('To read those frames, pass sampling="given". ')
     return Pipeline(Clips(SampledVideos(catalog, sampler, origin=videos), *options, by_video, name=name))
 
 

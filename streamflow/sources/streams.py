@@ -42,6 +42,7 @@ def streams(
     classes: Classes | None = None,
     columns: Mapping[str, str | None] | Sequence[str] | None = None,
     root: str | os.PathLike[str] | None = None,
+    encoding: str = "utf-8",
     where: Where | None = None,
     name: str | None = None,
 ) -> Pipeline:
@@ -54,7 +55,8 @@ def streams(
     skipped = check_count("start_frame", start_frame, least=0)
     most = None if max_frames is None else check_count("max_frames", max_frames)
     options = bool(random_start), most, bool(shuffle), check_count("seed", seed, least=0), check_shard(shard)
-    catalog = find_videos(videos, classes=classes, columns=columns, root=root, where=where)
+    catalog = find_videos(videos, classes=classes, columns=columns, root=root, encoding=encoding, where=where)
+    catalog.refuse_unused_frame_columns("")
     dataset = SampledVideos(catalog, sampler, skipped, origin=videos)
     return Pipeline(Streams(dataset, check_count("slots", slots), skipped, *options, name=name))
 

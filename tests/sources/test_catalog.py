@@ -174,11 +174,11 @@ def test_fsspec_folders_globs_and_manifests_are_listed(tmp_path):
 
 def test_the_fingerprint_survives_a_move_and_opens_no_file(tmp_path):
     touch("here/cat/a.mp4", "here/dog/b.mp4")
-    before = find_videos("here").fingerprint()
+    before = find_videos("here").fingerprint
     shutil.move("here", "there")
     catalogs = [find_videos(videos) for videos in (tmp_path / "there", "./there", "there/../there/*/*.mp4")]
     shutil.rmtree("there")
-    assert {catalog.fingerprint() for catalog in catalogs} == {before}
+    assert {catalog.fingerprint for catalog in catalogs} == {before}
 
 
 def test_the_fingerprint_tells_datasets_apart():
@@ -195,9 +195,9 @@ def test_the_fingerprint_tells_datasets_apart():
         ["http://example.test/get?id=1"],
         ["http://example.test/get?id=2"],
     ]
-    assert len({find_videos(videos).fingerprint() for videos in datasets}) == len(datasets)
+    assert len({find_videos(videos).fingerprint for videos in datasets}) == len(datasets)
 
 
 def test_a_url_signed_anew_keeps_its_fingerprint():
     first, second = (find_videos(f"https://example.test/a.mp4?Expires={time}") for time in (1, 2))
-    assert first.fingerprint() == second.fingerprint()
+    assert first.fingerprint == second.fingerprint

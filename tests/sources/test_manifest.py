@@ -22,7 +22,6 @@ SAVED_AS = {
     "bom and crlf": "\ufeff" + PLAIN.replace("\n", "\r\n"),
     "old mac lines": PLAIN.replace("\n", "\r"),
     "utf-16 tabs": PLAIN.replace(",", "\t").encode("utf-16"),
-    "windows-1252": PLAIN.encode("cp1252"),
     "semicolons and decimal commas": "sep=;\n" + PLAIN.replace(",", ";").replace("0.5", "0,5").replace("2.25", "2,25"),
     "quotes": "".join('"' + line.replace(",", '","') + '"\n' for line in PLAIN.splitlines()),
     "padding": PLAIN.replace(",", " , "),
@@ -167,6 +166,8 @@ def test_classes_say_whether_digits_are_names():
         ("path,start,end\na.mp4,-5,-1\n", "line 2: start must be 0 or more"),
         ("a.mp4 1 5 4\n", "line 1: the segment is empty"),
         ("a.mp4 1 2 3 4\n", "line 1: there are 5 values"),
+        ('[{"id": 1, "video": "a.mp4"}, {"id": 2}]', "item 2: this row names no video"),
+        ('[{"id": 1}, {"id": 2, "video": "a.mp4"}]', "item 1: this row names no video"),
         ("label,youtube_id\ncat,abc\n", "line 2: no video named 'abc'"),
         ('{"path": "a.mp4"}\n{"path": "b.mp4"\n', "line 2: this is not one JSON value"),
         ('{"path": "a.mp4", "label": 1}\n{"path": "b.mp4"}\n', "line 2: there is no label"),
@@ -200,3 +201,39 @@ def test_paths_in_a_manifest_on_a_web_server_are_relative_to_it(tmp_path):
         entries = find_videos(f"{root}/set/list.csv").entries
         thread.join()
     assert [entry.path for entry in entries] == [f"{root}/set/a.mp4", "https://example.test/b.mp4?x=1", f"{root}/c.mp4"]
+
+
+@pytest.mark.parametrize(("encoding", "label"), [("cp1252", "café"), ("cp1251", "бег"), ("shift_jis", "走る")])
+def test_another_encoding_is_named_and_never_guessed(encoding, label):
+    text = f"path,label\r\na.mp4,run\r\nb.mp4,{label}\r\n"
+    with pytest.raises(UsageError, match=r"line 3: the byte 0x.. is not utf-8 text.*encoding="):
+        read(text.encode(encoding))
+    Path("classes.txt").write_text(f"{label}\nrun", encoding)
+    assert read(text.encode(encoding), encoding=encoding, classes="classes.txt").classes == (label, "run")
+    for marked in ("utf-8-sig", "utf-16", "utf-32"):
+        assert read(text.encode(marked), encoding=encoding).classes == tuple(sorted(["run", label]))
+
+
+def test_one_stray_byte_is_named_and_garbles_nothing():
+    with pytest.raises(UsageError, match="line 3: the byte 0xe9"):
+        read("\ufeffpath,label\na.mp4,бег\n".encode() + b"b.mp4,caf\xe9\n")
+    with pytest.raises(UsageError, match="encoding= is the name"):
+        read(PLAIN, encoding="base64")
+
+
+def test_backslashes_work_wherever_slashes_do(tmp_path):
+    touch("set/v/cat/a.mp4", "set/v/dog/b.mp4", "odd\\name.mp4")
+    Path("set/v/classes.txt").write_text("cat\ndog")
+    read("v\\cat\\a\nv\\dog\\b\n")
+    rooted = {"root": "set\\v", "classes": "set\\v\\classes.txt"}
+    for catalog in (
+        find_videos("set\\v"),
+        find_videos("set\\v\\*\\*.mp4"),
+        find_videos([("set\\v\\cat\\a.mp4", "cat"), ("set\\v\\dog", "dog")]),
+        find_videos("set\\list.csv", classes=["cat", "dog"]),
+        read("cat\\a.mp4\ndog\\b.mp4\n", **rooted),
+    ):
+        assert list(catalog.entries) == [Entry("set/v/cat/a.mp4", 0), Entry("set/v/dog/b.mp4", 1)]
+    whole = str(tmp_path / "set/v/cat/a.mp4")
+    assert read(whole.replace("/", "\\")).entries[0].path == whole
+    assert find_videos(["odd\\name.mp4"]).entries[0].path == "odd\\name.mp4"

@@ -3,9 +3,11 @@
 import json
 import pickle
 import re
+import sys
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import streamflow as sf
@@ -20,21 +22,25 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 X, Y = "set/run/x.mp4", "set/sit/y.mp4"
 FORMS = {
-    "a frame count": ("x 120 7\ny 95 2\n", [Entry(X, 7), Entry(Y, 2)], {"frames": "120"}),
-    "several labels": ("run/x.mp4 1 6\nsit/y.mp4 2 3 9\n", [Entry(X, [1, 6]), Entry(Y, [2, 3, 9])], {}),
-    "many labels": ("run/x.mp4 1\nsit/y.mp4 2 3 9 11\n", [Entry(X, [1]), Entry(Y, [2, 3, 9, 11])], {}),
+    "a frame count": ("x 120 7\ny 95 2\n", [Entry(X, 7), Entry(Y, 2)], {"frames": "120", "label": "7"}),
+    "several labels": (
+        "run/x.mp4 1 6\nsit/y.mp4 2 3 9\n",
+        [Entry(X, [1, 6]), Entry(Y, [2, 3, 9])],
+        {"label": ["1", "6"]},
+    ),
+    "many labels": ("run/x.mp4 1\nsit/y.mp4 2 3 9 11\n", [Entry(X, [1]), Entry(Y, [2, 3, 9, 11])], {"label": ["1"]}),
     "seconds and frames": (
         "video_id,start_timestamp,stop_timestamp,start_frame,stop_frame\nx,00:00:03.50,00:00:04.00,35,40\n",
         [Entry(X, None, 3.5, 4.0)],
         {"video_id": "x", "start_frame": "35", "stop_frame": "40"},
     ),
     "an id column": ("id,room\ny,attic\n", [Entry(Y)], {"id": "y", "room": "attic"}),
-    "an id key": ('[{"id": "y", "label": "sit", "hand": 2}]', [Entry(Y, 0)], {"id": "y", "hand": 2}),
+    "an id key": ('[{"id": "y", "label": "sit", "hand": 2}]', [Entry(Y, 0)], {"id": "y", "label": "sit", "hand": 2}),
     "a key for each video": (
         '{"version": "1", "database": {"x": {"subset": "val", "url": "https://example.test/x", "annotations":\n'
         '[{"segment": [1, 2], "label": "run"}, {"segment": [4, 6], "label": "hop"}]}}}',
         [Entry(X, 1, 1.0, 2.0), Entry(X, 0, 4.0, 6.0)],
-        {"subset": "val", "url": "https://example.test/x"},
+        {"subset": "val", "label": "run", "url": "https://example.test/x"},
     ),
     "captions by video": (
         '{"y": {"timestamps": [[0, 3]], "sentences": ["sits down"]}}',
@@ -44,7 +50,7 @@ FORMS = {
     "boxes": (
         "x,0904,0.2,0.3,0.5,1.0,17,4\n",
         [Entry(X, 17)],
-        {"times": [904], "x1": "0.2", "y1": "0.3", "x2": "0.5", "y2": "1.0", "person": "4"},
+        {"times": [904], "x1": "0.2", "y1": "0.3", "x2": "0.5", "y2": "1.0", "label": "17", "person": "4"},
     ),
     "bounds from the end": ("run/x.mp4 3 -4 -0.5\n", [Entry(X, 3, -4.0, -0.5)], {}),
     "line breaks": (
@@ -66,16 +72,17 @@ def test_a_list_reads_rightly_by_itself_or_with_the_columns_that_its_message_sug
     text, entries, meta = FORMS[form]
     try:
         catalog = read(text)
-    except (UsageError, UserWarning) as problem:
+    except UsageError as problem:
         catalog = read(text, columns=json.loads(re.search(r"columns=(\[.*?\]|\{.*?\})", str(problem))[1]))
     assert list(catalog.entries) == entries
     assert dict(catalog.meta(0) or {}) == pickle.loads(pickle.dumps(catalog.meta(0) or {})) == meta
 
 
-def test_whole_numbers_that_are_bounds_still_read_as_such():
-    with pytest.warns(UserWarning, match="read as label 4, from second 2"):
-        assert list(read("a.mp4 4 2\n").entries) == [Entry("set/a.mp4", 4, 2.0)]
-    assert list(read("a.mp4 4 2\n", columns=["path", "label", "start", "end"]).entries) == [Entry("set/a.mp4", 4, 2.0)]
+def test_a_list_that_can_mean_several_things_is_refused_with_the_columns_for_each():
+    with pytest.raises(UsageError, match="line 1: the numbers can mean several things") as refusal:
+        read("a.mp4 4 2\n")
+    meanings = [read("a.mp4 4 2\n", columns=json.loads(each)) for each in re.findall(r"=(\[.*?\])", str(refusal.value))]
+    assert [catalog.entries[0][1:3] for catalog in meanings] == [(2, None), ([4, 2], None), (4, 2.0)]
     assert list(read("a.mp4 4 2 5\n").entries) == [Entry("set/a.mp4", 4, 2.0, 5.0)]
 
 
@@ -149,6 +156,8 @@ def test_where_chooses_rows_and_class_numbers_stay(where, rows):
     [
         ({"where": {"spilt": "val"}}, "no column 'spilt', only 'path', 'label', 'split'"),
         ({"where": {"split": "dev"}}, "no row matches.*'train', 'val', 'test'"),
+        ({"where": {"split": ["train", "vla"]}}, "no row matches 'vla'"),
+        ({"where": {"split": "val", "fold": 2}}, "no row matches"),
         ({"where": {"split": "val"}, "weights": "share"}, "not all 0"),
         ({"where": {"split": "val"}, "weights": "split"}, "a column of numbers"),
         ({"where": {"split": "val"}, "weights": [1, 2]}, "has 2 numbers"),
@@ -207,15 +216,19 @@ def contents(catalog):
 
 
 @pytest.mark.parametrize("form", LARGE)
-def test_a_table_that_is_left_on_disk_reads_the_same(form, every_table_is_large):
+def test_a_table_that_is_left_on_disk_reads_the_same(form, every_table_is_large, monkeypatch):
+    pytest.importorskip("pyarrow")
     options = {"where": {"split": "a"}, "weights": "balanced"} if "split" in LARGE[form] else {}
     plain = read(LARGE[form], **options)
     every_table_is_large()
     large = read(LARGE[form], **options)
-    assert large.digest and not plain.digest and large.remote == plain.remote
+    assert not isinstance(large.entries, list) and large.remote == plain.remote
     assert contents(large) == contents(pickle.loads(pickle.dumps(large))) == contents(plain)
-    assert large.fingerprint(signed=True) == plain.fingerprint()
+    assert large.had_fingerprint(plain.fingerprint)
     assert large.weights is None or (large.weights == plain.weights).all()
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    without = read(LARGE[form], **options)
+    assert contents(without) == contents(plain) and without.fingerprint == large.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -229,6 +242,11 @@ def test_a_table_that_is_left_on_disk_reads_the_same(form, every_table_is_large)
         'v/z.mp4,c1,1,2,5" tall,a',
         "v/z.mp4, c1 ,1,00:02,t,a",
         HEADER.strip(),
+        ",,,,,",
+        'v/z.mp4, "c1",1,2,t,a',
+        "\ufeffv/z.mp4,c1\u200b,1,2,t,a",
+        "v/z.mp4,c1,1,2,t,a\rv/y.mp4,c1,1,2,t,a",
+        "v/z.mp4,c1,1,2,\0,a",
         'v/z.mp4,c1,1,2,"t\nv/y.mp4,c1,1,2,t,a",a',
     ],
 )
@@ -245,6 +263,7 @@ def test_an_odd_row_in_a_large_table_has_the_same_result_or_error(row, every_tab
 
 
 def test_a_large_table_that_is_rewritten_during_a_run_says_so(every_table_is_large):
+    pytest.importorskip("pyarrow")
     every_table_is_large()
     catalog = read(LARGE["plain"])
     read(LARGE["spaces"])
@@ -255,3 +274,24 @@ def test_a_large_table_that_is_rewritten_during_a_run_says_so(every_table_is_lar
 def test_a_blank_weight_is_named():
     with pytest.raises(sf.UsageError, match="blank cells"):
         sf.clips([{"path": "a.mp4", "share": 1}, {"path": "b.mp4", "share": None}], weights="share")
+
+
+@pytest.mark.parametrize("action", [np.ones((4, 2)), [0.5, 1], "[0.5, 1]", "0.5 1"], ids=repr)
+def test_an_array_of_actions_is_a_label_only_if_columns_says_so(action):
+    catalog = find_videos([{"path": "a.mp4", "action": action}])
+    assert catalog.entries[0].label is None and catalog.meta(0)["action"] is action
+    assert find_videos([{"path": "a.mp4", "action": action}], columns={"label": "action"}).entries[0].label is not None
+
+
+def test_the_column_that_becomes_the_label_stays_in_meta():
+    catalog = read("path,action\na.mp4,sit down\n")
+    assert (catalog.entries[0].label, dict(catalog.meta(0))) == (0, {"action": "sit down"})
+
+
+@pytest.mark.parametrize("column", ["times", "indices"])
+def test_a_column_of_frames_that_no_sampling_uses_is_refused(column):
+    rows = [{"path": "a.mp4"}, {"path": "b.mp4", column: [1, 2]}]
+    for source in (sf.clips, lambda *videos, **options: sf.streams(*videos, 1, 4, **options)):
+        with pytest.raises(UsageError, match=f"the rows have '{column}'"):
+            source(rows)
+        assert len(source(rows, columns={column: None}).videos) == 2

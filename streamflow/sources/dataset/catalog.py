@@ -1,11 +1,13 @@
 """From whatever `videos` is (a file, folder, glob, manifest, table or list) to one ordered list of labelled files."""
 
 import hashlib
+import itertools
 import json
 import os
+import posixpath
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +15,15 @@ from numpy.typing import NDArray
 
 from streamflow.errors import UsageError
 from streamflow.sources.dataset import choice, files, labels
-from streamflow.sources.dataset.fields import check_columns
+from streamflow.sources.dataset.fields import FRAME_COLUMNS, check_columns
+from streamflow.sources.dataset.formats.folders import check_against_other_splits
+from streamflow.sources.dataset.formats.text import check_encoding
 from streamflow.sources.dataset.gather import gather
 from streamflow.sources.dataset.listing import Lazy, Listing, Options, RowMeta, joined, taken
-from streamflow.sources.dataset.locate import finished_meta
+from streamflow.sources.dataset.locate import finished_meta, with_slashes
 from streamflow.video.io.inputs import StoredVideo, VideoInput
 from streamflow.video.io.remote.urls import unsigned, without_credentials
-from streamflow.video.request import VideoSegment
+from streamflow.video.request import CAMERAS, VideoSegment, cameras_of
 
 
 class Entry(NamedTuple):
@@ -44,7 +48,8 @@ class Catalog:
     weights: NDArray[np.float64] | None = field(default=None, repr=False)  # they add up to 1
     remote: bool = False
     digest: str | None = None  # of a dataset that is too large to go through
-    formerly: dict[str, Any] = field(default_factory=dict)  # what the first release read in another way
+    frame_columns: tuple[str, ...] = ()  # those of the rows' other columns that decide their frames
+    formerly: dict[str, Any] = field(default_factory=dict, repr=False)  # classes and labels, in a state of version 1
 
     def video(self, row: int, path: str) -> VideoInput:
         """Return what to open for the row that has this path."""
@@ -57,24 +62,57 @@ class Catalog:
         segment = VideoSegment(*entry[2:], skip_frames)
         return self.video(row, entry.path), segment if self.metas is None else segment.for_first_camera(self.metas[row])
 
+    def refuse_unused_frame_columns(self, cure: str) -> None:
+        for name in (name for name in FRAME_COLUMNS if name in self.frame_columns):
+            raise UsageError(
+                f"the rows have {name!r}, which this sampling would ignore. {cure}"
+                f'If they don\'t name frames, pass columns={{"{name}": None}}'
+            )
+
     def meta(self, row: int) -> Mapping[str, Any] | None:
         return None if self.metas is None else RowMeta(self.metas, row)
 
-    def fingerprint(self, *, signed: bool = False) -> str:
-        """Return a digest of the files, labels and segments that stays the same when the whole dataset moves.
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the files, labels and segments that stays the same when the whole dataset moves."""
+        return self.digest or self._digest_of_rows({}, False)
 
-        `signed` gives that of the first release, in which a URL with no extension kept a part of its signature.
-        """
-        if self.digest and not signed:
-            return self.digest
-        here, entries, former = files.as_prefix(os.getcwd()), list(self.entries), self.formerly if signed else {}
+    def had_fingerprint(self, saved: str) -> bool:
+        """Return whether a state of version 1 could have saved this for these rows."""
+        forms = itertools.product([{}, self.formerly][: 1 + bool(self.formerly)], (False, True))
+        return any(saved == self._digest_of_rows(former, signed) for former, signed in forms)
+
+    @cached_property
+    def fingerprint_of_details(self) -> str | None:
+        """The same of all else that decides a row's frames: its times, its cameras, and the size of its bytes."""
+        if self.digest:  # which is of every cell
+            return None
+        digest, here = hashlib.sha256(), files.as_prefix(os.getcwd())
+
+        def add(*detail: Any) -> None:
+            digest.update(json.dumps(detail, default=_plain_value).encode())
+
+        for row, meta in enumerate((self.frame_columns and self.metas) or ()):
+            for name in FRAME_COLUMNS:
+                if meta and name in meta:
+                    add(row, name, meta[name])
+            for name, video, *rest in cameras_of(meta):
+                add(row, name, _beside(self.entries[row].path, video, here), rest)
+        for row, content in enumerate(self.contents or ()):
+            if not isinstance(content, str | None):
+                add(row, len(content))
+        return None if digest.digest() == hashlib.sha256().digest() else digest.hexdigest()[:32]
+
+    def _digest_of_rows(self, former: dict[str, Any], signed: bool) -> str:
+        """`signed` gives that of the first release, in which a URL with no extension kept a part of its signature."""
+        here, entries = files.as_prefix(os.getcwd()), list(self.entries)
         paths = [_full_name(entry[0], here, signed) for entry in entries]
         first, last = min(paths, default=""), max(paths, default="")  # what these two share, all do
         same = next((at for at, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1]), len(first))
         shared = first.rfind("/", 0, same) + 1
         digest = hashlib.sha256("\0".join([path[shared:] for path in paths]).encode(errors="surrogatepass"))
         columns = [[entry[column] for entry in entries] for column in range(1, len(Entry._fields))]
-        columns[0] = [None] * len(entries) if former.get("unlabelled") else columns[0]
+        columns[0] = [None] * len(entries) if former.get("unlabelled") else list(former.get("labels", columns[0]))
         digest.update(
             json.dumps([former.get("classes", self.classes), columns], default=_plain_value, skipkeys=True).encode()
         )
@@ -89,6 +127,7 @@ def find_videos(
     root: str | os.PathLike[str] | None = None,
     where: choice.Where | None = None,
     weights: choice.Weights | None = None,
+    encoding: str = "utf-8",
     may_be_empty: bool = False,
 ) -> Catalog:
     """Return the catalog of a file, URL, folder, glob, manifest or table, or of a list of those, of tuples or of dicts.
@@ -96,11 +135,13 @@ def find_videos(
     Class names become their positions in `classes`, which by default are the sorted names. No video is opened.
     """
     if isinstance(videos, Catalog):
-        if classes is not None and labels.class_names(classes) != videos.classes:
+        if classes is not None and labels.class_names(classes, encoding) != videos.classes:
             raise UsageError("this catalog's labels are already numbered: pass classes= to find_videos()")
         return videos
-    names = None if classes is None else labels.class_names(classes)
-    options = Options(names, check_columns(columns), _checked_root(root), choice.wanted_columns(where, weights))
+    check_encoding(encoding)
+    names = None if classes is None else labels.class_names(classes, encoding)
+    wanted = choice.wanted_columns(where, weights)
+    options = Options(names, check_columns(columns), _checked_root(root), wanted, encoding)
     found, items = gather(videos, options)
     found = [(place, listing) for place, listing in found if listing.paths]
     listings = [listing for _, listing in found]
@@ -109,7 +150,11 @@ def find_videos(
             return Catalog([], names)
         raise UsageError('the list of videos is empty. If that means that all are done, pass shard_by="video"')
 
+    for listing in listings if "label" not in dict(options.columns.chosen) else ():
+        labels.drop_actions(listing)
     names, formerly = _name_classes(listings, classes, names)
+    if where is not None and not may_be_empty:
+        choice.check_values(listings, where)
     chosen = [None if where is None else choice.chosen_rows(listing, where) for listing in listings]
     if where is not None and not any(rows is None or len(rows) for rows in chosen):
         if may_be_empty:
@@ -118,6 +163,8 @@ def find_videos(
     # The classes are those of all rows, so that their numbers are the same in every split.
     names = names or labels.classes_of(listings)
     for listing, rows in zip(listings, chosen, strict=True):
+        if listing.split_folder and names and classes is None:
+            check_against_other_splits(listing.split_folder, names)
         if listing.needs_labels:
             labels.require_all_labels_or_none(listing, rows)
         if names is not None:
@@ -128,6 +175,11 @@ def find_videos(
         columns = zip(map(column_of, listings), chosen, strict=True)
         return joined([column if rows is None else taken(column, rows) for column, rows in columns])
 
+    if any(listing.former_labels for listing in listings):
+        written = of_chosen_rows(lambda listing: listing.former_labels or listing.label_of_each_row())
+        formerly["classes"] = old = options.classes or labels.sorted_names({*filter(_is_name, written)}) or None
+        numbers = {name: number for number, name in enumerate(old or ())}
+        formerly["labels"] = [numbers.get(label) if _is_name(label) else label for label in written]
     shares = None
     if weights is not None:
         parts = [
@@ -143,8 +195,27 @@ def find_videos(
         shares,
         any(map(_is_remote, listings)),
         _quick_digest(listings, chosen, names),
+        tuple(
+            name
+            for name in (*FRAME_COLUMNS, CAMERAS)
+            if name not in options.columns.plain and _has_column(listings, name)
+        ),
         formerly,
     )
+
+
+def _is_name(label: Any) -> bool:
+    return isinstance(label, str)
+
+
+def _has_column(listings: list[Listing], name: str) -> bool:
+    """Where rows are read on demand, the first stands for all."""
+    tops = (listing.metas[: None if isinstance(listing.metas, list) else 1] for listing in listings if listing.metas)
+    return any(meta and name in meta and not _is_blank(meta[name]) for metas in tops for meta in metas)
+
+
+def _is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell)
 
 
 def _checked_root(root: Any) -> str | None:
@@ -152,7 +223,9 @@ def _checked_root(root: Any) -> str | None:
         return None
     if not isinstance(root, str | os.PathLike):
         raise UsageError(f"root= is the folder that holds the videos, not {root!r:.80}")
-    if not files.is_url(root := os.fsdecode(root)) and not os.path.isdir(root := os.path.expanduser(root)):
+    if not files.is_url(root := with_slashes(os.fsdecode(root))) and not os.path.isdir(
+        root := os.path.expanduser(root)
+    ):
         raise UsageError(f"root={root!r}: there is no such folder")
     return files.as_prefix(root)
 
@@ -167,7 +240,7 @@ def _name_classes(
             formerly["classes"] = names
             if names is None or set(listing.classes) <= set(names):
                 labels.name_labels(listing, dict(enumerate(listing.classes)))
-    if numbered := labels.numbered_classes(classes, listings):
+    if names and isinstance(classes, str | os.PathLike) and (numbered := labels.numbered_classes(names, listings)):
         formerly["classes"], names = names, labels.class_names(list(numbered.values()))
         for listing in listings:
             labels.name_labels(listing, numbered)
@@ -207,7 +280,7 @@ def _quick_digest(listings: list[Listing], chosen: list[Any], classes: tuple[str
         return None
     digest = hashlib.sha256(json.dumps(classes).encode())
     for listing, rows in zip(listings, chosen, strict=True):
-        digest.update((listing.digest or Catalog(_entries(listing)).fingerprint()).encode())
+        digest.update((listing.digest or Catalog(_entries(listing)).fingerprint).encode())
         digest.update(b"" if rows is None else rows.astype("<i8").tobytes())
     return digest.hexdigest()[:32]
 
@@ -221,6 +294,13 @@ def _full_name(path: str, here: str, signed: bool) -> str:
         )
     path = path if path[0] == "/" else here + path
     return os.path.normpath(path).replace(os.sep, "/") if "/." in path or "//" in path or "\\" in path else path
+
+
+def _beside(first: str, video: Any, here: str) -> str | int:
+    """Name a camera's file by the way to it from the row's first, which stays when both move."""
+    if not isinstance(video, str):
+        return len(video) if isinstance(video, bytes) else 0
+    return posixpath.relpath(_full_name(video, here, False), posixpath.dirname(_full_name(first, here, False)) or ".")
 
 
 def _plain_value(value: Any) -> Any:

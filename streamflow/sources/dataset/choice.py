@@ -37,7 +37,7 @@ def column(listing: Listing, name: str) -> Coded:
         return Coded(list(listing.paths), rows)
     metas = [meta or {} for meta in listing.metas or ()]
     if len(rows) and not any(name in meta for meta in metas):
-        known = some(["path", "label", *(metas[0] if metas else ())])
+        known = some(list(dict.fromkeys(["path", "label", *(metas[0] if metas else ())])))
         raise UsageError(redact(f"{listing.origin}: there is no column {name!r:.80}, only {known}"))
     return Coded([meta.get(name) for meta in metas], rows)
 
@@ -56,28 +56,56 @@ def chosen_rows(listing: Listing, where: Where) -> Rows:
     return np.flatnonzero(keep)
 
 
+def check_values(listings: Sequence[Listing], where: Where) -> None:
+    """Refuse a value that no row has, which is most likely misspelt."""
+    for name, wanted in where.items() if isinstance(where, Mapping) else ():
+        cells = [cell for listing in listings for cell in column(listing, name).values]
+        members = [each for cell in cells for each in (cell if isinstance(cell, list) else [cell])]
+        texts, numbers = set(map(_text, members)), {each for each in members if isinstance(each, int | float)}
+        for value in () if callable(wanted) else _choices(wanted):
+            if texts.isdisjoint(_spellings(value)) and not (isinstance(value, int | float) and value in numbers):
+                cause = f"no row matches {value!r:.80} in where=. {_values_in(name, cells)}"
+                raise UsageError(redact(f"{listings[0].origin}: {cause}"))
+
+
+def _values_in(name: str, cells: Sequence[Any]) -> str:
+    return f"The column {name!r} has {some(list(dict.fromkeys(map(str, cells))))}"
+
+
 def nothing_chosen(listing: Listing, where: Where) -> UsageError:
     seen = ""
     if isinstance(where, Mapping) and where:
         name = next(iter(where))
-        seen = f". The column {name!r} has {some(list(dict.fromkeys(map(str, column(listing, name).values))))}"
+        seen = f". {_values_in(name, column(listing, name).values)}"
     return UsageError(redact(f"{listing.origin}: no row matches where={seen}"))
+
+
+def _choices(wanted: Any) -> list[Any]:
+    wanted = wanted.tolist() if hasattr(wanted, "tolist") else wanted
+    return list(wanted) if isinstance(wanted, Collection) and not isinstance(wanted, str | bytes) else [wanted]
+
+
+def _text(cell: Any) -> str:
+    return "" if cell is None else str(cell)
+
+
+def _spellings(value: Any) -> set[str]:
+    text = _text(value)
+    return {text, text.lower(), text.upper()} if isinstance(value, bool) else {text}
 
 
 def _test(wanted: Any) -> Callable[[Any], bool]:
     """A text cell is compared as text, so that `1` finds a CSV's "1", and `True` its "true"."""
     if callable(wanted):
         return lambda cell: bool(wanted(cell))
-    wanted = wanted.tolist() if hasattr(wanted, "tolist") else wanted
-    choices = list(wanted) if isinstance(wanted, Collection) and not isinstance(wanted, str | bytes) else [wanted]
-    texts = {"" if each is None else str(each) for each in choices}
-    texts |= {form(str(each)) for each in choices if isinstance(each, bool) for form in (str.lower, str.upper)}
+    choices = _choices(wanted)
+    texts = {text for each in choices for text in _spellings(each)}
     numbers = {each for each in choices if isinstance(each, int | float)}
 
     def matches(cell: Any) -> bool:
         if isinstance(cell, list):
             return any(map(matches, cell))
-        return ("" if cell is None else str(cell)) in texts or (isinstance(cell, int | float) and cell in numbers)
+        return _text(cell) in texts or (isinstance(cell, int | float) and cell in numbers)
 
     return matches
 

@@ -12,6 +12,7 @@ from streamflow.errors import UsageError
 Segment = tuple[float | None, float | None, int | None, int | None]
 WHOLE_VIDEO: Segment = (None, None, None, None)
 SEGMENT_FIELDS = ("start", "end", "start_frame", "end_frame")
+FRAME_COLUMNS = ("times", "indices")  # which name a row's frames
 _FIELDS = ("path", "label", *SEGMENT_FIELDS)
 
 
@@ -41,16 +42,19 @@ class Columns(NamedTuple):
 
     chosen: tuple[tuple[str, Any], ...] = ()  # a field and its column, or None for none
     names: tuple[str, ...] = ()  # of a table's columns, in their order
+    plain: tuple[str, ...] = ()  # those of `FRAME_COLUMNS` that are said to name no frames
 
 
 def check_columns(columns: Any) -> Columns:
     if columns is None:
         return Columns()
     if isinstance(columns, Mapping):
+        plain = tuple(name for name in FRAME_COLUMNS if columns.get(name, "") is None)
+        columns = {name: column for name, column in columns.items() if name not in plain}
         for name, column in columns.items():
             if name not in _FIELDS or not isinstance(column, str | None):
                 raise UsageError(f"columns= maps {', '.join(_FIELDS)} to a column's name or None, not {name!r:.40}")
-        return Columns(chosen=tuple(columns.items()))
+        return Columns(chosen=tuple(columns.items()), plain=plain)
     if not isinstance(columns, list | tuple) or not columns or not all(isinstance(name, str) for name in columns):
         raise UsageError('columns= is a dict such as {"path": "id"}, or a list with the name of each column')
     if any(name.startswith("*") for name in columns[:-1]):
@@ -100,8 +104,8 @@ def path_field(fields: Mapping[str, int]) -> int | None:
 
 
 def other_columns(names: Sequence[Any], fields: Mapping[str, int]) -> list[tuple[Any, int]]:
-    """Return the name and position of each column that goes into `meta`. An id does, as the path may not show it."""
-    used = {at for meaning, at in fields.items() if meaning in _FIELDS}
+    """Return the name and position of each column that goes into `meta`: all but the path and the bounds."""
+    used = {at for meaning, at in fields.items() if meaning == "path" or meaning in SEGMENT_FIELDS}
     return [(name, at) for at, name in enumerate(names) if at not in used and name != ""]
 
 

@@ -8,11 +8,12 @@ from streamflow.errors import UsageError, redact
 from streamflow.sources.dataset import files
 from streamflow.sources.dataset.fields import WHOLE_VIDEO
 from streamflow.sources.dataset.formats.arrow import as_table, read_arrow, read_parquet
+from streamflow.sources.dataset.formats.folders import labelled_by_folder, read_video_folder
 from streamflow.sources.dataset.formats.manifest import own_manifest_in, read_manifest
 from streamflow.sources.dataset.formats.records import add_record
 from streamflow.sources.dataset.formats.shards import read_shards
 from streamflow.sources.dataset.listing import Listing, Options, warn
-from streamflow.sources.dataset.locate import locate
+from streamflow.sources.dataset.locate import locate, with_slashes
 from streamflow.video.io.archive import split_member
 from streamflow.video.io.frame_folder import IMAGE_EXTENSIONS
 
@@ -24,7 +25,7 @@ _OWN_ROWS = -1  # in place of an item's position: each row is an item, at its pl
 def gather(videos: Any, options: Options) -> tuple[list[tuple[int, Listing]], int | None]:
     """Return the listings, each with the position of the list item that gave it, and the number of items."""
     if isinstance(videos, str | os.PathLike):
-        return [(0, listing) for listing in _expand(os.fsdecode(videos), options)], None
+        return [(0, listing) for listing in _expand(with_slashes(os.fsdecode(videos)), options)], None
     if (table := as_table(videos)) is not None:
         return [(0, listing) for listing in _expand_table("videos", table, options)], None
     if isinstance(videos, bytes | bytearray) or not isinstance(videos, Iterable) or hasattr(videos, "read"):
@@ -61,7 +62,8 @@ def _expand_list(origin: str, items: list[Any], options: Options) -> Iterator[tu
                 rows.add(place, item.path, item.label, item[2:])
             else:
                 add_record(rows, place, item, options.columns)
-            if _is_one_video(name := rows.paths[-1]) or (rows.contents and rows.contents[-1] is not None):
+            name = rows.paths[-1] = with_slashes(rows.paths[-1], rows.folder)
+            if _is_one_video(name) or (rows.contents and rows.contents[-1] is not None):
                 continue
             if rows.by_id or (options.root is not None and not _lists_videos(name) and not isinstance(item, str)):
                 continue
@@ -82,7 +84,7 @@ def _hand_down(rows: Listing, listings: list[Listing]) -> None:
     for listing in listings:
         count = len(listing.paths)
         if label is not None:
-            listing.labels = [label] * len(listing.labels)
+            listing.labels, listing.former_labels, listing.split_folder = [label] * len(listing.labels), None, None
         if segment != WHOLE_VIDEO:
             listing.segments = [segment] * count
         if meta:
@@ -132,9 +134,9 @@ def _expand(name: str, options: Options) -> Iterator[Listing]:
             warn(
                 f"{name}: each image is read as a video of one frame. To read a folder of them as one, name the folder"
             )
-        yield _labelled_by_folder(root, matches)
+        yield labelled_by_folder(root, matches)
     elif is_folder:
-        yield _read_folder(name, options)
+        yield from _read_folder(name, options)
     elif not remote and not os.path.lexists(name) and not split_member(name):
         raise UsageError(f"{name:.500}: there is no such file or folder{_looked_in(name)}")
     elif ending in (*files.MANIFEST_EXTENSIONS, "parquet", "tar"):
@@ -154,24 +156,21 @@ def _read_each(names: list[str], ending: str, options: Options) -> Iterator[List
         yield from ((read_parquet if ending == "parquet" else read_manifest)(name, options) for name in names)
 
 
-def _read_folder(name: str, options: Options) -> Listing:
+def _read_folder(name: str, options: Options) -> Iterable[Listing]:
     prefix = files.as_prefix(name)
     if manifest := own_manifest_in(name):
-        return read_manifest(manifest, options)
+        return [read_manifest(manifest, options)]
     if found := files.videos_in(name):
-        return _labelled_by_folder(prefix, found)
+        return read_video_folder(prefix, found, options)
     shards, folders = files.shards_and_frame_folders(name)
     if shards:
-        return read_shards([prefix + shard for shard in shards], options)
+        return [read_shards([prefix + shard for shard in shards], options)]
     if folders:
-        return Listing(name, [name], [None], [WHOLE_VIDEO]) if folders == [""] else _labelled_by_folder(prefix, folders)
+        return [
+            Listing(name, [name], [None], [WHOLE_VIDEO]) if folders == [""] else labelled_by_folder(prefix, folders)
+        ]
     raise UsageError(redact(f"{name}: there are no videos (.mp4, .mkv, .avi and so on) in this folder"))
 
 
 def _looked_in(name: str) -> str:
     return "" if files.is_url(name) or os.path.isabs(name) else f" (the working folder is {os.getcwd()})"
-
-
-def _labelled_by_folder(root: str, names: list[str]) -> Listing:
-    labels = [name[:slash] if (slash := name.find("/")) > 0 else None for name in names]
-    return Listing(root, [root + name for name in names], labels, [WHOLE_VIDEO] * len(names))

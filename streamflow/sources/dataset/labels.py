@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import UsageError
-from streamflow.sources.dataset.files import read_lines
-from streamflow.sources.dataset.listing import Listing, warn
+from streamflow.sources.dataset.formats.text import read_lines
+from streamflow.sources.dataset.listing import Listing, parsed, warn
+from streamflow.sources.dataset.locate import with_slashes
 
 Classes = Iterable[Any] | str | os.PathLike[str]
 
@@ -59,17 +60,27 @@ def require_all_labels_or_none(listing: Listing, chosen: NDArray[np.intp] | None
         raise listing.error_in_row(blank[0], cause)
 
 
-def numbered_classes(classes: Classes | None, listings: Sequence[Listing]) -> dict[int, str] | None:
-    """Return the names by number, if `classes` is a file with lines such as `1 Archery`."""
-    if not isinstance(classes, str | os.PathLike):
-        return None
-    lines = class_names(classes)
+def drop_actions(listing: Listing) -> None:
+    """A column called "action" may hold a class, or a robot's commands. Those are no labels, and stay in `meta`."""
+
+    def is_array(label: Any) -> bool:
+        if isinstance(label, str):
+            return label.startswith(("[", "{")) or (isinstance(numbers := parsed(label), list) and len(numbers) > 1)
+        return isinstance(label, list | tuple | Mapping) or getattr(label, "ndim", 0) > 0
+
+    if tidy(str(listing.label_column)).casefold() == "action" and any(map(is_array, listing.labels[:100])):
+        listing.former_labels, listing.label_column = listing.label_of_each_row(), "label"
+        listing.labels = [None] * len(listing.labels)
+
+
+def numbered_classes(lines: Sequence[str], listings: Sequence[Listing]) -> dict[int, str] | None:
+    """Return the names by number, if a file of classes has lines such as `1 Archery`."""
     matches = [match for line in lines if (match := _NUMBERED_CLASS.fullmatch(line))]
     names = {int(match[1]): match[2].strip('"') for match in matches}
     if len(matches) < len(lines) or sorted(names) not in ([*range(len(lines))], [*range(1, len(lines) + 1)]):
         return None
     written = {label for listing in listings for label in listing.labels if isinstance(label, str)}
-    return dict(sorted(names.items())) if set(lines).isdisjoint(map(_tidy, written)) else None
+    return dict(sorted(names.items())) if set(lines).isdisjoint(map(tidy, written)) else None
 
 
 def name_labels(listing: Listing, names: Mapping[int, str]) -> None:
@@ -89,9 +100,11 @@ def name_labels(listing: Listing, names: Mapping[int, str]) -> None:
 
 def label_by_folder(listing: Listing, classes: tuple[str, ...]) -> bool:
     """Label the rows of a manifest that has no labels, if each video is in a folder that is named after a class."""
-    if not listing.needs_labels or listing.digest or any(label is not None for label in listing.labels):
+    if not listing.needs_labels or any(label is not None for label in listing.labels):
         return False
-    folders = [_tidy(path.rpartition("/")[0].rpartition("/")[2]) for path in listing.paths]
+    if tidy(listing.paths[0].rpartition("/")[0].rpartition("/")[2]) not in classes:
+        return False
+    folders = [tidy(path.rpartition("/")[0].rpartition("/")[2]) for path in listing.paths]
     if found := set(folders) <= set(classes):
         listing.labels, listing.label_codes, listing.places = list(folders), None, []
     return found
@@ -106,19 +119,19 @@ def _each(label: Any) -> Sequence[Any]:
     return label if type(label) is Several else (label,)
 
 
-def class_names(classes: Classes) -> tuple[str, ...]:
+def class_names(classes: Classes, encoding: str = "utf-8") -> tuple[str, ...]:
     """Return the names in a `classes=` argument, in the order of their numbers."""
     if isinstance(classes, str | os.PathLike):
-        classes = [line.strip() for line in read_lines(os.fspath(classes)) if line.strip()]
+        classes = [line.strip() for line in read_lines(with_slashes(os.fspath(classes)), encoding) if line.strip()]
     elif isinstance(classes, Mapping):
         if set(classes.values()) != set(range(len(classes))):
             raise UsageError("a dict given as classes= must map the names to 0, 1, 2 and so on, with no gap")
         classes = sorted(classes, key=classes.__getitem__)
     elif isinstance(classes, Set):
-        classes = _sorted_names({str(name) for name in classes})
+        classes = sorted_names({str(name) for name in classes})
     elif not isinstance(classes, Iterable):
         raise UsageError(f"classes= must be a list of names, or a file with one on each line, not {classes!r}")
-    names = tuple(_tidy(str(name)) for name in classes)
+    names = tuple(tidy(str(name)) for name in classes)
     if not names:
         raise UsageError("classes= is empty")
     if len(set(names)) < len(names):
@@ -137,7 +150,7 @@ def classes_of(listings: Sequence[Listing]) -> tuple[str, ...] | None:
     written = {
         each for listing in listings for label in listing.labels for each in _each(label) if isinstance(each, str)
     }
-    names = _sorted_names({_tidy(name) for name in written})
+    names = sorted_names({tidy(name) for name in written})
     for listing in listings if names else ():
         for row, label in enumerate(listing.labels):
             if not isinstance(label, str | Several) and label is not None:
@@ -160,8 +173,8 @@ def class_numbers(listing: Listing, classes: tuple[str, ...], chosen: NDArray[np
         if type(label) is Several:
             return [number_of(row, each) for each in label]
         if isinstance(label, str):
-            if _tidy(label) in numbers:
-                return numbers.setdefault(label, numbers[_tidy(label)])
+            if tidy(label) in numbers:
+                return numbers.setdefault(label, numbers[tidy(label)])
             if label == "-1":
                 return -1
         elif not isinstance(label, int | Integral) or int(label) < (0 if named_by_digits else len(classes)):
@@ -191,12 +204,12 @@ def _question_names_among_numbers(listing: Listing, texts: Set[str]) -> None:
     warn(str(listing.error_in_row(row, f"{cause}, so all are taken as names. If they are, list them in classes=")))
 
 
-def _tidy(name: str) -> str:
+def tidy(name: str) -> str:
     """Return one spelling for names that look the same: macOS writes é as two characters, and web pages pad."""
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
-def _sorted_names(names: Set[str]) -> tuple[str, ...]:
+def sorted_names(names: Set[str]) -> tuple[str, ...]:
     names = names - {"-1"}
     # By value when all are digits, so that folders 0 to 10 get the numbers 0 to 10.
     numeric = all(name.isdecimal() for name in names)

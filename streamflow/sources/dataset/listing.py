@@ -27,6 +27,7 @@ class Options(NamedTuple):
     columns: Columns = Columns()
     root: str | None = None  # ready for a name to be appended
     wanted: tuple[str, ...] = ()  # the columns by which rows are chosen or weighed
+    encoding: str = "utf-8"
 
 
 class Lazy(Sequence[T]):
@@ -96,6 +97,8 @@ class Listing:
     needs_labels: bool = False  # for all rows or for none
     digest: str | None = None  # stands for the paths and segments, where those are too many to go through
     remote: bool | None = None  # likewise
+    split_folder: str | None = None  # such as "/data/val", whose classes must be those of the splits beside it
+    former_labels: Sequence[Any] | None = None  # of each row, as the fingerprint in a state of version 1 has them
 
     def add(self, place: int, path: str, label: Any = None, segment: Segment = WHOLE_VIDEO, meta: Any = None) -> None:
         if meta and self.metas is None:

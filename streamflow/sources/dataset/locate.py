@@ -32,15 +32,21 @@ def resolve(folder: str, path: str) -> str:
     """Return the path of a file that a manifest in `folder` names. An ordinary one costs no look at the disk."""
     if "://" in path and is_url(path):
         return path
+    path = with_slashes(path, folder) if "\\" in path else path
     if path.startswith("~/"):
         path = os.path.expanduser(path)
     if path[0] == "/" or (os.name == "nt" and os.path.isabs(path)):
         located = "/".join(folder.split("/")[:3]) + path if is_http(folder) else path
     else:
         located = folder + path
-    if "\\" in path or not path.isascii():
-        return located.replace("\\", "/") if is_url(folder) else _respell(located)
-    return located
+    return located if path.isascii() or is_url(folder) else _respell(located)
+
+
+def with_slashes(name: str, folder: str = "") -> str:
+    """Return a path from Windows as it is written here, unless a file does have a backslash in its name."""
+    if "\\" not in name or is_url(name) or os.path.lexists(os.path.join(folder, name)):
+        return name
+    return name.replace("\\", "/")
 
 
 def first_camera(cameras: Any) -> Any:
@@ -71,6 +77,7 @@ def locate(listing: Listing, *, own_folder: bool = False) -> None:
     folder, paths, unnamed = listing.folder, listing.paths, []
     local = not is_url(folder)
     for row, path in enumerate(paths):
+        path = paths[row] = with_slashes(path, folder) if "\\" in path else path
         located = resolve(folder, path)
         if not listing.by_id and (is_video_name(path) or not local or is_url(path) or os.path.isfile(located)):
             paths[row] = located
@@ -96,10 +103,9 @@ def locate(listing: Listing, *, own_folder: bool = False) -> None:
 
 
 def _respell(path: str) -> str:
-    """Return the spelling under which a path from Windows or macOS exists here."""
-    forward = path.replace("\\", "/")
-    spellings = (path, forward, unicodedata.normalize("NFC", forward), unicodedata.normalize("NFD", forward))
-    return next(filter(os.path.lexists, spellings), forward)
+    """Return the spelling under which a path from macOS exists here."""
+    spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
+    return next(filter(os.path.lexists, spellings), path)
 
 
 def _locate_by_stem(listing: Listing, rows: Sequence[int], folder: str, own_folder: bool) -> None:

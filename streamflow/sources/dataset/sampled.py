@@ -9,7 +9,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -78,7 +77,7 @@ class SampledVideos:
         return spec.but(item=ClipRequest, shape=(self.sampler.count, None, None, None), remote=self._remote)
 
     def identity(self) -> dict[str, Any]:
-        dataset = Renamed(self.fingerprint, partial(self._catalog.fingerprint, signed=True))
+        dataset = Renamed(self.fingerprint, lambda: self._catalog._digest_of_rows(self._catalog.formerly, True))
         return {"files": len(self), "dataset": dataset, "weights": self._weights_digest, **self.sampler.identity()}
 
     def _weights_digest(self) -> str | None:
@@ -100,7 +99,7 @@ class SampledVideos:
             each._isolated = True
 
     def fingerprint(self) -> str:
-        self._fingerprint = self._fingerprint or self._catalog.fingerprint()
+        self._fingerprint = self._fingerprint or self._catalog.fingerprint
         return self._fingerprint
 
     def request(self, video_id: int, **details: Any) -> ClipRequest:

@@ -183,7 +183,7 @@ def rows_of(line):
     for video_id, place in enumerate(chosen_places(videos, options)):
         name, cells = videos.names[place], videos.cells(place, options, relative=False)
         path, start, item = path_of(name), videos.start_frame, place
-        meta = {key: cell for key, cell in cells.items() if key not in ("path", "label", "start_frame")}
+        meta = {columns.get(key, key): cell for key, cell in cells.items() if key not in ("path", "start_frame")}
         if videos.store == "csv":
             meta = {key: cell if key in ("times", "cameras") else str(cell) for key, cell in meta.items()}
             item = video_id

@@ -7,10 +7,11 @@ from typing import Any
 
 from streamflow.errors import UsageError, redact
 from streamflow.sources.dataset.fields import SEGMENT_FIELDS, Columns
-from streamflow.sources.dataset.files import as_prefix, extension, is_url, read_bytes, read_lines
-from streamflow.sources.dataset.formats.large_table import scan_table
+from streamflow.sources.dataset.files import as_prefix, extension, is_url, read_bytes
+from streamflow.sources.dataset.formats.large_table import digest_of, is_large, scan_table
 from streamflow.sources.dataset.formats.records import add_keyed, add_record, is_keyed
-from streamflow.sources.dataset.formats.table import read_table
+from streamflow.sources.dataset.formats.table import find_layout, read_table
+from streamflow.sources.dataset.formats.text import read_lines
 from streamflow.sources.dataset.labels import type_labels
 from streamflow.sources.dataset.listing import Listing, Options
 from streamflow.sources.dataset.locate import folder_of, locate
@@ -36,10 +37,10 @@ def read_manifest(name: str, options: Options) -> Listing:
 def _read_manifest(name: str, options: Options) -> Listing:
     listing = Listing(name, folder=folder_of(name) if options.root is None else options.root, needs_labels=True)
     is_json = extension(name) in ("json", "jsonl", "ndjson")
-    if not is_json and scan_table(listing, options):
+    if not is_json and is_large(name) and scan_table(listing, options):
         type_labels(listing, options.classes)
         return listing
-    lines = read_lines(name)
+    lines = read_lines(name, options.encoding)
     first = next((line for line in lines if line.strip()), "")
     if re.match(r'\s*\[\s*(?:[\[{"\]]|$)', first):
         _read_json_array(listing, "\n".join(lines), options.columns)
@@ -47,7 +48,8 @@ def _read_manifest(name: str, options: Options) -> Listing:
         if VERSION_KEY in first or not _read_json_object(listing, lines, first, options.columns):
             _read_json_lines(listing, lines, options.columns)
     else:
-        read_table(listing, lines, options.columns)
+        read_table(listing, lines, layout := find_layout(listing, lines, options.columns))
+        listing.digest = digest_of(name, layout) if is_large(name) else None
         type_labels(listing, options.classes)
     if not listing.paths:
         raise UsageError(redact(f"{name}: the manifest lists no videos"))
@@ -87,7 +89,7 @@ def manifest_text(rows: Iterable[Sequence[Any]], classes: Sequence[str] | None) 
 def _add_own_record(listing: Listing, line: int, record: dict[str, Any], columns: Columns) -> None:
     """The other columns lie under a key of their own, so that none can be taken for a field."""
     meta = from_stored(record.pop(_META, None))
-    add_record(listing, line, record, columns, meta if isinstance(meta, dict) else {}, from_end=True)
+    add_record(listing, line, record, columns, meta if isinstance(meta, dict) else {}, own=True)
 
 
 def _read_json_object(listing: Listing, lines: list[str], first: str, columns: Columns) -> bool:

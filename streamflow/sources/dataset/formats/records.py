@@ -28,10 +28,10 @@ def content_of(cell: Any) -> Any:
 
 
 def add_record(
-    listing: Listing, place: int, record: Any, columns: Columns, meta: Any = None, *, from_end: bool = False
+    listing: Listing, place: int, record: Any, columns: Columns, meta: Any = None, *, own: bool = False
 ) -> None:
-    """Add a row that is given as a path, as `(path, label[, start, end])` or as a dict."""
-    segment, label, content = WHOLE_VIDEO, None, None
+    """Add a row: a path, `(path, label[, start, end])` or a dict. In our `own`, "label" is no column."""
+    segment, label, content, by_id = WHOLE_VIDEO, None, None, False
     try:
         if columns.names and isinstance(record, tuple | list):
             record = dict(zip(columns.names, record, strict=True))
@@ -46,12 +46,14 @@ def add_record(
             elif isinstance(path, dict):
                 path = path.get("path")
             elif "path" not in fields or (columns.chosen and type(path) is int):
-                path, listing.by_id = str(path) if type(path) is int else path, "path" not in fields
+                path, by_id = str(path) if type(path) is int else path, "path" not in fields
             if "label" in fields:
                 label, listing.label_column = values[fields["label"]], names[fields["label"]]
             if not fields.keys().isdisjoint(SEGMENT_FIELDS):
-                segment = segment_of(values, names, fields, from_end)
-            meta = {name: values[at] for name, at in other_columns(names, fields)} | (meta or {})
+                segment = segment_of(values, names, fields, from_end=own)
+            meta = {name: values[at] for name, at in other_columns(names, fields) if not (own and name == "label")} | (
+                meta or {}
+            )
         elif isinstance(record, tuple | list) and len(record) in (2, 4):
             path, label, *bounds = record
             segment = read_segment(*bounds) if bounds else segment
@@ -63,6 +65,10 @@ def add_record(
             raise ValueError(f"expected a path, (path, label) or a dict with a path, not {path!r:.80}")
     except ValueError as error:
         raise listing.error_at(place, error) from None
+    if listing.paths and by_id != listing.by_id:
+        cause = 'this row names no video, though others do. Leave it out, or pass columns={"path": "id"}'
+        raise listing.error_at(place if by_id else listing.places[0], cause)
+    listing.by_id = by_id
     if content is not None and listing.contents is None:
         listing.contents = [None] * len(listing.paths)
     if listing.contents is not None:

@@ -1,6 +1,7 @@
 """Manifests that are tables: CSV and TSV with or without a header, and lists of `path label [start end]`."""
 
 import csv
+import io
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from streamflow.sources.dataset.fields import (
 )
 from streamflow.sources.dataset.files import VIDEO_EXTENSIONS, is_url, is_video_name
 from streamflow.sources.dataset.labels import Several
-from streamflow.sources.dataset.listing import Listing, parsed, warn
+from streamflow.sources.dataset.listing import Listing, parsed
 from streamflow.sources.dataset.locate import first_camera
 
 _DELIMITERS = "\t;,|"
@@ -77,7 +78,7 @@ class RowReader:
     def __init__(self, layout: Layout) -> None:
         self.names, self.fields = [name.removeprefix("*") for name in layout.names], layout.fields
         self.path_at, self.label_at = path_field(self.fields), self.fields.get("label")
-        self.others = other_columns(self.names, self.fields)
+        self.others = other_columns(self.names, self.fields) if layout.header or layout.given else []
         self.has_bounds = not self.fields.keys().isdisjoint(SEGMENT_FIELDS)
         self.from_end = layout.header is None  # as in DALI's lists. Under a header, -1 may as well mean unknown
 
@@ -88,9 +89,8 @@ class RowReader:
         return {name: cells[at] for name, at in self.others}
 
 
-def read_table(listing: Listing, lines: list[str], columns: Columns) -> None:
+def read_table(listing: Listing, lines: list[str], layout: Layout) -> None:
     """Add the rows in `lines` to `listing`, with labels as text."""
-    layout = find_layout(listing, lines, columns)
     reader, header, width, has_rest = RowReader(layout), layout.header, len(layout.names), layout.has_rest
     path_at, label_at, by_position = reader.path_at, reader.label_at, not header and not layout.given
     listing.by_id = "path" not in layout.fields and path_at is not None
@@ -119,7 +119,7 @@ def read_table(listing: Listing, lines: list[str], columns: Columns) -> None:
             line, path, "" if label_at is None else cells[label_at], segment, reader.others and reader.meta(cells)
         )
     if by_position:
-        _question_whole_numbers(listing)
+        _refuse_whole_numbers(listing)
 
 
 def _first_camera(meta: dict[str, Any]) -> str:
@@ -138,7 +138,7 @@ def _other_readings(cells: list[str]) -> str:
     return f"If they are several labels, pass {several}; if something else, name each in such a list"
 
 
-def _question_whole_numbers(listing: Listing) -> None:
+def _refuse_whole_numbers(listing: Listing) -> None:
     """Other tools' lists have a frame count or more labels where DALI's have bounds, and then all are whole."""
     row = next((row for row, segment in enumerate(listing.segments) if segment != WHOLE_VIDEO), None)
     if row is None or not all(label.isdecimal() for label in listing.labels):
@@ -148,11 +148,9 @@ def _question_whole_numbers(listing: Listing) -> None:
         return
     if all(end is not None for _, end in bounds) and is_video_name(listing.paths[0]):
         return
-    start, end = listing.segments[row][:2]
     cells = [""] if any(end is not None for _, end in bounds) else ["path", "count", "label"]
-    reading = f"label {listing.labels[row]}, from second {start or 0:g}" + (f" to {end:g}" if end else "")
-    meant = 'If that is right, pass columns=["path", "label", "start", "end"]'
-    warn(listing.error_in_row(row, f"the numbers are read as {reading}. {_other_readings(cells)}. {meant}"))
+    bounded = 'if a label and seconds, as in DALI, columns=["path", "label", "start", "end"]'
+    raise listing.error_in_row(row, f"the numbers can mean several things. {_other_readings(cells)}; {bounded}")
 
 
 def _rows(listing: Listing, lines: list[str], layout: Layout) -> Iterator[tuple[int, list[str]]]:
@@ -303,7 +301,8 @@ def _split(text: str, delimiter: str) -> list[str]:
     if delimiter == _SPACES:
         return _split_path_first(text)
     try:
-        return [cell.strip() for cell in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))] or [""]
+        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        return [cell.strip() for cell in next(rows, [])] or [""]
     except csv.Error:
         return [text]
 
