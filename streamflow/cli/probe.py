@@ -17,7 +17,8 @@ from streamflow.errors import VideoError, redact
 from streamflow.sources.dataset import extents
 from streamflow.sources.dataset.catalog import Catalog, Entry
 from streamflow.system import usable_cores
-from streamflow.video import Reader, VideoIndex
+from streamflow.video.decode.reader import Reader
+from streamflow.video.index.model import VideoIndex
 
 JSON_VERSION = 1
 _MOST_SHOWN = 6
@@ -81,7 +82,7 @@ def _probe(
         return {"path": redact(path), "error": error.cause}
     for row, key, (_, segment) in zip(rows, keys, parts, strict=True):
         with suppress(VideoError):
-            measured[row] = key, *extents.extent_of(segment.span(index, path))
+            measured[row] = key, *extents.extent_of(index, segment.span(index, path))
     steps = np.diff(index.times)
     gaps = np.diff(index.keyframes, append=len(index))
     return {

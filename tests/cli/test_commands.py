@@ -10,7 +10,7 @@ import streamflow as sf
 from streamflow.cli import main, prepare
 from streamflow.errors import UsageError
 from streamflow.sources.dataset.catalog import Entry, find_videos
-from streamflow.video import Video
+from streamflow.video.video import Video
 from tests.footage import frame_numbers, make_video
 from tests.samples.media import make_lossless
 

@@ -201,3 +201,11 @@ def test_the_fingerprint_tells_datasets_apart():
 def test_a_url_signed_anew_keeps_its_fingerprint():
     first, second = (find_videos(f"https://example.test/a.mp4?Expires={time}") for time in (1, 2))
     assert first.fingerprint == second.fingerprint
+
+
+def test_file_and_data_uris_are_videos_wherever_paths_are(tmp_path):
+    touch("my set/cat/a.mp4")
+    folder, data = tmp_path / "my set", "data:video/mp4;base64,AAAA"
+    Path("list.csv").write_text(f'path\n{(folder / "cat/a.mp4").as_uri()}\n"{data}"\n')
+    assert paths("list.csv") == paths([folder.as_uri(), data]) == [f"{folder}/cat/a.mp4", data]
+    assert rows([("cat/a.mp4", 1)], root=folder.as_uri()) == [(f"{folder}/cat/a.mp4", 1)]

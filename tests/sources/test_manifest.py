@@ -166,6 +166,7 @@ def test_classes_say_whether_digits_are_names():
         ("path,start,end\na.mp4,-5,-1\n", "line 2: start must be 0 or more"),
         ("a.mp4 1 5 4\n", "line 1: the segment is empty"),
         ("a.mp4 1 2 3 4\n", "line 1: there are 5 values"),
+        pytest.param('{"path": "a.mp4", "x": ' + "[" * 900 + "]" * 900 + "}\n", "line 1: .* nested", id="deep"),
         ('[{"id": 1, "video": "a.mp4"}, {"id": 2}]', "item 2: this row names no video"),
         ('[{"id": 1}, {"id": 2, "video": "a.mp4"}]', "item 1: this row names no video"),
         ("label,youtube_id\ncat,abc\n", "line 2: no video named 'abc'"),

@@ -21,7 +21,7 @@ from streamflow.sources.dataset.formats.text import check_encoding
 from streamflow.sources.dataset.gather import gather
 from streamflow.sources.dataset.listing import Lazy, Listing, Options, RowMeta, joined, taken
 from streamflow.sources.dataset.locate import finished_meta, with_slashes
-from streamflow.video.io.inputs import StoredVideo, VideoInput
+from streamflow.video.io.inputs import StoredVideo, VideoInput, local_path
 from streamflow.video.io.remote.urls import unsigned, without_credentials
 from streamflow.video.request import CAMERAS, VideoSegment, cameras_of
 
@@ -223,9 +223,8 @@ def _checked_root(root: Any) -> str | None:
         return None
     if not isinstance(root, str | os.PathLike):
         raise UsageError(f"root= is the folder that holds the videos, not {root!r:.80}")
-    if not files.is_url(root := with_slashes(os.fsdecode(root))) and not os.path.isdir(
-        root := os.path.expanduser(root)
-    ):
+    root = with_slashes(local_path(root) or os.fsdecode(root))
+    if not files.is_url(root) and not os.path.isdir(root := os.path.expanduser(root)):
         raise UsageError(f"root={root!r}: there is no such folder")
     return files.as_prefix(root)
 

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
-from streamflow.errors import UsageError, redact
+from streamflow.errors import UsageError, redact, shown_url
 from streamflow.sources.dataset import files
 from streamflow.sources.dataset.fields import WHOLE_VIDEO
-from streamflow.sources.dataset.formats.arrow import as_table, read_arrow, read_parquet
+from streamflow.sources.dataset.formats.arrow import as_table, read_arrow, read_parquet, read_parquet_folder
 from streamflow.sources.dataset.formats.folders import labelled_by_folder, read_video_folder
 from streamflow.sources.dataset.formats.manifest import own_manifest_in, read_manifest
 from streamflow.sources.dataset.formats.records import add_record
@@ -16,6 +16,7 @@ from streamflow.sources.dataset.listing import Listing, Options, warn
 from streamflow.sources.dataset.locate import locate, with_slashes
 from streamflow.video.io.archive import split_member
 from streamflow.video.io.frame_folder import IMAGE_EXTENSIONS
+from streamflow.video.io.inputs import describe, is_data_uri, local_path
 
 _SPREADSHEETS = frozenset({"numbers", "ods", "xls", "xlsx"})
 _KINDS = "a file, folder, glob, manifest, table or list"
@@ -109,6 +110,10 @@ def _is_one_video(name: str) -> bool:
 def _expand(name: str, options: Options) -> Iterator[Listing]:
     if not name or "\0" in name:
         raise UsageError(f"videos must be {_KINDS}, not {name!r:.80}")
+    if is_data_uri(name):
+        yield Listing(describe(name), [name], [None], [WHOLE_VIDEO])
+        return
+    name = local_path(name) or name
     ending = files.extension(name)
     if ending in ("tar", "parquet") and (names := files.expand_range(name)) != [name]:
         yield from _read_each([os.path.expanduser(each) for each in names], ending, options)
@@ -158,6 +163,11 @@ def _read_each(names: list[str], ending: str, options: Options) -> Iterator[List
 
 def _read_folder(name: str, options: Options) -> Iterable[Listing]:
     prefix = files.as_prefix(name)
+    if files.is_lerobot(name):
+        raise UsageError(
+            f"{shown_url(name)}: this is a LeRobot dataset, whose files join many episodes and cameras. "
+            "Read it with sf.lerobot(), or name its videos with a glob to read the files as they are"
+        )
     if manifest := own_manifest_in(name):
         return [read_manifest(manifest, options)]
     if found := files.videos_in(name):
@@ -169,6 +179,8 @@ def _read_folder(name: str, options: Options) -> Iterable[Listing]:
         return [
             Listing(name, [name], [None], [WHOLE_VIDEO]) if folders == [""] else labelled_by_folder(prefix, folders)
         ]
+    if tables := files.tables_in(name):
+        return read_parquet_folder(name, tables, options)
     raise UsageError(redact(f"{name}: there are no videos (.mp4, .mkv, .avi and so on) in this folder"))
 
 

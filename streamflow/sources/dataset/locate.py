@@ -19,6 +19,7 @@ from streamflow.sources.dataset.files import (
 )
 from streamflow.sources.dataset.listing import Listing, parsed, warn
 from streamflow.video.io.frame_folder import FRAME_FOLDER_RATE
+from streamflow.video.io.inputs import local_path
 
 _PARSED_COLUMNS = ("times", "indices", "cameras")
 
@@ -30,8 +31,10 @@ def folder_of(manifest: str) -> str:
 
 def resolve(folder: str, path: str) -> str:
     """Return the path of a file that a manifest in `folder` names. An ordinary one costs no look at the disk."""
-    if "://" in path and is_url(path):
-        return path
+    if ":" in path:
+        if (local := local_path(path)) is None or is_url(path):
+            return path
+        path = local
     path = with_slashes(path, folder) if "\\" in path else path
     if path.startswith("~/"):
         path = os.path.expanduser(path)
@@ -79,7 +82,9 @@ def locate(listing: Listing, *, own_folder: bool = False) -> None:
     for row, path in enumerate(paths):
         path = paths[row] = with_slashes(path, folder) if "\\" in path else path
         located = resolve(folder, path)
-        if not listing.by_id and (is_video_name(path) or not local or is_url(path) or os.path.isfile(located)):
+        if not listing.by_id and (
+            is_video_name(path) or not local or local_path(path) is None or os.path.isfile(located)
+        ):
             paths[row] = located
         else:
             unnamed.append(row)

@@ -19,6 +19,7 @@ from streamflow.sources.dataset.listing import Listing
 from streamflow.sources.dataset.locate import first_camera
 
 BYTES_COLUMNS = ("video", "bytes", "video_bytes", "mp4", "webm", "mkv", "mov", "avi")
+_DEEPEST = 50
 
 
 def content_of(cell: Any) -> Any:
@@ -37,6 +38,7 @@ def add_record(
             record = dict(zip(columns.names, record, strict=True))
         if isinstance(record, dict | Mapping):
             names, values = tuple(record), list(record.values())
+            _check_depth(values)
             fields = find_fields(names, columns.chosen or _bytes_column(record))
             if (at := path_field(fields)) is None:
                 if (path := first_camera(record.get("cameras"))) is None:
@@ -74,6 +76,15 @@ def add_record(
     if listing.contents is not None:
         listing.contents.append(content)
     listing.add(place, path, None if isinstance(label, str) and not label else label, segment, meta)
+
+
+def _check_depth(values: list[Any]) -> None:
+    """Whatever copies or sends a row goes through it by recursion."""
+    for _ in range(_DEEPEST):
+        if not (nested := {id(value): value for value in values if type(value) in (list, dict)}):
+            return
+        values = [each for value in nested.values() for each in (value.values() if type(value) is dict else value)]
+    raise ValueError(f"its lists and dicts are nested more than {_DEEPEST} deep")
 
 
 def _bytes_column(record: Mapping[Any, Any]) -> tuple[tuple[str, str], ...]:
