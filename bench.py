@@ -5,4 +5,5 @@ import sys
 from streamflow.bench import main
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main())

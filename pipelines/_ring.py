@@ -9,10 +9,13 @@ import mmap
 import multiprocessing
 import traceback
 
-import cv2
 import numpy as np
 
-SCALER = cv2.INTER_NEAREST  # OpenCV's fastest, and faster than any of the readers' own
+try:
+    import cv2
+except ImportError:  # only `put` needs it, and a file that calls that imports it too
+    cv2 = None
+
 MOST_EMPTY_PACKETS = 1000  # in a row
 
 
@@ -25,7 +28,8 @@ def grab(capture, path):
 def put(picture, out, conversion=None):
     """Write a picture into its place in the batch, with no step that it doesn't need."""
     if picture.shape[:2] != out.shape[:2]:
-        picture = cv2.resize(picture, out.shape[1::-1], out if conversion is None else None, interpolation=SCALER)
+        scaler = cv2.INTER_NEAREST  # OpenCV's fastest, and faster than any of the readers' own
+        picture = cv2.resize(picture, out.shape[1::-1], out if conversion is None else None, interpolation=scaler)
     elif conversion is None:
         out[:] = picture.reshape(out.shape)
     if conversion is not None:
@@ -34,7 +38,8 @@ def put(picture, out, conversion=None):
 
 def batches(workload, read):
     """Yield the workload's batches. `read(run, rows)` fills `out` for each `(clip, out)` of `rows`, in order."""
-    cv2.setNumThreads(1)
+    if cv2:
+        cv2.setNumThreads(1)
     by_slot = workload.name == "streams"
     # A slot stays with one worker. With a worker for each, the system shares the cores between cheap and dear videos.
     count = max(workload.readers, workload.batch_size) if by_slot and workload.auto_workers else workload.readers

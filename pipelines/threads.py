@@ -21,3 +21,8 @@ def build(workload):
         loader |= sf.cache(workload.cache, max_bytes=8 * 2**30)
     loader = loader | sf.batch(workload.batch_size, layout=workload.layout) | sf.to_device(workload.device)
     return loader | sf.pathway("slow", stride=workload.slow_stride) if workload.slow_stride else loader
+
+
+def read_upload(content, indices, workload):
+    with sf.Video(content) as video:
+        return video.read(indices, size=(workload.height, workload.width), color=workload.color)

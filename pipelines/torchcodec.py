@@ -10,6 +10,8 @@ import torch
 from torchcodec.decoders import VideoDecoder
 
 MOST_PIXELS_AT_ONCE = 2**20  # a call for each frame costs more, and so do more frames than the CPU's cache holds
+torch.set_num_threads(1)
+cv2.setNumThreads(1)
 
 
 def build(workload):
@@ -38,8 +40,23 @@ def build(workload):
 
     if workload.device != "cpu":
         return gpu_batches(workload, decoder_for)
-    torch.set_num_threads(1)
     return _ring.batches(workload, read)
+
+
+def read_upload(content, indices, workload):
+    """Give each core a decoder of its own, and an equal part of the frames. That beats FFmpeg's own threads."""
+    conversion = cv2.COLOR_RGB2GRAY if workload.color == "gray" else None
+    frames = np.empty((len(indices), *workload.frame_shape), np.uint8)
+    encoded = torch.frombuffer(content, dtype=torch.uint8)
+
+    def read(places):
+        decoder = VideoDecoder(encoded, seek_mode="approximate", dimension_order="NHWC", num_ffmpeg_threads=1)
+        for place in places:
+            _ring.put(decoder.get_frame_at(indices[place]).data.numpy(), frames[place], conversion)
+
+    with ThreadPoolExecutor(workload.workers) as pool:
+        list(pool.map(read, np.array_split(range(len(indices)), workload.workers)))
+    return frames
 
 
 def gpu_batches(workload, decoder_for):

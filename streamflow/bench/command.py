@@ -17,18 +17,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from streamflow.bench.machine import describe_machine, has_nvidia_card, installed_versions
+from streamflow.bench.inside.spec import Loader
+from streamflow.bench.machine import describe_machine, describe_python, has_nvidia_card, installed_versions
 from streamflow.bench.options import REPORTS, parse_options
 from streamflow.bench.report.compare import compare
-from streamflow.bench.report.page import as_html
-from streamflow.bench.report.plots import throughput_figure
+from streamflow.bench.report.page import as_html, as_svg
 from streamflow.bench.report.tables import as_csv, as_markdown, as_text, facts
+from streamflow.bench.report.verdict import OTHER_RELEASE
 from streamflow.bench.results import Results, load_joined, load_results, write_whole
-from streamflow.bench.run.check import Reference
 from streamflow.bench.run.heat import Timing
-from streamflow.bench.run.loaders import ITEM_LOADERS, LIMIT, MODEL_ALONE, Loader, find_loaders
+from streamflow.bench.run.loaders import ITEM_LOADERS, LIMIT, MODEL_ALONE, find_loaders, packaged
 from streamflow.bench.run.opt_in import opt_in_entries
-from streamflow.bench.run.process.launcher import Launcher
+from streamflow.bench.run.process.launcher import Launcher, Launchers
 from streamflow.bench.run.race import FEWEST_RUNS, Contestant, Race, enter, log
 from streamflow.bench.workloads.builder import WorkloadBuilder
 from streamflow.bench.workloads.cases import Case, sweep
@@ -64,7 +64,7 @@ def run(argv: Sequence[str] | None, prog: str | None) -> int:
 
 
 def _benchmark(options: argparse.Namespace, command: str) -> Results:
-    loaders = find_loaders(options.files, baselines=not options.no_baselines)
+    loaders = find_loaders(options.files, baselines=not options.no_baselines, pythons=dict(options.python))
     with_video = options.workload != ["items"]
     if with_video and not loaders:
         raise UsageError("--no-baselines leaves nothing to run: name a file")
@@ -72,6 +72,8 @@ def _benchmark(options: argparse.Namespace, command: str) -> Results:
         raise UsageError(
             "the items workload has no video and its own loaders, so it takes no FILE, --videos or --model"
         )
+    if options.model and (options.against or any(loader.python for loader in loaders)):
+        raise UsageError("--model trains in the command's own Python, so no loader can have another")
     if not hasattr(os, "fork"):
         raise UsageError("the benchmark needs fork(): run it on Linux, macOS or WSL")
     with contextlib.ExitStack() as stack:
@@ -85,16 +87,20 @@ def _benchmark(options: argparse.Namespace, command: str) -> Results:
             from streamflow.bench.run.metrics import LiveView
 
             on_reading = stack.enter_context(LiveView(options.metrics_port, options.metrics_host, options.watch)).update
-        launcher = stack.enter_context(contextlib.closing(Launcher(scratch)))
+        launchers = stack.enter_context(contextlib.closing(Launchers(scratch)))
+        for python in [None, options.against, *(loader.python for loader in loaders)]:
+            launchers.of(python)  # each loads torch while the videos are made
         cases = sweep(options.workload, vars(options))
         videos, about = _videos(options, cases, scratch)
         settings = {name: getattr(options, name) for name in _SETTINGS} | {"repeats": options.repeats or FEWEST_RUNS}
-        settings["device"], gpus = _device(options.device, launcher)
+        settings["device"], gpus = _device(options.device, launchers.of(None))
+        settings["own_memory"] = True  # results without this count Python and torch too
         settings |= {"decoding": native.describe()} if videos else {}
         started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        results = Results(command, started, describe_machine(gpus), installed_versions(), settings, about)
+        results = Results(command, started, describe_machine(gpus), _versions(loaders, launchers), settings, about)
         _show_facts(results)
-        fields = [_field(options, case, loaders, videos.get(case.video_size, []), results, scratch) for case in cases]
+        inputs = [videos.get(encoding_for(case, options), []) for case in cases]
+        fields = [_field(options, *pair, loaders, results, scratch) for pair in zip(cases, inputs, strict=True)]
         everyone = [contestant for field in fields for contestant in field]
         results.rows = [contestant.row for contestant in everyone]
         if options.opt_in and not any(row.role == "opt-in" for row in results.rows):
@@ -111,10 +117,11 @@ def _benchmark(options: argparse.Namespace, command: str) -> Results:
                 write_whole(journal, results.to_json())
 
         race = Race(
-            launcher,
+            launchers,
             scratch,
-            Reference({video.path: video.origin for contestant in everyone for video in contestant.builder.sources}),
-            Timing(options.seconds, options.warmup, options.turn, options.gil_seconds, options.timeout),
+            Timing(
+                options.seconds, options.warmup, options.turn, options.gil_seconds, options.timeout, options.peers_gil
+            ),
             options.repeats,
             options.time_limit,
             options.model,
@@ -135,15 +142,29 @@ def _benchmark(options: argparse.Namespace, command: str) -> Results:
         return results
 
 
+def _versions(loaders: Sequence[Loader], launchers: Launchers) -> dict[str, str]:
+    apart = {
+        each.name: describe_python(launchers.of(each.python).versions, each.name) for each in loaders if each.python
+    }
+    return {name: version for name, version in installed_versions().items() if name.lower() not in apart} | apart
+
+
+def encoding_for(case: Case, options: argparse.Namespace) -> Encoding:
+    """Return how a case's videos are made: as it says itself, and otherwise as the flags do."""
+    size, codec = case.video_size or options.scale, case.numbers.get("video_codec", options.codec)
+    if seconds := case.numbers.get("video_seconds"):
+        return Encoding(None, options.length or seconds, size, codec, options.keyframes, joined=True)
+    return Encoding(options.trim, options.length, size, codec, options.keyframes)
+
+
 def _videos(
     options: argparse.Namespace, cases: Sequence[Case], scratch: Path
-) -> tuple[dict[tuple[int, int] | None, list[BenchVideo]], dict[str, Any]]:
-    """Return the videos at each size that a case asks for, and the facts about them."""
+) -> tuple[dict[Encoding, list[BenchVideo]], dict[str, Any]]:
+    """Return the videos in each encoding that a case asks for, and the facts about them."""
     videos, about = {}, []
-    for size in dict.fromkeys(case.video_size for case in cases if case.workload != "items"):
-        encoding = Encoding(options.trim, options.length, size or options.scale, options.codec, options.keyframes)
+    for encoding in dict.fromkeys(encoding_for(case, options) for case in cases if case.workload != "items"):
         folder = Path(tempfile.mkdtemp(dir=scratch))
-        videos[size], found = gather(options.videos or [], encoding, options.copies, folder)
+        videos[encoding], found = gather(options.videos or [], encoding, options.copies * (not encoding.joined), folder)
         about.append(found)
     return videos, {**about[0], "others": about[1:]} if len(about) > 1 else next(iter(about), {})
 
@@ -151,8 +172,8 @@ def _videos(
 def _field(
     options: argparse.Namespace,
     case: Case,
-    loaders: list[Loader],
     videos: list[BenchVideo],
+    loaders: list[Loader],
     results: Results,
     scratch: Path,
 ) -> list[Contestant]:
@@ -166,6 +187,16 @@ def _field(
         results.notes.append(note)
     # Copies would only make the limit open files, which is no part of bare decoding.
     bare = replace(builder, sources=[video._replace(path=video.origin) for video in videos])
+    if options.against:
+        loaders = [
+            *loaders,
+            replace(packaged("threads"), name=OTHER_RELEASE, role="opt-in", ours=False, python=options.against),
+        ]
+    if case.workload == "upload":
+        loaders = [replace(loader, function="read_upload") for loader in loaders if loader.reads_uploads]
+    elif case.never_seen:
+        originals = [video for video in videos if video.path == video.origin]
+        builder = replace(builder, sources=originals, copies_folder=Path(tempfile.mkdtemp(dir=scratch)))
     field = [enter(LIMIT, bare), *(enter(loader, builder) for loader in loaders)]
     field += [enter(MODEL_ALONE, builder)] * bool(options.model)
     return field + opt_in_entries(options.opt_in, builder, scratch)
@@ -175,7 +206,7 @@ def _note_repeated_files(results: Results) -> None:
     clips = [
         sample.delivered_batches * row.numbers["batch_size"] // row.numbers["clips_per_video"]
         for row in results.rows
-        if row.races and "clips_per_video" in row.numbers
+        if row.races and "clips_per_video" in row.numbers and "unopened" not in row.numbers
         for sample in row.samples
     ]
     if clips and max(clips) > results.input["files"]:
@@ -214,7 +245,7 @@ def _report(results: Results, old: Results | None, options: argparse.Namespace) 
         "csv": lambda: as_csv(results),
         "markdown": lambda: as_markdown(results, lines),
         "html": lambda: as_html(results, lines),
-        "svg": lambda: throughput_figure(results),
+        "svg": lambda: as_svg(results),
     }
     try:
         for name, write in writers.items():
@@ -223,12 +254,16 @@ def _report(results: Results, old: Results | None, options: argparse.Namespace) 
         if not options.load:
             text += _keep(results, options, writers)
     finally:
-        _print(text)
+        print(text, end="", flush=True)
     if not results.complete and not options.load:
         return INTERRUPTED
     # A folder means the loaders in it that are installed.
-    harmless = {"named": ("ok",), "listed": ("ok", "not installed"), "opt-in": ("ok",), "model": ("ok",)}
-    failed = any(row.status not in harmless.get(row.role, (row.status,)) for row in results.rows)
+    harmless = {"listed": ("ok", "not installed", "not supported"), "named": ("ok", "not supported")}
+    failed = any(
+        row.status not in harmless.get(row.role, ("ok",))
+        for row in results.rows
+        if row.role not in ("baseline", "limit")
+    )
     failed |= not any(row.counts and row.races for row in results.rows)
     return FAILED if failed or (changes and (changes.regressed or not changes.compared)) else 0
 
@@ -251,12 +286,7 @@ def _keep(results: Results, options: argparse.Namespace, writers: Mapping[str, C
 def _show_facts(results: Results) -> None:
     text = "".join(f"{name + ':':<9} {line}\n" for name, line in facts(results).items() if name != "Notes")
     log.info("%s", text)
-    _print(text)
-
-
-def _print(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    print(text, end="", flush=True)
 
 
 def _device(asked: str, launcher: Launcher) -> tuple[str, list[str]]:

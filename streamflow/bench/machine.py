@@ -3,7 +3,7 @@
 import contextlib
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -23,6 +23,7 @@ _PACKAGES = {
     "TorchCodec": ["torchcodec"],
     "decord2": ["decord2"],
     "SPDL": ["spdl"],
+    "KohakuClip": ["kohakuclip"],
 }
 
 
@@ -55,6 +56,14 @@ def installed_versions() -> dict[str, str]:
             with contextlib.suppress(metadata.PackageNotFoundError):
                 versions[name] = metadata.version(distribution)
     return {**versions, "PyAV's FFmpeg": av.ffmpeg_version_info}
+
+
+def describe_python(versions_of: Callable[[Iterable[str]], dict[str, str]], loader: str) -> str:
+    """Return what matters of the Python that a loader has to itself."""
+    names = {each: name for name, distributions in _PACKAGES.items() for each in distributions}
+    found = versions_of(names)
+    others = [f"{names[each]} {found[each]}" for each in ("torch", "numpy") if each in found and each != loader]
+    return f"{found.get(loader, '')} in Python {found['python']} with {' and '.join(others)}".strip()
 
 
 def _processor() -> str:

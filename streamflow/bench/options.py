@@ -15,10 +15,11 @@ OPT_INS = ("keyframe", "prepare", "cache", "fast", "quality", "fixed", "exporter
 REPORTS = {"json": "json", "csv": "csv", "markdown": "md", "html": "html", "svg": "svg", "log": "log"}
 PRESETS: dict[str, dict[str, Any]] = {
     "headline": {
-        "workload": ["sequences-256", "sequences-454", "streams-720p", "clips-454"],
+        "workload": [name for name, numbers in DEFAULTS.items() if "video_size" in numbers],
         "no_baselines": True,
         "copies": 128,
         "warm_indexes": True,
+        "peers_gil": False,
     },
     "classic": {
         "workload": ["sequences"],
@@ -75,6 +76,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
         description="Race video loaders on the same clips, check their frames, and say which is faster.",
         allow_abbrev=False,
     )
+    parser.set_defaults(peers_gil=True)
     add = parser.add_argument
     add(
         "files", nargs="*", metavar="FILE", help="a file that defines build(workload), a folder, or a name such as dali"
@@ -86,10 +88,19 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add(
         "--preset",
         choices=PRESETS,
-        help="headline: every loader on four kinds of work; classic: the OpenCV-against-DALI grid; overhead: no video",
+        help="headline: every loader on ten kinds of work; classic: the OpenCV-against-DALI grid; overhead: no video",
     )
     add("--opt-in", **_list(_one_of(*OPT_INS)), default=[], help=f"rows to report apart: {', '.join(OPT_INS)}")
     add("--model", nargs="?", const="small", type=_model, help="train on each batch: small, or FILE.py:FUNCTION")
+    add(
+        "--python",
+        type=lambda text: _matched(r"([^=]+)=(.+)", text, "torchcodec=other-env/bin/python").groups(),
+        action="append",
+        default=[],
+        metavar="LOADER=PYTHON",
+        help="run that loader with another Python, as RUN_WITH in its file would",
+    )
+    add("--against", metavar="PYTHON", help="also run our default in this Python, which has another release of ours")
     add("--device", type=_device, default="auto", help="auto, cpu, cuda or cuda:N")
 
     add = parser.add_argument_group("input", "Any of --trim to --keyframes re-encodes the videos, once.").add_argument

@@ -77,19 +77,21 @@ def paired_ratio(these: Sequence[float], those: Sequence[float]) -> Ratio:
     return Ratio(value, value / margin, value * margin)
 
 
-def ratio_of_turns(value: float, these: NDArray[np.float64], those: NDArray[np.float64]) -> Ratio:
+def ratio_of_turns(
+    value: float, these: NDArray[np.float64], those: NDArray[np.float64], batches: float = math.inf
+) -> Ratio:
     """Give `value` its interval, from two loaders' work and seconds in each of the turns that they took together.
 
     Neighbouring turns aren't independent: a burst that one turn misses falls into the next, and a lucky process stays
     lucky. Only slow variation moves the total, so the variance is taken from the slowest cosine waves in the turns'
-    differences. This is the equal-weighted cosine estimate of a long-run variance.
+    differences. This is the equal-weighted cosine estimate of a long-run variance. Turns can't vary in more ways than
+    there were `batches`.
     """
     count = len(these)
-    if count < 2:
+    if (waves := int(min(_MOST_WAVES, count - 1, batches - 1))) < 1:
         return Ratio(value, 0.0, math.inf)
     shares = [turns / turns.sum(axis=0) for turns in (these, those)]
     leads = (shares[0] - shares[1]) @ np.array([1, -1])  # what each turn adds to the logarithm of the ratio
-    waves = min(_MOST_WAVES, count - 1)
     cosines = np.cos(np.outer(np.arange(1, waves + 1), np.arange(count) + 0.5) * math.pi / count)
     margin = math.exp(t_quantile(waves) * math.sqrt(2 * np.mean(np.square(cosines @ leads))))
     return Ratio(value, value / margin, value * margin)

@@ -40,7 +40,7 @@ WRONG = {
     "stops_early": ("return itertools.islice(right(workload), 3)", "stopped after 3"),
 }
 BROKEN = {
-    "raises": ("raise OSError('no rtsp://me:secret@camera')", "crashed", "OSError: no rtsp://me:***@camera"),
+    "raises": ("raise OSError('no rtsp://me:secret@camera')", "crashed", "OSError: no rtsp://***@camera"),
     "aborts": ("print('last words', flush=True); os._exit(3)", "crashed", "status 3, after printing: last words"),
     "killed": ("os.kill(os.getpid(), 9)", "crashed", "SIGKILL"),
     "exits": ("sys.exit(0)", "crashed", "SystemExit"),

@@ -21,8 +21,9 @@ from streamflow.bench.report.verdict import (
     speed_ratio,
 )
 from streamflow.bench.results import Results, Row, best_rows
+from streamflow.engine.stats.table import align, printable
 
-NAME_COLUMNS = ("loader", "setting", "workload", "best peer", "verdict")
+_NAMES = ("loader", "setting", "workload", "best peer", "verdict")
 
 
 class Table(NamedTuple):
@@ -30,6 +31,18 @@ class Table(NamedTuple):
     header: list[str]
     cells: list[list[str]]
     notes: list[str]
+
+    @property
+    def name_columns(self) -> list[int]:
+        return [at for at, name in enumerate(self.header) if not at or name.lower() in _NAMES]
+
+    def text(self) -> list[str]:
+        lines = align([self.header, *self.cells], left=self.name_columns)
+        return [self.title, *(f"  {line}" for line in lines), *(f"  - {note}" for note in self.notes)]
+
+    def markdown(self) -> list[str]:
+        cells = [[_plain(cell).replace(r"\|", "|") for cell in line] for line in (self.header, *self.cells)]
+        return [*align(cells, left=self.name_columns, markdown=True), *_bullets(self.notes)]
 
 
 def facts(results: Results) -> dict[str, str]:
@@ -50,6 +63,8 @@ def facts(results: Results) -> dict[str, str]:
     )
     if source:
         lines["Scaling"] = "streamflow antialiases (area); the packaged peers use their fastest scalers, which don't"
+    if "own_memory" in settings:
+        lines["Memory"] = "what a loader's processes take beyond Python and torch, with shared memory counted once"
     if results.notes or not results.complete:
         lines["Notes"] = " ".join(results.notes + ["The benchmark was interrupted."] * (not results.complete))
     return lines
@@ -93,11 +108,11 @@ def contest_tables(contest: str, rows: list[Row]) -> list[Table]:
     columns: dict[str, Callable[[Row], str]] = {f"{unit}/s": _speed}
     if unit == "items":
         columns["µs an item"] = lambda row: f"{1e6 / row.rate:,.2f}"
-    if any(row.role == "limit" and row.counts for row in rows):
-        columns["of limit"] = lambda row: f"{row.rate / (limit_for(row, rows) or row).rate:.2f}"
     if peer:
         columns["to best peer"] = lambda row: times(row.rate / peer.rate)
         columns["95% interval"] = lambda row: "" if row is peer else _interval(speed_ratio(row, peer))
+    if any(row.role == "limit" and row.counts for row in rows):
+        columns["of limit"] = lambda row: f"{row.rate / (limit_for(row, rows) or row).rate:.2f}"
     columns["wait p50 ms"] = lambda row: _ms(row.wait_quantile(0.5))
     columns["wait p99 ms"] = lambda row: _ms(row.wait_quantile(0.99))
     if any(row.samples and row.mean("step_s") for row in rows):
@@ -109,7 +124,7 @@ def contest_tables(contest: str, rows: list[Row]) -> list[Table]:
     columns[f"CPU {small}"] = lambda row: f"{row.mean('cpu_s') / row.mean('units') * scale:,.2f}"
     if any(row.gil_share is not None for row in rows):
         columns["GIL share"] = _gil
-    columns["peak MiB"] = lambda row: f"{max(sample.memory_bytes for sample in row.samples) / 2**20:,.0f}"
+    columns["peak MiB"] = _mib
 
     def table(title: str, members: list[Row]) -> Table:
         swept = ["setting"] * any(row.setting for row in members)
@@ -162,7 +177,9 @@ def standing(results: Results) -> Table | None:
             ratio, busy = speed_ratio(ours, peer), crowding(rows, int(results.machine["cores"]))
             figures = times(ratio.value), _interval(ratio), "machine busy" if busy else ratio.judgement
             cells.append([contest, peer.loader, *figures, f"{ours.rate / limit.rate:.2f}", _gil(ours)])
+            cells[-1] += [_mib(ours), _mib(peer)]
     header = ["workload", "best peer", "ratio", "95% interval", "verdict", "of bare decoding", "GIL share"]
+    header += ["peak MiB", "peer's MiB"]
     return Table("streamflow threads against the best peer", header, cells, []) if cells else None
 
 
@@ -172,38 +189,32 @@ def summaries(results: Results) -> list[Table]:
 
 
 def as_text(results: Results) -> str:
-    def table_lines(table: Table) -> list[str]:
-        cells = ["  " + "  ".join(cells).rstrip() for cells in _aligned(table)]
-        return ["", table.title, *cells, *(f"  - {note}" for note in table.notes)]
-
     lines, findings = [], details(results)
     for contest, answer in answers(results).items():
-        lines += ["", f"Verdict on {contest}", *(f"  {line}" for line in textwrap.wrap(answer, 110))]
+        lines += [
+            "",
+            f"Verdict on {contest}",
+            *(f"  {line}" for line in [answer.opening, *textwrap.wrap(answer.reason, 110)]),
+        ]
     for contest, rows in results.contests().items():
-        lines += [line for table in contest_tables(contest, rows) for line in table_lines(table)]
+        lines += [line for table in contest_tables(contest, rows) for line in ["", *table.text()]]
         lines += [""] * bool(findings[contest]) + [f"  {sentence}" for sentence in findings[contest]]
-    lines += [line for table in summaries(results) for line in table_lines(table)]
-    return "\n".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line) for line in lines) + "\n"
+    lines += [line for table in summaries(results) for line in ["", *table.text()]]
+    return "\n".join(map(printable, lines)) + "\n"
 
 
 def as_markdown(results: Results, changes: Sequence[str] = ()) -> str:
-    def bullets(sentences: Iterable[str]) -> list[str]:
-        items = [f"- {_plain(sentence)}" for sentence in sentences]
-        return ["", *items] if items else []
-
     def table_lines(table: Table) -> list[str]:
-        rule = [":--" if name in NAME_COLUMNS else "--:" for name in table.header]
-        cells = [f"| {' | '.join(map(_plain, cells))} |" for cells in (table.header, rule, *table.cells)]
-        return ["", f"## {_plain(table.title)}", "", *cells, *bullets(table.notes)]
+        return ["", f"## {_plain(table.title)}", "", *table.markdown()]
 
     lines, findings = ["# Video loader benchmark"], details(results)
     for contest, answer in answers(results).items():
-        lines += ["", f"**Verdict on {_plain(contest)}.** {_plain(answer)}"]
+        lines += ["", f"**Verdict on {_plain(contest)}.** {_plain(str(answer))}"]
     lines += [line for table in summaries(results) for line in table_lines(table)]
     for contest, rows in results.contests().items():
         lines += [line for table in contest_tables(contest, rows) for line in table_lines(table)]
-        lines += bullets(findings[contest])
-    lines += ["", "## Changes", *bullets(changes)] if changes else []
+        lines += _bullets(findings[contest])
+    lines += ["", "## Changes", *_bullets(changes)] if changes else []
     lines += ["", "## How it was measured", ""]
     lines += [f"- **{name}:** {_plain(text)}" for name, text in facts(results).items()]
     return "\n".join(lines) + "\n"
@@ -233,18 +244,24 @@ def _shape(rows: list[Row]) -> str:
         return f"batches of {value('batch_size')}"
     spacing = f" at stride {value('stride')}" if "stride" in numbers[0] else ""
     spacing += f" at {numbers[0]['fps']:g} fps" if "fps" in numbers[0] else ""
-    clips = f"{value('batch_size')} {'slots' if rows[0].workload == 'streams' else 'clips'}"
+    kind = {"streams": "slots", "upload": "MP4 in memory"}.get(rows[0].workload, "clips")
+    clips = f"{value('batch_size')} {kind}"
     picture = f"{value('color')} {value('height')}×{value('width')}"
     picture += f" from {numbers[0]['video_size'].replace('x', '×')} video" if "video_size" in numbers[0] else ""
     return f"{clips} × {value('frames')} frames{spacing}, {picture}, {numbers[0].get('layout', 'BTHWC')}"
 
 
 def _speed(row: Row) -> str:
-    return f"{row.rate:,.0f}" + f" ± {row.deviation:,.0f}" * (len(row.samples) > 1)
+    places = int(row.rate < 100)
+    return f"{row.rate:,.{places}f}" + f" ± {row.deviation:,.{places}f}" * (len(row.samples) > 1)
 
 
 def _interval(ratio: Ratio) -> str:
     return "" if math.isinf(ratio.high) else f"{times(ratio.low)[:-1]} to {times(ratio.high)[:-1]}"
+
+
+def _mib(row: Row) -> str:
+    return f"{max(sample.memory_bytes for sample in row.samples) / 2**20:,.0f}"
 
 
 def _gil(row: Row) -> str:
@@ -256,11 +273,9 @@ def _slowdown(row: Row, rows: list[Row]) -> str:
     return times(row.per_batch("step_s") / alone.per_batch("step_s")) if alone and row.role != "limit" else ""
 
 
-def _aligned(table: Table) -> list[list[str]]:
-    lines = [table.header, *table.cells]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    pads = [str.ljust if name in NAME_COLUMNS else str.rjust for name in table.header]
-    return [[pad(cell, width) for cell, width, pad in zip(cells, widths, pads, strict=True)] for cells in lines]
+def _bullets(sentences: Iterable[str]) -> list[str]:
+    items = [f"- {_plain(sentence)}" for sentence in sentences]
+    return ["", *items] if items else []
 
 
 def _ms(seconds: float) -> str:

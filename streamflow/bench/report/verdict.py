@@ -2,15 +2,26 @@
 
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from streamflow.bench.ratios import MEANINGFUL, Ratio, paired_ratio, ratio_of_turns, times
 from streamflow.bench.results import Results, Row, best_rows
 
+OTHER_RELEASE = "threads, other release"
 _FAIR_SHARE = 0.85
 _FAR_APART = 3.0  # nobody needs such a ratio to within a few percent
 _MEASURE_MORE = "Raise --time-limit, --repeats or --seconds."
+
+
+class Answer(NamedTuple):
+    opening: str  # one short sentence
+    reason: str
+    ratio: Ratio | None = None
+
+    def __str__(self) -> str:
+        return f"{self.opening} {self.reason}"
 
 
 def speed_ratio(row: Row, other: Row) -> Ratio:
@@ -19,7 +30,8 @@ def speed_ratio(row: Row, other: Row) -> Ratio:
     if row.setting != other.setting or shapes[0] != shapes[1] or not all(sample.turns for sample in row.samples):
         return paired_ratio(row.rates, other.rates)
     these, those = (np.concatenate([sample.weighted_turns for sample in each.samples]) for each in (row, other))
-    return ratio_of_turns(row.rate / other.rate, these, those)
+    batches = min(sum(sample.batches for sample in each.samples) for each in (row, other))
+    return ratio_of_turns(row.rate / other.rate, these, those, batches)
 
 
 def is_settled(rows: list[Row], cores: int) -> bool:
@@ -36,8 +48,8 @@ def is_settled(rows: list[Row], cores: int) -> bool:
     )
 
 
-def answers(results: Results) -> dict[str, str]:
-    """Return a sentence or two for each contest. Each loader is judged at its own best setting."""
+def answers(results: Results) -> dict[str, Answer]:
+    """Return the verdict on each contest. Each loader is judged at its own best setting."""
     return {contest: _answer(rows, results) for contest, rows in results.contests().items()}
 
 
@@ -97,38 +109,41 @@ def _subjects(racers: list[Row]) -> list[Row]:
     return (dali + [row for row in racers if row.loader == "threads" and row.counts] + racers)[:1]
 
 
-def _answer(rows: list[Row], results: Results) -> str:
+def _answer(rows: list[Row], results: Results) -> Answer:
     if busy := crowding(rows, int(results.machine["cores"])):
-        return f"There is no verdict, since {busy}. Run it again when nothing else does."
+        return Answer("There is no verdict.", f"{busy.capitalize()}. Run it again when nothing else does.")
     racers = [row for row in best_rows(rows) if row.races]
     if not racers:
-        return "There is no verdict, since no loader ran."
+        return Answer("There is no verdict.", "No loader ran.")
     subject = _subjects(racers)[0]
     if not subject.counts:
-        return _failure(subject)
+        return Answer(f"There is no verdict on {_name(subject)} ({subject.status}).", f"The cause: {subject.problem}.")
     others = [row for row in racers if row.counts and row is not subject]
-    rival = (subject.ours and best_peer(others)) or next(iter(others), None)
-    if rival is None:
-        answer = f"{_name(subject)} runs at {subject.rate:,.0f} {subject.unit}/s, with no other loader to compare."
-    elif subject.loader == "dali":
-        answer = _worth_it(subject, rival)
+    caveat = f" {_caveat(subject, results)}" * (subject.loader == "dali")
+    if not (rival := (subject.ours and best_peer(others)) or next(iter(others), None)):
+        speed = f"{_name(subject)} runs at {subject.rate:,.0f} {subject.unit}/s."
+        return Answer(speed, f"There is no other loader to compare.{caveat}")
+    ratio = speed_ratio(subject, rival)
+    if subject.loader == "dali":
+        opening, whom = _worth_it(ratio, subject, results), "the best loader without it"
     else:
-        kind = "peer" if subject.ours and not rival.ours else "other loader"
-        answer = _comparison(subject, rival, f"the best {kind}, {_name(rival)}")
-    if rival and speed_ratio(subject, rival).judgement == "inconclusive":
-        answer += f" {_MEASURE_MORE}"
-    return _with_caveat(answer, subject, results) if subject.loader == "dali" else answer
+        whom = "the best peer" if subject.ours and not rival.ours else "the best other loader"
+        words = {"equal": "as fast as", "inconclusive": "too close to call against"}
+        opening = f"{_name(subject)} is {words.get(ratio.judgement, f'{ratio.judgement} than')} {_name(rival)}."
+    more = f" {_MEASURE_MORE}" * (ratio.judgement == "inconclusive")
+    return Answer(opening, f"It runs at {ratio} the speed of {whom}, {_name(rival)}.{more}{caveat}", ratio)
 
 
-def _worth_it(dali: Row, rival: Row) -> str:
-    ratio = speed_ratio(dali, rival)
-    opening = {
-        "faster": "DALI is worth it here" if ratio.value > MEANINGFUL else "DALI is barely worth it here",
-        "slower": "DALI is not worth it here",
-        "equal": "DALI gains nothing here",
-        "inconclusive": "Whether DALI is worth it here is inconclusive",
+def _worth_it(ratio: Ratio, dali: Row, results: Results) -> str:
+    verdict = {
+        "faster": "DALI is worth it" if ratio.value > MEANINGFUL else "DALI is barely worth it",
+        "slower": "DALI is not worth it",
+        "equal": "DALI gains nothing",
+        "inconclusive": "DALI is too close to call",
     }[ratio.judgement]
-    return f"{opening}: it runs at {ratio} the speed of the best loader without it, {_name(rival)}."
+    if results.settings["device"] == "cpu":
+        return f"Without a GPU, {verdict}."
+    return f"Without its own decoder, {verdict}." if _without_nvdec(dali, results) else f"{verdict} here."
 
 
 def _without_nvdec(dali: Row, results: Results) -> str:
@@ -137,15 +152,15 @@ def _without_nvdec(dali: Row, results: Results) -> str:
     return f"{' and '.join(causes)}, so this tells nothing of DALI's GPU decoder." if causes else ""
 
 
-def _with_caveat(answer: str, dali: Row, results: Results) -> str:
-    """Add the one thing that most limits a verdict on DALI. If it didn't decode on a GPU, that comes first."""
+def _caveat(dali: Row, results: Results) -> str:
+    """Return the one thing that most limits a verdict on DALI."""
     if caveat := _without_nvdec(dali, results):
-        return f"{caveat} {answer}"
+        return caveat
     if results.input.get("origin", "").startswith("a generated sample"):
-        return f"{answer} That is on a generated sample: codec and size decide, so pass your own --videos."
+        return "That is on a generated sample: codec and size decide, so pass your own --videos."
     if not results.settings["model"]:
-        return f"{answer} No model shared the GPU: --model shows what is left beside a training step."
-    return f"{answer} That holds for these videos, this model and this GPU."
+        return "No model shared the GPU: --model shows what is left beside a training step."
+    return "That holds for these videos, this model and this GPU."
 
 
 def _name(row: Row) -> str:
@@ -167,7 +182,11 @@ def _standing(rows: list[Row]) -> list[str]:
     racers = [row for row in best_rows(rows) if row.races and row.counts]
     if not racers:
         return []
-    lines = [f"The fastest is {_name(racers[0])}, at {racers[0].rate:,.0f} {racers[0].unit}/s"]
+    first, speed = racers[0], f"{racers[0].rate:,.0f} {racers[0].unit}/s"
+    if level := [_name(row) for row in racers[1:] if not speed_ratio(first, row).is_beyond_noise]:
+        lines = [f"{_name(first)} can't be told from {' or '.join(level)} within the interval. It runs at {speed}"]
+    else:
+        lines = [f"The fastest is {_name(first)}, at {speed}"]
     limit = limit_for(racers[0], rows)
     lines[0] += f", {racers[0].rate / limit.rate:.2f} of bare decoding." if limit else "."
     ours, peer = our_default(rows), best_peer(rows)
@@ -184,6 +203,8 @@ def _opt_in(best: list[Row]) -> list[str]:
     for row in extras:
         if row.loader.endswith("no exporter") and default:
             lines.append(f"With the exporter and its scrapes, threads runs at {speed_ratio(default, row)}.")
+        elif row.loader == OTHER_RELEASE and default:
+            lines.append(_comparison(default, row, "the release in the Python of --against"))
         elif row not in fixed and (other := peer or default):
             whom = f"the best peer, {_name(other)}" if peer else _name(other)
             lines.append(f"Opt-in: {_comparison(row, other, whom)} Its cost: {row.note}.")

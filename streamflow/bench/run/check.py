@@ -1,8 +1,7 @@
 """Are these the right frames? There is room for another scaler or colour matrix, and none for another frame."""
 
 import functools
-import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import streamflow as sf
-from streamflow.bench.run.process.delivery import Evidence
-from streamflow.video import Video, load_opencv
+from streamflow.bench.inside.delivery import Evidence
+from streamflow.bench.inside.spec import unpickle
+from streamflow.video.video import Video
 
 _THUMBNAIL = 64
 _BLOCK = 16
@@ -30,17 +30,17 @@ Pixels = NDArray[Any]
 class Reference:
     """Thumbnails of the true frames, decoded when they are first needed."""
 
-    def __init__(self, origins: Mapping[str, str]) -> None:
-        self._origins = origins  # each path, and the file that it is a copy of
-        self._block = functools.lru_cache(maxsize=1024)(self._decode_block)
+    def __init__(self, crops: bool = False) -> None:
+        self._crops = crops  # to the square in the middle
+        self._block = functools.lru_cache(maxsize=256)(self._decode_block)
         self._open = functools.lru_cache(maxsize=8)(Video)
 
     def video(self, path: str) -> Video:
-        return self._open(self._origins.get(path, path))
+        return self._open(path)
 
     def frame(self, path: str, index: int, *, gray: bool = False) -> Pixels:
         """Return RGB, or with `gray` the video's own luma."""
-        return self._block(self._origins.get(path, path), index // _BLOCK, gray)[index % _BLOCK].astype(np.float32)
+        return self._block(path, index // _BLOCK, gray)[index % _BLOCK]
 
     def _decode_block(self, path: str, block: int, gray: bool) -> list[Pixels]:
         video = self._open(path)
@@ -48,7 +48,12 @@ class Reference:
         if gray:
             span = {"path": path, "start_frame": start, "end_frame": end}
             (clip,) = sf.clips([span], end - start, shard=False) | sf.decode("gray")
-        return [_shrink(frame, _THUMBNAIL) for frame in (clip.frames if gray else video.read(range(start, end)))]
+        frames = clip.frames if gray else video.read(range(start, end))
+        if self._crops:
+            side = min(frames.shape[1:3])
+            top, left = ((length - side) // 2 for length in frames.shape[1:3])
+            frames = frames[:, top : top + side, left : left + side]
+        return [_shrink(frame, _THUMBNAIL) for frame in frames]
 
 
 def first_wrong_frame(evidence: Path, reference: Reference) -> str | None:
@@ -75,7 +80,7 @@ def _fault(frame: Pixels, path: str, index: int, reference: Reference, *, own_lu
     video = reference.video(path)
     side = max(2, min(_THUMBNAIL, min(frame.shape[:2]) // 2))
     coarsest = np.minimum(frame.shape[:2], (video.height, video.width))
-    seen = _shrink(frame.astype(np.float32), side)
+    seen = _shrink(frame, side)
     numbers = range(max(0, index - _NEIGHBOURS), min(len(video), index + _NEIGHBOURS + 1))
     colours = {number: _shrink(reference.frame(path, number), side) for number in numbers}
     true = {number: rgb @ _LUMA if seen.shape[2] == 1 else rgb for number, rgb in colours.items()}
@@ -127,12 +132,20 @@ def _size(difference: Pixels) -> float:
 
 
 def _shrink(frame: Pixels, side: int) -> Pixels:
-    cv2 = load_opencv()
-    return np.atleast_3d(cv2.resize(frame, (side, side), interpolation=cv2.INTER_AREA))
+    height, width, channels = frame.shape
+    rows = _area_weights(height, side) @ frame.reshape(height, -1).astype(np.float32)
+    return np.asarray(_area_weights(width, side) @ rows.reshape(side, width, channels))
+
+
+@functools.cache
+def _area_weights(length: int, side: int) -> Pixels:
+    """Return the matrix that gives each of `side` places the mean of the pixels that it covers."""
+    covered = (np.linspace(0, length, side + 1)[:, None] - np.arange(length)).clip(0, 1)
+    return np.asarray(np.diff(covered, axis=0) * side / length, np.float32)
 
 
 def _read(evidence: Path) -> Iterator[Evidence]:
     if evidence.exists():
         with evidence.open("rb") as file:
             while file.peek(1):
-                yield pickle.load(file)
+                yield unpickle(file)

@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from streamflow.bench.inside.delivery_log import FINISH
+from streamflow.bench.inside.family import end_families
+from streamflow.bench.inside.spec import RunResult, RunSpec
 from streamflow.bench.results import Reading, Row, Sample
-from streamflow.bench.run.process.consumer import RunResult, RunSpec
-from streamflow.bench.run.process.delivery_log import FINISH
-from streamflow.bench.run.process.family import end_families
 from streamflow.bench.run.process.gil import find_sampler, sample_gil_share
-from streamflow.bench.run.process.launcher import Launcher
+from streamflow.bench.run.process.launcher import Launchers
 from streamflow.bench.run.process.loader_process import LoaderProcess, RunEndedError
 from streamflow.bench.run.stopwatch import Stopwatch
 
@@ -40,6 +40,7 @@ class Timing:
     turn_s: float  # 0 for unbroken turns
     gil_s: int
     timeout_s: float
+    peers_gil: bool = True
 
     @property
     def opening_s(self) -> float:
@@ -68,11 +69,11 @@ def turn_lengths(turn_s: float, paces: Sequence[float], places: Sequence[int]) -
 class Heat:
     """Enter each loader, call `take_turns`, and `finish`. Leaving the block ends every process."""
 
-    def __init__(self, launcher: Launcher, scratch: Path, timing: Timing, on_reading: OnReading | None) -> None:
-        self._launcher, self._scratch, self._timing, self._on_reading = launcher, scratch, timing, on_reading
+    def __init__(self, launchers: Launchers, scratch: Path, timing: Timing, on_reading: OnReading | None) -> None:
+        self._launchers, self._scratch, self._timing, self._on_reading = launchers, scratch, timing, on_reading
         self._watches: dict[Stopwatch, Row] = {}
         self._mark = 0  # where the first loader stood after its opening
-        self._samples: dict[Stopwatch, Sample | None] = {}
+        self.samples: dict[Stopwatch, Sample | None] = {}
 
     def __enter__(self) -> "Heat":
         return self
@@ -81,16 +82,20 @@ class Heat:
         end_families([watch.process.family for watch in self._watches])
         for watch in self._watches:
             if failure is None:  # an interruption may have left the launcher in the middle of an answer
-                self._launcher.forget(watch.process.family.leader.pid)
+                watch.process.forget()
             shutil.rmtree(watch.process.folder, ignore_errors=True)
 
-    def enter(self, spec: RunSpec, row: Row) -> Stopwatch:
-        """Start a loader and let it warm up, alone."""
+    def start(self, spec: RunSpec, row: Row) -> Stopwatch:
         folder = Path(tempfile.mkdtemp(dir=self._scratch, prefix=""))
-        watch = Stopwatch(LoaderProcess(self._launcher, spec, folder, self._timing.timeout_s))
+        watch = Stopwatch(LoaderProcess(self._launchers.of(spec.loader.python), spec, folder, self._timing.timeout_s))
         self._watches[watch] = row
         if self._on_reading:
             watch.process.on_check = self._reporter(watch)
+        return watch
+
+    def enter(self, spec: RunSpec, row: Row) -> Stopwatch:
+        """Start a loader and let it warm up, alone."""
+        watch = self.start(spec, row)
         with self._unless_ended(watch):
             watch.open(self._timing.warmup_s, self._timing.opening_s, self._mark)
             self._mark = self._mark or watch.log.count
@@ -98,7 +103,7 @@ class Heat:
 
     def withdraw(self, watch: Stopwatch) -> None:
         end_families([watch.process.family])
-        self._launcher.forget(watch.process.family.leader.pid)
+        watch.process.forget()
         shutil.rmtree(watch.process.folder, ignore_errors=True)
         del self._watches[watch]
 
@@ -108,9 +113,7 @@ class Heat:
         if not timing.turn_s or timing.opening_s < _SHORTEST_TELLING_S:
             return False
         return all(
-            not watch.spec.step_s
-            and watch.spec.workload.device == "cpu"
-            and watch.unbroken_cores > _MOSTLY_WAITING_CORES
+            not watch.spec.step_s and watch.spec.device == "cpu" and watch.unbroken_cores > _MOSTLY_WAITING_CORES
             for watch in self._racing()
         )
 
@@ -132,7 +135,7 @@ class Heat:
                         watch.read_memory()
         for watch in self._racing():
             watch.read_memory()
-            self._samples[watch] = watch.sample()
+            self.samples[watch] = watch.sample()
             with self._unless_ended(watch):
                 if not unbroken and watch.spec.loader.role != "limit" and watch.gained_by_stops(lead_in_s, _GAIN):
                     return False
@@ -141,12 +144,14 @@ class Heat:
     def sample_gil(self) -> None:
         if self._timing.gil_s and (sampler := find_sampler()):
             for watch in self._racing():
-                if watch.spec.loader.role not in ("limit", "model") and (sample := self._samples[watch]):
+                loader = watch.spec.loader
+                wanted = loader.ours or (self._timing.peers_gil and loader.role not in ("limit", "model"))
+                if wanted and (sample := self.samples[watch]):
                     share = sample_gil_share(sampler, watch.process, self._timing.gil_s)
                     sample.gil_share = share if watch.log.count < watch.spec.batches else None
 
     def finish(self) -> None:
-        """Let each loader end by itself, and give its result its sample."""
+        """Let each loader end by itself, and keep the samples of those that end well."""
         for watch in self._racing():
             watch.log.values[FINISH] = True
         for watch in self._racing():
@@ -154,11 +159,13 @@ class Heat:
             with self._unless_ended(watch):
                 watch.process.resume()
                 watch.process.wait_until(lambda: False)
-        for watch, sample in self._samples.items():
+        for watch, sample in self.samples.items():
             if sample and (result := watch.process.result) and result.status == "ok":
-                result.sample, result.ran_out = sample, False
+                result.ran_out = False
                 sample.alone_rate = result.inference_rate or sample.alone_rate
                 self._report(watch, sample)
+            else:
+                self.samples[watch] = None
         closing = [watch.process for watch in self._watches if (watch.process.result or RunResult()).status != "hung"]
         for process in closing:
             process.resume()

@@ -1,31 +1,17 @@
-"""Finding the files to race, and importing one without letting its name hide a real package."""
+"""Finding the files to race, and what each says of itself."""
 
-import importlib
-import importlib.util
-import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import ast
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 
+from streamflow.bench.inside.spec import Loader
 from streamflow.errors import UsageError
 
 BASELINES = ("dali", "iterable_dataset", "process_pool", "opencv_loop", "threads")
 OURS = ("threads", "process_pool")
-_MODULE = "benchmarked_file"
-
-
-@dataclass(frozen=True)
-class Loader:
-    """A function that takes a workload and returns batches."""
-
-    name: str
-    place: str  # a file, or the name of one of our modules
-    function: str = "build"
-    role: str = "baseline"  # or "named", "listed" (in a named folder), "limit", "model", "opt-in"
-    ours: bool = False
-    unexported: bool = False  # runs without the exporter even when others have it, to show its cost
-
 
 LIMIT = Loader("limit", "streamflow.bench.workloads.limit", role="limit")
 MODEL_ALONE = Loader("model alone", "streamflow.bench.run.process.model", "one_batch_forever", role="model")
@@ -45,11 +31,15 @@ def packaged_folder() -> Path:
     return package / "data/pipelines" if (package / "data/pipelines").is_dir() else package.parent / "pipelines"
 
 
+def helper_files() -> tuple[str, ...]:
+    return tuple(map(str, packaged_folder().glob("_[!_]*.py")))
+
+
 def packaged(name: str) -> Loader:
-    return Loader(name, str(packaged_folder() / f"{name}.py"), ours=name in OURS)
+    return _from_file(packaged_folder() / f"{name}.py", "baseline")
 
 
-def find_loaders(names: Sequence[str], *, baselines: bool) -> list[Loader]:
+def find_loaders(names: Sequence[str], *, baselines: bool, pythons: Mapping[str, str] | None = None) -> list[Loader]:
     """Return the named files and folders, then the baselines that they don't already hold."""
     loaders: list[Loader] = []
     for name in names:
@@ -57,9 +47,7 @@ def find_loaders(names: Sequence[str], *, baselines: bool) -> list[Loader]:
         files = [file for file in sorted(path.glob("*.py")) if file.name[0] not in "_."] if path.is_dir() else [path]
         if not files:
             raise UsageError(f"{name}: there is no .py file in this folder")
-        for file in files:
-            ours = file.parent == packaged_folder() and file.stem in OURS
-            loaders.append(Loader(file.stem, str(file), role="listed" if path.is_dir() else "named", ours=ours))
+        loaders += [_from_file(file, "listed" if path.is_dir() else "named") for file in files]
     singly = {loader.place for loader in loaders if loader.role == "named"}
     loaders = [loader for loader in loaders if loader.role == "named" or loader.place not in singly]
     places = {loader.place for loader in loaders}
@@ -71,7 +59,40 @@ def find_loaders(names: Sequence[str], *, baselines: bool) -> list[Loader]:
         options = [loader.name] + [f"{loader.name} ({number})" for number in range(2, len(loaders) + 3)]
         loaders[place] = replace(loader, name=next(option for option in options if option not in taken))
         taken.add(loaders[place].name)
-    return loaders
+    chosen = {name: _program(python, Path(), f"--python {name}") for name, python in (pythons or {}).items()}
+    if unknown := chosen.keys() - {loader.name for loader in loaders}:
+        raise UsageError(f"--python names {min(unknown)!r}, which is not among the loaders")
+    return [replace(loader, python=chosen.get(loader.name, loader.python)) for loader in loaders]
+
+
+def _from_file(file: Path, role: str) -> Loader:
+    """Read what a file declares. It can't be imported yet, since it may be meant for another Python."""
+    try:
+        statements = ast.parse(file.read_bytes()).body
+    except (SyntaxError, ValueError):
+        statements = []  # its run will say what is wrong
+    values = {ast.unparse(each.targets[0]): each.value for each in statements if isinstance(each, ast.Assign)}
+    constants = {name: value.value for name, value in values.items() if isinstance(value, ast.Constant)}
+    if not isinstance(python := constants.get("RUN_WITH"), str) and "RUN_WITH" in values:
+        raise UsageError(f'{file}: RUN_WITH must be plain text, such as "~/other-env/bin/python"')
+    return Loader(
+        file.stem,
+        str(file),
+        role=role,
+        ours=file.parent == packaged_folder() and file.stem in OURS,
+        python=_program(python, file.parent, f"{file}: RUN_WITH") if isinstance(python, str) else None,
+        crops=constants.get("CENTER_CROP") is True,
+        channels_first=constants.get("CHANNELS_FIRST") is True,
+        reads_uploads=any(isinstance(each, ast.FunctionDef) and each.name == "read_upload" for each in statements),
+    )
+
+
+def _program(name: str, folder: Path, named_by: str) -> str:
+    name = os.path.expanduser(name)
+    # Links are not followed: that would lead out of a virtual environment.
+    if not (found := shutil.which(str(folder.absolute() / name) if os.sep in name else name)):
+        raise UsageError(f"{named_by} names {name}, and there is no such program")
+    return os.path.abspath(found)
 
 
 def _locate(name: str) -> Path:
@@ -87,23 +108,3 @@ def _locate(name: str) -> Path:
         return path
     known = ", ".join(sorted(file.stem for file in packaged_folder().glob("[!_]*.py")))
     raise UsageError(f"{name}: there is no such file. Name a file that defines build(workload), or one of: {known}")
-
-
-def import_place(place: str, scratch: Path, alias: str = _MODULE) -> ModuleType:
-    """Import a file as `alias`, through a stand-in that spawned workers can import too."""
-    file = Path(place)
-    if not file.is_absolute():
-        return importlib.import_module(place)
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != file.parent or _holds_us(file.parent)]
-    if file.stem.isidentifier() and file.stem not in sys.modules and importlib.util.find_spec(file.stem) is None:
-        sys.modules[file.stem] = None  # type: ignore[assignment]  # so spdl.py's `import spdl` can't find itself
-    sys.path += [str(scratch), str(file.parent)]  # last, so that its neighbours import but hide nothing
-    (scratch / f"{alias}.py").write_text(
-        f"import pathlib\n__file__ = {place!a}\nexec(compile(pathlib.Path(__file__).read_bytes(), __file__, 'exec'))\n"
-    )
-    importlib.invalidate_caches()
-    return importlib.import_module(alias)
-
-
-def _holds_us(folder: Path) -> bool:
-    return folder == Path(__file__).resolve().parents[3]

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import streamflow as sf
-from streamflow.bench.run.loaders import Loader, packaged
+from streamflow.bench.inside.spec import Loader
+from streamflow.bench.run.loaders import packaged
 from streamflow.bench.run.race import Contestant, enter
 from streamflow.bench.workloads.builder import WorkloadBuilder
 from streamflow.bench.workloads.videos import BenchVideo, probe, with_copies
@@ -23,7 +24,9 @@ _MOST_CACHED_FILES, _MOST_CACHED_BYTES = 8, 4 * 2**30
 
 def opt_in_entries(names: Sequence[str], builder: WorkloadBuilder, scratch: Path) -> list[Contestant]:
     """Return the rows among `names` that apply to the builder's case, and do the work that they need ahead."""
-    case, entries = builder.case, []
+    case, entries = builder.case, list[Contestant]()
+    if case.never_seen:
+        return entries
     one_clip_each = builder.clips_per_video == 1
     if case.workload == "clips" and one_clip_each:
         makers = {"keyframe": _keyframe, "prepare": _prepared, "cache": _cached}

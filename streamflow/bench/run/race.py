@@ -4,22 +4,21 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from streamflow.bench.inside.spec import Loader, RunSpec
 from streamflow.bench.report.verdict import is_settled
-from streamflow.bench.results import Row
+from streamflow.bench.results import Row, Sample
 from streamflow.bench.run.check import Reference, first_wrong_frame
 from streamflow.bench.run.heat import Heat, OnReading, Timing
-from streamflow.bench.run.loaders import Loader
-from streamflow.bench.run.process.consumer import RunSpec
-from streamflow.bench.run.process.launcher import Launcher
+from streamflow.bench.run.loaders import helper_files
+from streamflow.bench.run.process.launcher import Launchers
 from streamflow.bench.run.stopwatch import Stopwatch
 from streamflow.bench.workloads.builder import WorkloadBuilder
-from streamflow.errors import redact
 from streamflow.system import usable_cores
 
 log = logging.getLogger("streamflow.bench")
@@ -30,7 +29,7 @@ _MOST_CLIPS = 400_000
 _PIXELS_A_SECOND = 5e8  # a first guess at what one core decodes
 _BATCHES_A_SECOND = 1_000_000  # more than any loop takes, for rows that need no list of clips
 _ATTEMPTS = 5
-_OUTPUT_KEPT = 20_000
+_UPLOAD_STRETCH = 2
 
 
 @dataclass
@@ -51,9 +50,8 @@ def enter(loader: Loader, builder: WorkloadBuilder, *, note: str = "") -> Contes
 
 @dataclass
 class Race:
-    launcher: Launcher
+    launchers: Launchers
     scratch: Path
-    reference: Reference
     timing: Timing
     repeats: int | None  # None goes on until the ratios are settled, or the time is up
     time_limit_s: float  # for each case
@@ -61,6 +59,7 @@ class Race:
     warm_indexes: bool
     after_run: Callable[[], None]
     on_reading: OnReading | None = None
+    references: dict[bool, Reference] = field(default_factory=lambda: {crop: Reference(crop) for crop in (False, True)})
 
     def run(self, cases: Sequence[Sequence[Contestant]], *, show_progress: bool = True) -> None:
         total = len(cases) * (self.repeats or FEWEST_RUNS)
@@ -91,7 +90,9 @@ class Race:
 
     def _run_heat(self, contestants: Sequence[Contestant], number: int, *, unbroken: bool, last_try: bool) -> str:
         timing = self.timing if number == 0 else replace(self.timing, gil_s=0)
-        with Heat(self.launcher, self.scratch, timing, self.on_reading) as heat:
+        if contestants[0].row.workload == "upload":  # one batch may take seconds
+            timing = replace(timing, seconds=timing.seconds * _UPLOAD_STRETCH)
+        with Heat(self.launchers, self.scratch, timing, self.on_reading) as heat:
             watches: list[Stopwatch] = []
             for contestant in contestants:
                 pace = watches[0].pace if watches and contestants[0].loader.role == "limit" else 0.0
@@ -109,7 +110,7 @@ class Race:
             if not last_try and any([self._lengthen(contestant, 3) for contestant in short]):  # noqa: C419
                 return "ran out of clips"
             for contestant, watch in zip(contestants, watches, strict=True):
-                self._record(contestant.row, watch, number)
+                self._record(contestant.row, watch, heat.samples.get(watch), number)
         return "done"
 
     def _enter(self, heat: Heat, contestant: Contestant, number: int, limit_pace: float) -> Stopwatch:
@@ -147,6 +148,8 @@ class Race:
 
     def _spec(self, contestant: Contestant, number: int) -> RunSpec:
         loader, builder, role = contestant.loader, contestant.builder, contestant.loader.role
+        # Another Python may have another release of streamflow, which gets indexes of its own.
+        cache = self.scratch / (f"cache of {loader.name}" if loader.python else "cache")
         return RunSpec(
             loader,
             builder.workload(1 if role == "model" else contestant.batches, number),
@@ -155,28 +158,29 @@ class Race:
             step_s=builder.case.numbers["step"] if role != "limit" else 0.0,
             model=self.model if role != "limit" else None,
             inference_s=self.timing.seconds / 2 if role == "model" else 0.0,
-            export=self.on_reading is not None and not loader.unexported,
+            export=self.on_reading is not None and not loader.unexported and not loader.python,
             period=builder.period(),
-            warm_cache=self.scratch / "cache" if self.warm_indexes else None,
+            warm_cache=str(cache) if self.warm_indexes and (role == "limit" or not builder.case.never_seen) else None,
+            device=builder.device if builder.case.workload != "items" else "cpu",
+            helpers=helper_files(),
         )
 
-    def _record(self, row: Row, watch: Stopwatch, number: int) -> None:
-        result, folder = watch.process.result, watch.process.folder
+    def _record(self, row: Row, watch: Stopwatch, sample: Sample | None, number: int) -> None:
+        process, result = watch.process, watch.process.result
         assert result
-        status, problem, printed = result.status, result.problem, _tail(folder / "output")
+        status, problem = process.outcome()
         if result.ran_out:
-            result.sample = watch.whole_sample()
+            sample = watch.whole_sample()
             problem = "it ran out of clips before the timing ended, so a run is timed whole, start-up included"
-        if status == "ok" and (fault := first_wrong_frame(folder / "evidence", self.reference)):
+        reference = self.references[watch.spec.loader.crops]
+        if status == "ok" and (fault := first_wrong_frame(process.folder / "evidence", reference)):
             status, problem = "wrong frames", fault
-        if status == "crashed" and problem.startswith("its process") and printed:
-            problem += f", after printing: {printed.splitlines()[-1][:200]}"
         row.status, row.problem, row.note = status, problem or row.problem, row.note or result.note
-        if result.sample:
-            row.samples[number:] = [result.sample]
-        rate = f"{result.sample.rate:.1f} {row.unit}/s" if result.sample else ""
+        if sample:
+            row.samples[number:] = [sample]
+        rate = f"{sample.rate:.1f} {row.unit}/s" if sample else ""
         log.info("%s %s %s: %s %s", row.contest, row.setting, row.loader, status, problem or rate)
-        if printed:
+        if printed := process.printed():
             log.info("%s printed:\n%s", row.loader, printed)
 
 
@@ -186,11 +190,3 @@ def _guess_pace(builder: WorkloadBuilder) -> float:
     decoded_for_each = 1 if builder.case.workload in ("streams", "sequences") else 4
     frames = usable_cores() * _PIXELS_A_SECOND / max(sum(pixels) / len(pixels), 25_000) / decoded_for_each
     return frames / builder.batch_units
-
-
-def _tail(output: Path) -> str:
-    if not output.exists():
-        return ""
-    with output.open("rb") as file:
-        file.seek(max(0, output.stat().st_size - _OUTPUT_KEPT))
-        return redact(file.read().decode(errors="replace")).strip()

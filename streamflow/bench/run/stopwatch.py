@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from streamflow.bench.inside.delivery import CHECKED_BATCHES
+from streamflow.bench.inside.delivery_log import BUILD_AT, STEPPING
 from streamflow.bench.results import Sample
-from streamflow.bench.run.process.delivery import CHECKED_BATCHES
-from streamflow.bench.run.process.delivery_log import BUILD_AT, STEPPING
 from streamflow.bench.run.process.loader_process import LoaderProcess
 
 FEWEST_TIMED_BATCHES = 4

@@ -5,12 +5,13 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
+from streamflow.bench.inside.workload import FileVisit, ItemWorkload, WantedClip, Workload
 from streamflow.bench.workloads.cases import Case
-from streamflow.bench.workloads.videos import BenchVideo
-from streamflow.bench.workloads.workload import FileVisit, ItemWorkload, WantedClip, Workload
+from streamflow.bench.workloads.videos import BenchVideo, with_copies
 from streamflow.errors import UsageError
 from streamflow.system import usable_cores
 from streamflow.video.sampling import frames_at_rate
@@ -33,6 +34,7 @@ class WorkloadBuilder:
     cache: str | None = None
     interpolation: str = "area"
     decoding: dict[str, str] = field(default_factory=dict)
+    copies_folder: Path | None = None  # where a copy is made for each clip, so that none meets a file twice
 
     @property
     def batch_units(self) -> int:
@@ -77,6 +79,8 @@ class WorkloadBuilder:
         if self.case.workload == "items":
             return ItemWorkload(numbers["item"], numbers["collate"], count, numbers["batch_size"], workers)
         sources, name = self.usable(), self.case.workload
+        if self.copies_folder:
+            sources = with_copies(sources, math.ceil(count / len(sources)) * len(sources), self.copies_folder)
         if name in ("streams", "sequences"):
             slots = list(range(numbers["batch_size"])) if name == "streams" else [None]
             clips = list(itertools.islice(self._in_order(sources, slots, turn), count))
@@ -87,6 +91,7 @@ class WorkloadBuilder:
         return Workload(
             name=name,
             videos=[source.path for source in sources],
+            origins={source.path: source.origin for source in sources},
             codecs=sorted({source.codec for source in sources}),
             examples=list({(source.codec, source.height, source.width): source.path for source in sources}.values()),
             sizes=frozenset((source.height, source.width) for source in sources),
@@ -114,6 +119,8 @@ class WorkloadBuilder:
         if "fps" in numbers:
             start_s = source.times[start]
             rule = frames_at_rate(source.times, start_s=start_s, count=numbers["frames"], fps=numbers["fps"])
+        elif self.case.workload == "upload":
+            rule = np.linspace(0, len(source.times) - 1, numbers["frames"]).round().astype(int)
         else:
             rule = start + numbers.get("stride", 1) * np.arange(numbers["frames"])
         return WantedClip(source.path, tuple(rule.tolist()), tuple(source.times[rule].tolist()), label, slot)
@@ -138,10 +145,10 @@ class WorkloadBuilder:
         copies: dict[str, list[int]] = {}
         for label, source in enumerate(sources):
             copies.setdefault(source.origin, []).append(label)
-        rounds = [[label for label in one if label is not None] for one in itertools.zip_longest(*copies.values())]
-        order = [label for labels in rounds for label in chance.sample(labels, len(labels))]
         places = {origin: chance.random() for origin in copies}
-        files, starts = itertools.cycle(order), [self.starts(source) for source in sources]
+        each_copy = [itertools.cycle(labels) for labels in copies.values()]
+        files = (next(labels) for _ in itertools.count() for labels in chance.sample(each_copy, len(each_copy)))
+        starts = [self.starts(source) for source in sources]
         files_in_group = self.group_size() // self.clips_per_video
         while True:
             group = []

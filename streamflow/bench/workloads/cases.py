@@ -7,6 +7,7 @@ from typing import Any
 
 _COMMON = {"workers": None, "prefetch": 2, "initial_fill": 16, "step": 0.0}
 _TRAINING = {"height": 224, "width": 224, "color": "rgb", "clips_per_video": 1, **_COMMON}
+_UPLOAD = {"height": 224, "width": 224, "color": "rgb", "video_size": "1280x720", "batch_size": 1, **_COMMON}
 
 # A flag applies only to the workloads that have its number here.
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -22,6 +23,12 @@ DEFAULTS |= {
     "sequences-454": {**DEFAULTS["sequences"], "video_size": "454x256", "height": 224, "width": 224},
     "streams-720p": {**DEFAULTS["streams"], "video_size": "1280x720"},
     "clips-454": {**DEFAULTS["clips"], "video_size": "454x256"},
+}
+DEFAULTS |= {
+    "clips-unopened": {**DEFAULTS["clips-454"], "unopened": True},
+    **{f"clips-{codec}": {**DEFAULTS["clips-454"], "video_codec": codec} for codec in ("hevc", "av1", "vp9")},
+    "upload-5min": {**_UPLOAD, "frames": 16, "video_seconds": 300.0},
+    "upload-25s": {**_UPLOAD, "frames": 64, "video_seconds": 25.0},
 }
 
 # A user is free to choose these, so each loader is judged at its best. The other numbers change the work.
@@ -46,6 +53,11 @@ class Case:
         return (int(width), int(height)) if height else None
 
     @property
+    def never_seen(self) -> bool:
+        """Whether each clip comes from a video that the loader has not met."""
+        return self.workload == "upload" or "unopened" in self.numbers
+
+    @property
     def contest(self) -> str:
         """The name shared by the cases whose loaders are compared with each other."""
         defaults = DEFAULTS[self.name]
@@ -67,6 +79,8 @@ def sweep(workloads: Sequence[str], chosen: Mapping[str, Sequence[Any] | None]) 
     cases = []
     for workload in workloads:
         values = {name: chosen.get(name) or [default] for name, default in DEFAULTS[workload].items()}
+        if workload.startswith("upload"):  # one comes at a time
+            values["batch_size"] = [1]
         swept = tuple(name for name in TUNABLE if len(values.get(name, ())) > 1)
         for point in itertools.product(*values.values()):
             cases.append(Case(workload, dict(zip(values, point, strict=True)), swept))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import streamflow as sf
-from streamflow.bench.workloads.workload import ItemWorkload
+from streamflow.bench.inside.workload import ItemWorkload
 
 COLLATES: dict[str, Callable[[Any], Any]] = {"sum": sum, "concatenate": np.concatenate}
 _DISTINCT = 1009  # a prime, so that no batch size makes every batch alike

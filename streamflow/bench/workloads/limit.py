@@ -8,11 +8,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from streamflow.bench.workloads.workload import Workload
+from streamflow.bench.inside.workload import Workload
 from streamflow.system import usable_cores
-from streamflow.video import load_index
 from streamflow.video.index.decoding import decode_packet, primed_decoder
 from streamflow.video.index.packets import PacketSource
+from streamflow.video.index.store import load_index
 from streamflow.video.io.inputs import open_storage
 
 _MOST_KEPT_BYTES = 64 * 2**20  # in each process

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import itertools
 import math
 import os
 import shutil
@@ -26,20 +27,22 @@ from streamflow.errors import UsageError, VideoError, redact
 from streamflow.sources.dataset.catalog import find_videos
 from streamflow.sources.dataset.files import is_http, is_url
 from streamflow.system import cache_folder, same_priority, usable_cores
-from streamflow.video import Video, identity, load_index
+from streamflow.video.index.store import load_index
+from streamflow.video.video import Video
 
 _SAMPLE_FRAMES = 140  # enough for a clip of `slowfast` at 60 fps
-_FAST_VPX = {"crf": "31", "cpu-used": "5", "deadline": "good"}
-# The encoder, file extension and options of each codec. H.264 is x264 at its defaults.
+_LONG_RATE, _LONGEST_LAP_S = 30, 60
+# The encoder, file extension and options of each codec. The four in common use are at their encoder's defaults.
 ENCODERS: dict[str, tuple[str, str, dict[str, str]]] = {
     "h264": ("libx264", "mp4", {}),
     "hevc": ("libx265", "mp4", {"x265-params": "log-level=none"}),
-    "vp8": ("libvpx", "webm", {**_FAST_VPX, "b": "8M"}),
-    "vp9": ("libvpx-vp9", "webm", {**_FAST_VPX, "b": "0", "row-mt": "1"}),
-    "av1": ("libsvtav1", "mp4", {"preset": "10"}),
+    "vp8": ("libvpx", "webm", {"crf": "31", "cpu-used": "5", "b": "8M"}),
+    "vp9": ("libvpx-vp9", "webm", {"row-mt": "1"}),
+    "av1": ("libsvtav1", "mp4", {}),
     "mpeg4": ("mpeg4", "mp4", {"qmin": "3", "qmax": "3"}),
     "mjpeg": ("mjpeg", "avi", {"qmin": "3", "qmax": "3"}),
 }
+_QUICK = {"libx264": {"preset": "veryfast"}, "libvpx-vp9": {"cpu-used": "5"}, "libsvtav1": {"preset": "10"}}
 
 
 class BenchVideo(NamedTuple):
@@ -66,9 +69,11 @@ class Encoding:
     scale: tuple[int, int] | None = None
     codec: str | None = None
     keyframes: int | None = None
+    joined: bool = False  # one MP4 of `length` seconds, from all the videos
 
     def __str__(self) -> str:
         parts = [
+            self.joined and "joined into one",
             self.trim and f"trimmed to {self.trim[0]:g}–{self.trim[1]:g} s",
             self.length and f"cut or looped to {self.length:g} s",
             self.scale and f"scaled to {self.scale[0]}×{self.scale[1]}",
@@ -87,9 +92,11 @@ def gather(
         paths = list(dict.fromkeys(fetch(path) if is_url(path) else os.path.abspath(path) for path in paths))
         origin = redact(", ".join(names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
         if encoding != Encoding():
-            paths, origin = [reencode(path, encoding) for path in paths], f"{origin}; {encoding}"
+            paths = [_join(paths, encoding)] if encoding.joined else [reencode(path, encoding) for path in paths]
+            origin += f"; {encoding}"
     else:
-        paths, origin = _samples(encoding), "a generated sample with texture and motion, at a camera's bit rate"
+        paths = [_join([], encoding)] if encoding.joined else _samples(encoding)
+        origin = "a generated sample with texture and motion, at a camera's bit rate"
     sources = [probe(path) for path in tqdm(paths, "indexing", unit="file", leave=False, delay=1, disable=None)]
     facts = {"origin": origin, **_facts(sources), "files": max(copies, len(sources))}
     return with_copies(sources, copies, scratch), facts
@@ -107,7 +114,8 @@ def with_copies(sources: Sequence[BenchVideo], count: int, folder: Path) -> list
     for number in range(len(sources), count):
         source = sources[number % len(sources)]
         extended.append(source._replace(path=str(folder / f"{number}-{Path(source.path).name}")))
-        shutil.copyfile(source.path, extended[-1].path)
+        if not os.path.exists(extended[-1].path):
+            shutil.copyfile(source.path, extended[-1].path)
     return extended
 
 
@@ -162,12 +170,53 @@ def reencode(path: str, encoding: Encoding) -> str:
                 raise VideoError(path, f"--trim leaves no frame of its {video.duration:.1f} s")
             if encoding.length:
                 numbers = np.resize(numbers, max(1, round(encoding.length * video.rate)))
-            pictures = (video.read([number])[0] for number in numbers.tolist())
+            pictures = _pictures(video, numbers.tolist())
             size = encoding.scale or (video.width, video.height)
             _encode(target, pictures, len(numbers), size, video.rate, encoding)
 
     name = f"{Path(path).stem[-80:]}.{ENCODERS[encoding.codec or 'h264'][1]}"
-    return _made_once(name, (identity(path), encoding), write)
+    return _made_once(name, (_stamp(path), str(encoding)), write)
+
+
+def _join(paths: Sequence[str], encoding: Encoding) -> str:
+    """Return one long video. At most a minute is encoded, and its packets are repeated."""
+    assert encoding.length and encoding.scale
+    size, laps = encoding.scale, math.ceil(encoding.length / _LONGEST_LAP_S)
+    count = max(1, round(encoding.length * _LONG_RATE / laps))
+
+    def footage() -> Iterator[NDArray[np.uint8]]:
+        for path in itertools.cycle(paths):
+            with Video(path) as video:
+                yield from _pictures(video, range(len(video)))
+
+    def write_lap(target: Path) -> None:
+        pictures = itertools.islice(footage(), count) if paths else scene(0, count, size)
+        _encode(target, pictures, count, size, _LONG_RATE, encoding, None if paths else camera_bit_rate(size, 30))
+
+    lap = _made_once("lap.mp4", ([*map(_stamp, paths)], count, str(replace(encoding, length=None))), write_lap)
+    return _made_once("long.mp4", (lap, laps), lambda target: repeat_packets(lap, target, laps))
+
+
+def repeat_packets(source: str, target: Path, laps: int) -> None:
+    """Write a video again and again, without encoding it anew."""
+    with av.open(f"file:{source}") as reading, av.open(f"file:{target}", "w") as file:
+        original = reading.streams.video[0]
+        stream = file.add_stream_from_template(original, opaque=True)
+        packets = [packet for packet in reading.demux(original) if packet.size]
+        for shift, packet in itertools.product((lap * (original.duration or 0) for lap in range(laps)), packets):
+            copy = av.Packet(bytes(packet))
+            copy.stream, copy.time_base, copy.is_keyframe = stream, packet.time_base, packet.is_keyframe
+            copy.pts, copy.dts, copy.duration = (packet.pts or 0) + shift, (packet.dts or 0) + shift, packet.duration
+            file.mux(copy)
+
+
+def _pictures(video: Video, numbers: Iterable[int]) -> Iterator[NDArray[np.uint8]]:
+    return (video.read([number])[0] for number in numbers)
+
+
+def _stamp(path: str) -> tuple[str, int, int]:
+    status = os.stat(path)
+    return os.path.realpath(path), status.st_size, status.st_mtime_ns
 
 
 def _samples(encoding: Encoding) -> list[str]:
@@ -182,7 +231,9 @@ def _samples(encoding: Encoding) -> list[str]:
         def write(target: Path) -> None:
             _encode(target, scene(seed, count, size), count, size, rate, encoding, camera_bit_rate(size, rate))
 
-        return _made_once(f"sample-{rate}fps.{ENCODERS[encoding.codec or 'h264'][1]}", (seed, count, encoding), write)
+        return _made_once(
+            f"sample-{rate}fps.{ENCODERS[encoding.codec or 'h264'][1]}", (seed, count, str(encoding)), write
+        )
 
     rates = SAMPLE_RATES[:1] if (encoding.length or 0) >= 60 else SAMPLE_RATES
     with ThreadPoolExecutor(usable_cores()) as pool:
@@ -199,10 +250,11 @@ def _encode(
     bit_rate: int | None = None,
 ) -> None:
     encoder, _, options = ENCODERS[encoding.codec or "h264"]
-    if bit_rate and encoder == "libx264":
-        options = {"b": str(bit_rate), "preset": "veryfast"}
+    if bit_rate:  # a sample, which is made while the user waits
+        options = {**options, **_QUICK.get(encoder, {}), **({"b": str(bit_rate)} if encoder == "libx264" else {})}
     if encoding.keyframes:
         options = {**options, "g": str(encoding.keyframes), "keyint_min": str(encoding.keyframes), "sc_threshold": "0"}
+    os.environ.setdefault("SVT_LOG", "1")  # or it prints its settings for every file
     with same_priority(), av.open(f"file:{target}", "w") as file:
         stream: Any = file.add_stream(encoder, Fraction(rate).limit_denominator(1001), options)
         stream.width, stream.height = (max(2, side - side % 2) for side in size)
@@ -219,7 +271,7 @@ def _encode(
 
 
 def _made_once(name: str, key: object, write: Callable[[Path], None]) -> str:
-    target = cache_folder() / "bench" / "videos-v1" / hashlib.sha256(ascii(key).encode()).hexdigest()[:16] / name
+    target = cache_folder() / "bench" / "videos-v2" / hashlib.sha256(ascii(key).encode()).hexdigest()[:16] / name
     if not target.is_file():
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f".{os.getpid()}-{name}")

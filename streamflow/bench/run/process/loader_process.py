@@ -11,13 +11,15 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from streamflow.bench.run.process.consumer import RunResult, RunSpec
-from streamflow.bench.run.process.delivery_log import DeliveryLog
-from streamflow.bench.run.process.family import ProcessFamily
+from streamflow.bench.inside.delivery_log import DeliveryLog
+from streamflow.bench.inside.family import ProcessFamily
+from streamflow.bench.inside.spec import RunResult, RunSpec, read_pickle
 from streamflow.bench.run.process.launcher import Launcher
+from streamflow.errors import redact
 
 _POLL_S = 0.005
 _CHECK_S = 0.2
+_OUTPUT_KEPT = 20_000
 
 
 class RunEndedError(Exception):
@@ -94,10 +96,29 @@ class LoaderProcess:
             self._exit_code = self._launcher.exit_code(self.family.leader.pid)
         return self._exit_code
 
+    def forget(self) -> None:
+        """Tell the launcher that all its processes have been ended."""
+        self._launcher.forget(self.family.leader.pid)
+
+    def outcome(self) -> tuple[str, str]:
+        """Return the status and the problem of a run that has ended."""
+        assert self.result
+        status, problem = self.result.status, redact(self.result.problem)[:300]
+        if status == "crashed" and problem.startswith("its process") and (printed := self.printed()):
+            problem += f", after printing: {printed.splitlines()[-1][:200]}"
+        return status, problem
+
+    def printed(self) -> str:
+        if not (output := self.folder / "output").exists():
+            return ""
+        with output.open("rb") as file:
+            file.seek(max(0, output.stat().st_size - _OUTPUT_KEPT))
+            return redact(file.read().decode(errors="replace")).strip()
+
     def _ending(self) -> RunResult | None:
         code = self.exit_code()
         if (self.folder / "result").exists():
-            result: RunResult = pickle.loads((self.folder / "result").read_bytes())
+            result: RunResult = read_pickle(self.folder / "result")
             return result
         if code is not None:
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from streamflow.bench.run.loaders import import_place
+from streamflow.bench.inside.importing import import_place
+from streamflow.bench.inside.workload import Workload
 from streamflow.bench.throughput import ModelThroughput
-from streamflow.bench.workloads.workload import Workload
 from streamflow.items import arrange
 
 

@@ -1,51 +1,29 @@
 """Inside a run's process: build the loader, and take its batches until told to finish. The command does the timing."""
 
 import contextlib
+import itertools
 import os
 import pickle
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from streamflow.bench.results import Sample
-from streamflow.bench.run.loaders import Loader, import_place
-from streamflow.bench.run.process.delivery import FrameReceiver, ItemReceiver, Receiver, WrongBatchError
-from streamflow.bench.run.process.delivery_log import BUILD_AT, DELIVERED, FINISH, HEADER, STEPPING, DeliveryLog
-from streamflow.bench.workloads.workload import ItemWorkload, Workload
-from streamflow.errors import redact
-from streamflow.video import load_index
+from .delivery import FrameReceiver, ItemReceiver, Receiver, WrongBatchError
+from .delivery_log import BUILD_AT, DELIVERED, FINISH, HEADER, STEPPING, DeliveryLog
+from .importing import import_place
+from .spec import RunResult, RunSpec, read_pickle
+from .workload import ItemWorkload, Workload
 
-
-@dataclass(frozen=True)
-class RunSpec:
-    loader: Loader
-    workload: Workload | ItemWorkload
-    batches: int
-    batch_units: int
-    step_s: float = 0.0
-    model: str | None = None
-    inference_s: float = 0.0  # for how long to time the model's forward pass, at the end
-    export: bool = False
-    period: int = 1  # a loader may deliver this many batches in one burst, so timing starts and ends between them
-    warm_cache: Path | None = None  # a cache folder that the runs share, in place of an empty one each
-
-
-@dataclass
-class RunResult:
-    status: str = "ok"
-    problem: str = ""
-    note: str = ""
-    sample: Sample | None = None
-    ran_out: bool = False  # the list of clips was too short
-    inference_rate: float | None = None
+_TO_INSTALL = {"cv2": "opencv-python-headless", "decord": "decord2", "nvidia": "nvidia-dali-cuda120"}
+_TO_INSTALL |= {name: name for name in ("kohakuclip", "spdl", "torchcodec", "webdataset")}
 
 
 def consume(folder: Path) -> None:
     """Do the run that `folder` specifies, and leave its result there. The clean-up may then hang without harm."""
-    spec: RunSpec = pickle.loads((folder / "spec").read_bytes())
+    spec: RunSpec = read_pickle(folder / "spec")
     result = RunResult()
     with contextlib.ExitStack() as clean_up:
         try:
@@ -54,30 +32,40 @@ def consume(folder: Path) -> None:
             result.status, result.problem = "wrong frames", str(error)
         except BaseException as error:
             traceback.print_exc()
-            absent = isinstance(error, ModuleNotFoundError)
-            result.status = "not installed" if absent else "crashed"
-            lines = redact(str(error)).strip().splitlines()
-            relayed = any("Traceback (most recent call last)" in line for line in lines)  # from a worker process
-            result.problem = (lines[-1] if relayed else ": ".join([type(error).__name__, *lines[:1]]))[:300]
+            result.status, result.problem = _failure(error)
         (folder / "result.new").write_bytes(pickle.dumps(result))
         os.replace(folder / "result.new", folder / "result")
 
 
+def _failure(error: BaseException) -> tuple[str, str]:
+    lines = str(error).strip().splitlines()
+    relayed = any("Traceback (most recent call last)" in line for line in lines)  # from a worker process
+    problem = lines[-1] if relayed else ": ".join([type(error).__name__, *lines[:1]])
+    if isinstance(error, ModuleNotFoundError):
+        package = _TO_INSTALL.get((error.name or "").partition(".")[0])
+        return "not installed", f"it needs `pip install {package}`" if package else problem
+    if isinstance(error, NotImplementedError) and lines and lines[0].startswith("it "):
+        return "not supported", lines[0]
+    return "crashed", problem
+
+
 def _run(spec: RunSpec, folder: Path, result: RunResult, clean_up: contextlib.ExitStack) -> None:
     workload, loader, log = spec.workload, spec.loader, DeliveryLog(folder, spec.batches)
-    os.environ["STREAMFLOW_CACHE_DIR"] = str(spec.warm_cache or folder / "cache")
-    if spec.warm_cache and isinstance(workload, Workload):
-        for path in workload.videos:
-            load_index(path)
-    if workload.device != "cpu":
+    os.environ["STREAMFLOW_CACHE_DIR"] = spec.warm_cache or str(folder / "cache")
+    if spec.device != "cpu":
         import torch
 
-        torch.cuda.set_device(workload.device)
+        torch.cuda.set_device(spec.device)
         torch.cuda.synchronize()  # the CUDA context starts off the clock
-    module = import_place(loader.place, folder)
+    module = import_place(loader.place, folder, helpers=spec.helpers)
     build = getattr(module, loader.function, None)
     if not callable(build):
         raise TypeError("the file defines no build(workload)")
+    if spec.warm_cache and isinstance(workload, Workload) and "streamflow" in sys.modules:
+        from streamflow.video.index.store import load_index
+
+        for path in workload.videos:
+            load_index(path)
     step, trainer = (lambda _: time.sleep(spec.step_s)) if spec.step_s else None, None
     if spec.model and isinstance(workload, Workload):
         from streamflow.bench.run.process.model import Trainer
@@ -88,7 +76,7 @@ def _run(spec: RunSpec, folder: Path, result: RunResult, clean_up: contextlib.Ex
         result.note = str(describe(workload))
 
     log.values[BUILD_AT] = time.monotonic()
-    source = build(workload)
+    source = uploads(build, workload) if loader.function == "read_upload" else build(workload)
     if spec.export:
         from streamflow.bench.run.metrics import export_from_run
 
@@ -100,6 +88,14 @@ def _run(spec: RunSpec, folder: Path, result: RunResult, clean_up: contextlib.Ex
     result.ran_out = not log.values[FINISH]
     if trainer and spec.inference_s:
         result.inference_rate = trainer.inference_rate(spec.inference_s) * spec.batch_units
+
+
+def uploads(read: Callable[..., Any], workload: Workload) -> Iterator[Any]:
+    """Hand `read` one MP4 after another, as a service gets them. A box that players skip makes each a new file."""
+    contents = {path: Path(path).read_bytes() for path in workload.videos}
+    for size, clip in zip(itertools.count(8), workload.clips):
+        content = b"".join([contents[clip.path], size.to_bytes(4), b"free", os.urandom(size - 8)])
+        yield read(content, clip.indices, workload)[None]
 
 
 def _take_batches(
@@ -124,8 +120,8 @@ def _take_batches(
 
 
 def _receiver(spec: RunSpec, folder: Path) -> Receiver:
-    if spec.loader.role in ("limit", "model"):
+    if spec.loader.role in ("limit", "model", "side"):
         return Receiver()
     if isinstance(spec.workload, ItemWorkload):
         return ItemReceiver(spec.workload)
-    return FrameReceiver(spec.workload, folder / "evidence")
+    return FrameReceiver(spec.workload, folder / "evidence", spec.loader.channels_first)

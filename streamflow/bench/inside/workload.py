@@ -31,6 +31,7 @@ class Workload:
 
     name: str
     videos: list[str]
+    origins: dict[str, str]  # each of them, and the video that it is a copy of
     codecs: list[str]
     examples: list[str]  # one video of each codec and size
     sizes: frozenset[tuple[int, int]]  # the heights and widths of the videos
@@ -102,4 +103,3 @@ class ItemWorkload:
     count: int
     batch_size: int
     workers: int
-    device: str = "cpu"

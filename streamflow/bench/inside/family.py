@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
+
+_MAPPING = re.compile(rb"^\w+-\w+ .(.).(.) .*?^Pss: +(\d+).*?^Private_Dirty: +(\d+).*?^Anonymous: +(\d+)", re.M | re.S)
 
 
 class ProcessFamily:
@@ -46,11 +49,14 @@ class ProcessFamily:
         return total
 
     def memory_bytes(self) -> int:
-        """Return the leader's resident memory and what only each other holds, which no other family can dilute."""
+        """Return the memory that it has taken since it was forked, with what its members share counted once.
+
+        Python, torch and the libraries' code are left out, since they differ between environments.
+        """
         total = 0
         for member in self.members:
-            with contextlib.suppress(psutil.Error):
-                total += member.memory_info().rss if member == self.leader else member.memory_full_info().uss
+            with contextlib.suppress(psutil.Error, OSError):
+                total += _taken_bytes(member, inherited_from=member.parent() if member == self.leader else None)
         return total
 
     @property
@@ -69,6 +75,21 @@ def end_families(families: Sequence[ProcessFamily]) -> None:
         deadline = time.monotonic() + 1
         while any(family.is_alive for family in families) and time.monotonic() < deadline:
             time.sleep(0.01)
+
+
+def _taken_bytes(process: psutil.Process, inherited_from: psutil.Process | None) -> int:
+    if not psutil.LINUX:
+        return int(process.memory_full_info().uss)
+    shared = dirty = anonymous = 0
+    for writable, kind, *sizes in _MAPPING.findall(Path(f"/proc/{process.pid}/smaps").read_bytes()):
+        if kind == b"s":
+            shared += int(sizes[0]) * (writable == b"w")
+        else:
+            dirty, anonymous = dirty + min(int(sizes[1]), int(sizes[2])), anonymous + int(sizes[2])
+    if inherited_from is None:
+        return 1024 * (shared + dirty)
+    parent = inherited_from.memory_info()  # what the leader filled before it forked its workers is private to nobody
+    return 1024 * shared + max(0, 1024 * anonymous - (parent.rss - parent.shared))
 
 
 def _is_alive(process: psutil.Process) -> bool:

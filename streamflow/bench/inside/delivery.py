@@ -2,13 +2,14 @@
 
 import pickle
 import random
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamflow.bench.workloads.workload import ItemWorkload, Workload
+from .workload import ItemWorkload, Workload
 
 CHECKED_BATCHES = 2
 _ROWS_OF_THE_LAST = 4
@@ -22,7 +23,7 @@ class Evidence(NamedTuple):
     """Delivered frames of one clip, and the frames that they should be."""
 
     batch: int
-    path: str
+    path: str  # of the original, if the clip's file is a copy
     indices: tuple[int, ...]
     frames: NDArray[np.uint8]
 
@@ -56,7 +57,8 @@ class ItemReceiver(Receiver):
 
 
 class FrameReceiver(Receiver):
-    def __init__(self, workload: Workload, evidence: Path) -> None:
+    def __init__(self, workload: Workload, evidence: Path, channels_first: bool) -> None:
+        self.channel_axis = 2 if channels_first else 4  # in memory
         self.workload, self.evidence, self.shape = workload, evidence, workload.shape
         self.chance = random.Random(0)  # the same spots for every loader, so their reference is decoded once
         self.frames = self.slow = self.labels = None
@@ -76,18 +78,18 @@ class FrameReceiver(Receiver):
         return self.frames
 
     def _on_device(self, array: Any, shape: tuple[int, ...], name: str) -> Any:
-        import torch
-
-        if not isinstance(array, np.ndarray | torch.Tensor):
+        torch: Any = sys.modules.get("torch")  # a loader's own Python may have none
+        if not isinstance(array, (np.ndarray, torch.Tensor) if torch else np.ndarray):
             found = "nothing" if array is None else f"a {type(array).__name__}"
             raise WrongBatchError(f"it delivers {found} for `{name}`, and not an array or a tensor")
-        if array.shape != shape or array.dtype not in (np.uint8, torch.uint8):
+        if array.shape != shape or str(array.dtype) not in ("uint8", "torch.uint8"):
             raise WrongBatchError(f"`{name}` is {array.dtype} {list(array.shape)}, and should be uint8 {list(shape)}")
         # Every loader pays for a dense batch on the device, whether it does that work itself or not.
         if self.workload.device == "cpu":
-            return np.ascontiguousarray(_to_numpy(array))
-        dense = np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array
-        tensor = torch.as_tensor(dense).to(self.workload.device).contiguous()
+            dense = np.ascontiguousarray(np.moveaxis(_to_numpy(array), 4, self.channel_axis))
+            return np.moveaxis(dense, self.channel_axis, 4)
+        array = np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array
+        tensor = torch.as_tensor(array).to(self.workload.device).contiguous()
         torch.cuda.current_stream(self.workload.device).synchronize()  # a batch that is only queued hasn't come
         return tensor
 
@@ -101,11 +103,11 @@ class FrameReceiver(Receiver):
         by_row = by_row.swapaxes(0, workload.layout.index("B"))
         with self.evidence.open("ab") as file:
             for row in rows if whole else rows[: _ROWS_OF_THE_LAST if last else 1]:
-                clip = clips[row]
-                pickle.dump(Evidence(number, clip.path, clip.indices[times], _to_numpy(by_row[row, times])), file)
+                clip, origin = clips[row], workload.origins[clips[row].path]
+                pickle.dump(Evidence(number, origin, clip.indices[times], _to_numpy(by_row[row, times])), file)
                 if self.slow is not None and (whole or last):
                     indices = clip.indices[:: workload.slow_stride]
-                    pickle.dump(Evidence(number, clip.path, indices, _to_numpy(self.slow[row])), file)
+                    pickle.dump(Evidence(number, origin, indices, _to_numpy(self.slow[row])), file)
         wanted = [clip.label for clip in clips]
         if workload.slow_stride and (self.labels is None or _to_numpy(self.labels).ravel().tolist() != wanted):
             raise WrongBatchError(f"the `labels` of batch {number} should be {wanted}")

@@ -1,1 +1,0 @@
-"""The advice benchmark: plants a bottleneck, does what the diagnosis says, and measures again."""

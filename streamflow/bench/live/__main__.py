@@ -1,5 +1,0 @@
-import sys
-
-from streamflow.bench.live.command import main
-
-sys.exit(main())
