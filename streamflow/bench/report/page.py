@@ -33,7 +33,7 @@ def as_html(results: Results, changes: Sequence[str] = ()) -> str:
 
 
 def as_svg(results: Results) -> str:
-    return _TEMPLATES.get_template("plot.svg").render(plot=plots.throughput_figure(results)).strip() + "\n"
+    return _TEMPLATES.get_template("plot.jinja").render(plot=plots.throughput_figure(results)).strip() + "\n"
 
 
 def _plots(contest: str, rows: list[Row]) -> list[plots.Plot]:

@@ -1,4 +1,4 @@
-"""The report's plots, as the SVG elements that `plot.svg` writes out."""
+"""The report's plots, as the SVG elements that `plot.jinja` writes out."""
 
 import math
 from collections.abc import Callable, Sequence
