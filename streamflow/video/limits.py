@@ -1,4 +1,4 @@
-"""Limits on the sizes that are allocated for a file or a request and on decoders' threads, and low memory."""
+"""Limits on the sizes that are allocated for a file or a request, and low memory."""
 
 import math
 from collections.abc import Sequence

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import zlib
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import streamflow as sf
 from streamflow.video.index import file_format, store
 from streamflow.video.index.store import load_index
 from streamflow.video.io.inputs import identity
+from streamflow.video.io.storage import LocalFile
 from tests.footage import make_video
 from tests.fuzz.mutations import mutate_bytes, mutate_json, mutate_text
 from tests.video.kinds import KINDS
@@ -67,10 +68,13 @@ def indexes(draw):
         arrays = mutate_bytes(arrays, draw, [(0, len(arrays))])
     if draw.random() < 0.1:
         header = header.replace(b"index %d" % file_format.FORMAT_VERSION, b"index 1")
-    entry = store._path(identity(path))
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    entry.write_bytes(header + b"\n" + zlib.compress(text + b"\n" + arrays))
+    kept_index(path).write([header + b"\n" + zlib.compress(text + b"\n" + arrays)])
     read(path, draw)
+
+
+def kept_index(path):
+    with closing(LocalFile(str(path))) as file:
+        return store.kept_index(file)
 
 
 def manifests(draw):
@@ -102,7 +106,7 @@ def read(path, draw):
     except sf.VideoError as error:
         assert error.path == str(path)
     finally:
-        store._path(identity(path)).unlink(missing_ok=True)
+        Path(kept_index(path).path).unlink(missing_ok=True)
         path.unlink()
 
 

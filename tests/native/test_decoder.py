@@ -39,7 +39,7 @@ def read(reader, numbers, size=None, **options):
 
 def through_pyav(source, **options):
     reader = Reader(source, **options)
-    reader._native.refusal = "the test says so"
+    reader._decoder.native.refusal = "the test says so"
     return reader
 
 
@@ -163,11 +163,47 @@ def test_a_long_call_can_be_interrupted_and_lets_other_threads_run(how, long_vid
 
 
 @unresized
+def test_a_call_that_converts_one_frame_again_and_again_can_be_interrupted(long_video):
+    def stop():
+        raise KeyboardInterrupt
+
+    rows = np.zeros((100_000, 24, 40, 1), np.uint8)
+    viewport = Viewport.whole(720, 1280).then(Scale((24, 40), "area"))
+    with Reader(long_video) as reader, pytest.raises(KeyboardInterrupt):
+        reader.read_into([Output(np.full(len(rows), 3), viewport, "gray", rows)], check_stop=stop)
+    assert rows.any(axis=(1, 2, 3)).sum() < len(rows)
+
+
+def test_an_error_of_the_disk_is_not_called_damage(tmp_path):
+    with Reader(make_video(tmp_path / "a.mp4")) as reader:
+        descriptor = reader.storage.descriptor
+        sound, unreadable = os.dup(descriptor), os.open(tmp_path / "a.mp4", os.O_WRONLY)
+        os.dup2(unreadable, descriptor)
+        with pytest.raises(VideoError, match="can't be read: Bad file descriptor"):
+            read(reader, [3], (32, 48))
+        os.dup2(sound, descriptor)
+        assert frame_numbers(read(reader, [3], (32, 48))) == [3]
+        assert (reader.decoding_path, reader.take_warnings()) == (NATIVE, [])
+    os.close(sound)
+    os.close(unreadable)
+
+
+@pytest.mark.parametrize("field", range(4))
+def test_a_wrong_offset_in_a_frame_is_found_when_the_core_loads(field):
+    right = native._FRAME_OFFSETS[av.library_versions["libavutil"][0]]
+    wrong = tuple(offset + 8 * (at == field) for at, offset in enumerate(right))
+    try:
+        assert "misreads" in native.core.load(av.codec.context.__file__, wrong)
+    finally:
+        assert native.core.load(av.codec.context.__file__, right) is None
+
+
+@unresized
 def test_a_failing_read_raises_its_own_error(tmp_path):
     with make_video(tmp_path / "a.mp4").open("rb") as file, Reader(file) as reader:
         assert frame_numbers(read(reader, [3])) == [3]
         assert reader.decoding_path == NATIVE
-        reader._storage.read = lambda offset, count: 1 / 0
+        reader.storage.read = lambda offset, count: 1 / 0
         with pytest.raises(ZeroDivisionError):
             read(reader, [28])
 
@@ -177,8 +213,8 @@ def test_a_failing_read_raises_its_own_error(tmp_path):
 def test_only_the_bytes_of_the_spans_are_read(name, file_of_kind):
     for numbers in ([3], [1, 2, 28], [13, 14], [29]):
         with Reader(file_of_kind(name).read_bytes()) as reader:
-            asked, plain = [], reader._storage.read
-            reader._storage.read = lambda *span: asked.append(span) or plain(*span)  # noqa: B023
+            asked, plain = [], reader.storage.read
+            reader.storage.read = lambda *span: asked.append(span) or plain(*span)  # noqa: B023
             read(reader, numbers, final=True)
             spans = byte_spans(reader.index, np.array(numbers))
         assert asked
@@ -201,8 +237,8 @@ READ_AND_TELL = """
 import sys, av
 if sys.argv[2] == "unknown FFmpeg":
     av.library_versions["libavcodec"] = (99, 0, 0)
-import streamflow.video as video, streamflow.video.native as native
-print(native.describe(), int(video.Video(sys.argv[1]).read([7]).sum()))
+import streamflow as sf, streamflow.video.native as native
+print(native.describe(), int(sf.Video(sys.argv[1]).read([7]).sum()))
 """
 
 
@@ -210,13 +246,17 @@ print(native.describe(), int(video.Video(sys.argv[1]).read([7]).sum()))
     ("case", "said"),
     [
         ("no compiler", "PyAV, since the native core was not built"),
+        ("compiler error", "PyAV, since building the native core failed: Python.h is missing"),
+        ("broken library", "PyAV, since the native core was built, but can't be loaded"),
         ("unknown FFmpeg", "kernels, since the native core doesn't know libavcodec 99"),
     ],
 )
 def test_without_the_native_core_pyav_reads_and_says_why(case, said, tmp_path):
     package, path = Path(native.__file__).parents[2], make_video(tmp_path / "a.mp4")
-    left_out = shutil.ignore_patterns("__pycache__", *["*.so"] * (case == "no compiler"))
+    left_out = shutil.ignore_patterns("__pycache__", "*.failed", *["*.so"] * (case != "unknown FFmpeg"))
     shutil.copytree(package, tmp_path / "streamflow", ignore=left_out)
+    if left := {"compiler error": "_core.failed", "broken library": "_core.abi3.so"}.get(case):
+        (tmp_path / "streamflow/video/native" / left).write_text("Python.h is missing\n")
     with Video(path) as video:
         expected = video.read([7]).sum()
     done = subprocess.run(

@@ -1,4 +1,5 @@
 import itertools
+import os
 from random import Random
 
 import av
@@ -9,8 +10,10 @@ from streamflow.video.decode.reader import Reader
 from streamflow.video.native import core
 from streamflow.video.pixels import kernels
 from streamflow.video.pixels.convert import Converter, resize_frames
+from streamflow.video.pixels.deep import draw_deep
 from streamflow.video.pixels.draw import draw
 from streamflow.video.pixels.geometry import Cut, Mirror, Pad, Scale
+from streamflow.video.pixels.hdr import ToneCurve
 from streamflow.video.pixels.picture import Orientation, Picture
 from streamflow.video.pixels.planes import view
 from streamflow.video.pixels.viewport import Viewport
@@ -77,7 +80,7 @@ def test_frames_are_converted_as_the_reference_does(seed):
         )
         memory, out = guarded(chance, (*window[2:], 1 if color == "gray" else 3))
         data, strides = zip(*(strided(plane, chance) for plane in planes), strict=True)
-        format, geometry = "yuv420p" if bits == 8 else "yuv420p10le", (rows, columns, interpolation == "bilinear")
+        format, geometry = "yuv420p" if bits == 8 else "yuv420p10le", (rows, columns, interpolation == "bilinear", b"")
         core.convert(format, data, strides, tags["matrix"], 1 + tags["full_range"], geometry, out)
         exact, ideal = (
             reference.convert(planes, region, size, interpolation, color, exact=each, **tags)[
@@ -182,13 +185,35 @@ def test_resized_footage_is_within_half_a_level_of_swscale(name, shared_videos):
             assert np.abs(ours[0].astype(int) - plain).mean() < 0.5, (region, size, interpolation, color)
 
 
+@pytest.mark.parametrize("format", ["yuv420p", "yuv420p10le", "yuv422p10le", "yuv444p", "yuv444p10le"])
+@pytest.mark.parametrize("curve", [ToneCurve(16, 9, 10.0), ToneCurve(18, 9, 10.0), ToneCurve(16, 12, 40.0)])
+def test_tone_mapping_agrees_with_floating_point_in_both_sets_of_kernels(curve, format):
+    rows, columns = np.ogrid[:66, :134]
+    smooth = np.stack([120 + 100 * np.sin(columns / 50 + rows / 40 + turn) for turn in (0, 0.4, 0.8)], -1)
+    frame = av.VideoFrame.from_ndarray(smooth.astype(np.uint8)).reformat(format=format)
+    frame.colorspace = 9
+    picture, whole = Picture.from_frame(frame), Viewport.whole(66, 134)
+    for viewport in (whole, whole.then(Cut((3, 5, 50, 71))).then(Mirror()), whole.then(Scale((33, 45), "area"))):
+        for color in ("rgb", "bgr", "gray"):
+            portable, fastest, plain = np.zeros((3, 1, *viewport.result, 1 if color == "gray" else 3), np.uint8)
+            try:
+                for out in (portable, fastest):
+                    core.choose_kernels(out is portable)
+                    assert kernels.convert(picture, viewport, color, viewport.inside(out), curve)
+            finally:
+                core.choose_kernels(os.environ.get("STREAMFLOW_NATIVE") == "portable")
+            draw_deep(picture, viewport, color, viewport.inside(plain)[0], curve)
+            assert np.array_equal(portable, fastest)
+            assert np.abs(fastest.astype(int) - plain).mean() < 1
+
+
 def test_what_would_reach_outside_memory_is_refused():
     planes, out = (
         (np.zeros(64, np.uint8), np.zeros(16, np.uint8), np.zeros(16, np.uint8)),
         np.zeros((4, 4, 3), np.uint8),
     )
     axis = (8, 0, 8, 4, 0)
-    core.convert("yuv420p", planes, (8, 4, 4), 2, 0, (axis, axis, False), out)
+    core.convert("yuv420p", planes, (8, 4, 4), 2, 0, (axis, axis, False, b""), out)
     for wrong in [
         (8, 1, 8, 4, 0),
         (8, -1, 8, 4, 0),
@@ -198,7 +223,7 @@ def test_what_would_reach_outside_memory_is_refused():
         (9, 0, 9, 4, 0),
     ]:
         with pytest.raises(ValueError):
-            core.convert("yuv420p", planes, (8, 4, 4), 2, 0, (wrong, axis, False), out)
+            core.convert("yuv420p", planes, (8, 4, 4), 2, 0, (wrong, axis, False, b""), out)
     for format, strides in [("yuv420p10le", (8, 4, 4)), ("rgb24", (8, 4, 4)), ("yuv420p", (9, 4, 4))]:
         with pytest.raises(ValueError):
-            core.convert(format, planes, strides, 2, 0, (axis, axis, False), out)
+            core.convert(format, planes, strides, 2, 0, (axis, axis, False, b""), out)

@@ -75,6 +75,42 @@ def test_tone_mapping_agrees_with_the_ffmpeg_command(transfer, tmp_path):
     assert np.abs(kept.frames[0] - wanted.astype(int)).mean() > 5
 
 
+def make_hdr(path, transfer=16, **settings):
+    def tag(stream):
+        tags = stream.codec_context
+        tags.color_trc, tags.color_primaries, tags.colorspace = transfer, 9, 9
+
+    return make_video(path, 4, pix_fmt="yuv420p10le", configure=tag, **settings)
+
+
+@pytest.mark.parametrize("transfer", [16, 18])
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx265"), ("a.ts", "libx264"), ("a.mkv", "ffv1")])
+def test_hdr_is_tone_mapped_by_default_for_8_bits_and_kept_for_16(name, codec, transfer, tmp_path):
+    path = make_hdr(tmp_path / name, transfer, codec=codec)
+
+    def frames(color="rgb", **options):
+        return next(iter(sf.clips(path, 4) | sf.decode(color, **options))).frames
+
+    assert np.array_equal(frames(), frames(hdr="tonemap"))
+    assert np.abs(frames().astype(int) - frames(hdr="keep")).mean() > 5
+    assert np.abs(frames() - frames("rgb16", hdr="tonemap") / 257).mean() < 2
+    assert np.array_equal(frames("rgb16"), frames("rgb16", hdr="keep"))
+
+
+def test_a_camera_is_tone_mapped_as_its_file_is(tmp_path):
+    path = make_hdr(tmp_path / "a.mp4")
+    live = [clip.frames[0] for clip in sf.live(str(path), when_full="block") | sf.decode()]
+    assert np.array_equal(live, next(iter(sf.clips(path, 4) | sf.decode())).frames)
+
+
+def test_frames_cached_as_they_were_serve_the_default_unless_they_are_hdr(tmp_path):
+    for path, hits in [(make_video(tmp_path / "plain.mp4", 4), 4), (make_hdr(tmp_path / "hdr.mp4"), 0)]:
+        for hdr in ("keep", "auto"):
+            with sf.clips(path, 4) | sf.decode(hdr=hdr) | sf.cache(tmp_path / "cache") as loader:
+                list(loader)
+        assert loader.stats()["decode"].tallies["cache_hits"] == hits
+
+
 @pytest.fixture
 def two_streams(tmp_path):
     first, second = (

@@ -11,7 +11,7 @@ import pytest
 
 import streamflow as sf
 from streamflow.video import limits
-from streamflow.video.decode import native
+from streamflow.video.decode import native, splitting
 from streamflow.video.index.store import load_index
 from tests.footage import make_video
 from tests.samples.media import make_talkie
@@ -39,6 +39,7 @@ def checksums(video, numbers):
 @pytest.mark.parametrize("through", ["native", "pyav"])
 @pytest.mark.parametrize("name", ["h264.mp4", "open_gop.mp4", "hevc.mp4", "mpeg4.mp4", "vp9.webm"])
 def test_a_frame_does_not_depend_on_threads_or_on_what_else_is_read(name, through, file_of_kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(splitting, "LEAST_PIXELS", 1)
     if through == "pyav":
         monkeypatch.setattr(native, "_refusal", lambda index: "the test says so")
     draw, met = random.Random(0), 0

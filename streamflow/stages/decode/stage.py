@@ -25,10 +25,12 @@ from streamflow.stages.decode.fetch import fetching_step
 from streamflow.stages.decode.work import DECODED_BY, DecodeWork, Parallelism
 from streamflow.stages.user.facts import SAMPLE
 from streamflow.video import native
-from streamflow.video.decode.reader import BACKENDS, QUALITIES
+from streamflow.video.decode.file_decoder import BACKENDS
+from streamflow.video.decode.reader import QUALITIES
 from streamflow.video.decode.reader_pool import ReaderPool
 from streamflow.video.decode.settings import ALL_COLORS, FrameSettings
 from streamflow.video.io.remote.session import RemoteSession
+from streamflow.video.pixels.hdr import HDR_CHOICES, Hdr
 from streamflow.video.request import DecodedClip
 from streamflow.video.sound.reading import SoundFormat
 
@@ -46,7 +48,7 @@ def decode(
     max_skips: int = 100,
     backend: Literal["pyav", "opencv"] = "pyav",
     quality: Literal["exact", "fast"] = "exact",
-    hdr: Literal["keep", "tonemap"] = "keep",
+    hdr: Hdr = "auto",
     stream: int = 0,
     audio: int | None = None,
     audio_channels: int = 1,
@@ -60,7 +62,7 @@ def decode(
     `audio` is a sample rate: it adds `extras["audio"]`, float32 `[channels, samples]`, and `extras["audio_valid"]`.
     """
     check_choice("color", color, ALL_COLORS)
-    check_choice("hdr", hdr, ("keep", "tonemap"))
+    check_choice("hdr", hdr, HDR_CHOICES)
     check_choice("on_error", on_error, ("raise", "skip"))
     check_choice("backend", backend, tuple(BACKENDS))
     check_choice("quality", quality, QUALITIES)
@@ -69,7 +71,7 @@ def decode(
     check_workers(workers, executor)
     budget = check_count("max_skips", max_skips, least=0)
     sound = _sound_format(audio, audio_channels)
-    frames = FrameSettings(color, backend, quality, hdr == "tonemap", check_count("stream", stream, least=0), sound)
+    frames = FrameSettings(color, backend, quality, hdr, check_count("stream", stream, least=0), sound)
     if backend == "opencv" and replace(frames, audio=None).only_for_files:
         raise UsageError(f'backend="opencv" has no {frames.only_for_files}')
     return Pipeline(Decode(frames, workers, executor, budget if on_error == "skip" else None, name=name))
@@ -128,7 +130,14 @@ class Decode(Stage):
 
     def identity(self, output: Spec) -> dict[str, Any]:
         frames = self.frames
-        unusual = {"quality": frames.quality == "fast" and "fast", "tonemap": frames.tonemap, "stream": frames.stream}
+        unusual = {
+            "quality": frames.quality == "fast" and "fast",
+            "tonemap": frames.hdr == "tonemap",  # as states of version 1 have it
+            "hdr": frames.hdr == "keep" and "keep",
+            "stream": frames.stream,
+            "backend": frames.backend == "opencv" and "opencv",
+            "audio": frames.audio and [frames.audio.rate, frames.audio.channels],
+        }
         return {"color": frames.color} | {key: value for key, value in unusual.items() if value}
 
     def build(self, context: StageContext) -> list[Step]:
@@ -142,10 +151,7 @@ class Decode(Stage):
         step = WorkerStep(context, work, workers=self.workers, executor=self.executor, jobs_per_worker=each)
         step.follows_affinity, step.lookahead = True, scheduling.lookahead
 
-        frames, height, width, _ = context.output.shape or (None,) * 4
-        ahead = frames * step.window_size if frames and scheduling.in_runs else None
-        work.parallelism = Parallelism(step.workers, scheduling.parallel_inputs, ahead, run.max_bytes)
-        work.frame_bytes = height * width * self.frames.channels if height and width else None
+        work.parallelism = Parallelism.of(step.workers, scheduling, run.max_bytes)
         work.readers = ReaderPool((spec.slots or 0) + 2 * step.workers)
         if self.max_skips is not None:
             step.on_skip = _SkipBudget(run.counters, None if spec.serving else self.max_skips).spend

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from streamflow.engine.spec import Scheduling
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.items import Clip, is_array, seed_of
@@ -17,8 +18,6 @@ from streamflow.video.decode.clip_reader import ClipReader, convert_clip
 from streamflow.video.decode.reader import Reader
 from streamflow.video.decode.reader_pool import ReaderPool
 from streamflow.video.decode.settings import FrameSettings
-from streamflow.video.index.model import VideoIndex
-from streamflow.video.index.store import load_index
 from streamflow.video.io.remote.session import RemoteSession
 from streamflow.video.pixels.deep import LUMA
 from streamflow.video.pixels.plan import Seconds
@@ -28,26 +27,21 @@ Tallies = defaultdict[str, float]
 
 DECODED_BY = "decoded by "  # starts the name of a tally
 
-_MOST_FRAME_THREADS = 16
 _SKIP_HINT = 'Pass on_error="skip" to decode() to go on past such files.'
 
 
 @dataclass(frozen=True)
 class Parallelism:
-    """How far the work can be shared among workers. What is left over goes to FFmpeg's frame threads."""
+    """How the cores are shared: among `calls` that run at once, each of which may split its read over `threads`."""
 
-    workers: int = 1
-    inputs: int | None = None  # files or slots that can be read at once
-    frames_ahead: int | None = None  # if files are read in order, in runs that start at keyframes
+    calls: int = 1
+    threads: int = 1
     max_bytes: int = 0
 
-    def frame_threads(self, index: VideoIndex, frame_bytes: int) -> int:
-        at_once = self.inputs or self.workers
-        if self.frames_ahead is not None:
-            ahead = min(self.frames_ahead, self.max_bytes // frame_bytes)
-            runs_ahead = ahead * len(index.keyframes) // len(index) + 1
-            at_once = min(at_once * len(index.keyframes), runs_ahead)
-        return max(1, min(_MOST_FRAME_THREADS, self.workers // at_once))
+    @classmethod
+    def of(cls, workers: int, scheduling: Scheduling, max_bytes: int) -> Self:
+        calls = workers if scheduling.in_runs else min(workers, scheduling.parallel_inputs or workers)
+        return cls(calls, workers // calls, max_bytes)
 
 
 class DecodeWork(Work):
@@ -57,7 +51,6 @@ class DecodeWork(Work):
     def __init__(self, settings: FrameSettings, session: RemoteSession, *, skips: bool) -> None:
         self.settings = settings
         self.parallelism = Parallelism()
-        self.frame_bytes: int | None = None  # of a result, if all are alike
         self.readers = ReaderPool(0)
         self._session = session
         self._skips = skips
@@ -153,6 +146,7 @@ class DecodeWork(Work):
         def read(one: ClipRequest, task: Task, settings: FrameSettings) -> Outcome:
             return self._read({0: one}, [task], seconds, tallies, fill_cache=False, settings=settings)[0]
 
+        self.readers.cameras = max(self.readers.cameras, len(cameras))
         try:
             return read_cameras(request, cameras, task, self.settings, read)
         except VideoError as error:
@@ -183,7 +177,7 @@ class DecodeWork(Work):
                     if not at:
                         raise
                     break  # it fails again in a call of its own, in its own place
-                if clips.nbytes * self.parallelism.workers >= self.parallelism.max_bytes:
+                if clips.nbytes * self.parallelism.calls >= self.parallelism.max_bytes:
                     break
             clips.read(final=request.last, fill_cache=fill_cache, check_stop=self._check_stop)
             outcomes[0].warnings = self._warnings(reader)
@@ -205,21 +199,13 @@ class DecodeWork(Work):
         return outcomes
 
     def _open(self, request: ClipRequest, settings: FrameSettings) -> Reader:
-        threads, parallelism = 1, self.parallelism
-        if parallelism.workers > 1 and (
-            parallelism.frames_ahead is not None or (parallelism.inputs or parallelism.workers) < parallelism.workers
-        ):
-            index = load_index(request.video, settings.stream)
-            threads = parallelism.frame_threads(
-                index, self.frame_bytes or index.height * index.width * self.settings.channels
-            )
         return Reader(
             request.video,
-            threads=threads,
+            threads=self.parallelism.threads,
             backend=settings.backend,
             quality=settings.quality,
             stream=settings.stream,
-            tonemap=settings.tonemap,
+            hdr=settings.hdr,
         )
 
     def _warnings(self, reader: Reader) -> list[tuple[str, Warning]]:

@@ -20,6 +20,7 @@ from streamflow.video.io.inputs import local_path
 from streamflow.video.limits import check_clip_size
 from streamflow.video.pixels.draw import draw
 from streamflow.video.pixels.geometry import Canvas, Size
+from streamflow.video.pixels.hdr import HDR_TRANSFERS, ToneCurve, maps_tones
 from streamflow.video.pixels.plan import PixelPlan, Seconds
 from streamflow.video.pixels.planes import Pixels
 from streamflow.video.pixels.viewport import Viewport
@@ -68,10 +69,11 @@ def convert_clip(
     canvas = Canvas(first.height, first.width, first.pixel_aspect)
     pending = PendingClip(decoded.clip(seed), canvas, settings, seed, out)
     start = perf_counter()
+    curve = ToneCurve.of(first) if maps_tones(settings.hdr, settings.color) else None
     for _, viewport, color, rows in pending.outputs:
         viewport.clear_bars(rows)
         for row, picture in enumerate(decoded.pictures):
-            draw(picture, viewport, color, rows, row)
+            draw(picture, viewport, color, rows, row, curve)
     _count_conversion(pending.plan, perf_counter() - start, seconds)
     pending.finish(seconds)
     return pending.clip
@@ -108,7 +110,7 @@ class ClipReader:
         self._clips.append(pending)
         self.nbytes += pending.nbytes
         if (format := self._settings.audio) is not None:
-            start_s, length_s, end_s = request.sound_span(index, numbers[:real])
+            start_s, length_s, end_s = request.sound_span(index, numbers[:real], seed)
             samples, valid, _ = self._reader.sound(start_s, round(length_s * format.rate), format)
             past = round((end_s - start_s) * format.rate)
             samples[:, past:], valid[past:] = 0, False
@@ -198,11 +200,15 @@ class ClipReader:
         transforms = [stage.transform for stage in settings.stages[: settings.cached_stages]]
         key = f"{settings.color} {settings.backend} av {av.__version__} {transforms}"
         key += "" if settings.quality == "exact" else f" {settings.quality}"
-        key += " tonemap" * settings.tonemap
+        # Releases in which tone mapping was not the default named it for every file that it was asked for.
+        mapped = settings.hdr == "tonemap" or (settings.hdr == "auto" and reader.index.transfer in HDR_TRANSFERS)
+        key += " tonemap" * mapped
         path = local_path(request.video)
         shape = (*plan.result[:2], settings.channels)
-        crop = f" {tuple(reader.index.crop)}" if reader.index.crop else ""
+        revision = reader.index.revision
         entry_of = partial(settings.cache.entry, frame_count=len(reader.index), frame_shape=shape, settings=key)
-        if reader.former_identity and (former := entry_of(reader.former_identity + crop)).exists():
+        if reader.storage.former_identity and (former := entry_of(reader.storage.former_identity + revision)).exists():
             return former
-        return entry_of(reader.identity + crop, path=os.path.abspath(path) if path else "")
+        return entry_of(
+            reader.storage.identity + revision, path=os.path.abspath(path) if path else "", stream=settings.stream
+        )

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -29,7 +29,7 @@ def load_opencv() -> ModuleType:
     try:
         import cv2
     except ImportError as error:
-        advice = "Install opencv-python."
+        advice = "Install it: pip install 'streamflow-video[opencv]', or on a server opencv-python-headless."
         if "libGL" in str(error) or "libg" in str(error):
             advice = "It needs libGL: run `apt-get install libgl1 libglib2.0-0`, or use opencv-python-headless."
         raise StreamflowError(f"OpenCV can't be loaded ({error}). {advice}") from error
@@ -39,7 +39,7 @@ def load_opencv() -> ModuleType:
 class OpenCVFrames:
     """Counts frames from the start, and seeks only where the timestamp can show that the seek was right."""
 
-    def __init__(self, storage: Storage, index: VideoIndex, threads: int, quality: str) -> None:
+    def __init__(self, storage: Storage, index: VideoIndex, quality: str) -> None:
         if not isinstance(storage, LocalFile):
             raise VideoError(storage.name, f"the OpenCV back end reads only local files. {_USE_PYAV}")
         if index.losses and not index.from_timestamps:  # nothing would show a frame that OpenCV counts differently
@@ -53,13 +53,12 @@ class OpenCVFrames:
         self._cv2 = load_opencv()
         self._storage = storage
         self._index = index
-        self._threads = threads
         self._capture: Any = None
         self._first_ms = 0.0
         steady = np.allclose(index.times, np.arange(len(index)) / index.rate, rtol=0, atol=0.002)
         self._may_seek = steady and index.from_timestamps and index.decoder.stateless and len(index.keyframes) > 1
 
-    def frames(self, wanted: Sequence[int], final: bool) -> Iterator[av.VideoFrame]:
+    def frames(self, wanted: Sequence[int], final: bool, check_stop: Callable[[], None]) -> Iterator[av.VideoFrame]:
         for number in wanted:
             if self._capture is None:
                 self._open()
@@ -70,6 +69,7 @@ class OpenCVFrames:
             elif behind:
                 self._open()
             while self.position <= number:
+                check_stop()
                 if not self._grab():
                     self.close()
                     raise VideoError(self._storage.name, f"OpenCV can't reach frame {number} exactly. {_USE_PYAV}")
@@ -89,7 +89,7 @@ class OpenCVFrames:
         self.close()
         cv2, name, began = self._cv2, self._storage.name, time.perf_counter()
         with _opening:
-            capture = cv2.VideoCapture(os.path.abspath(name), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, self._threads])
+            capture = cv2.VideoCapture(os.path.abspath(name), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])
         self.read_seconds += time.perf_counter() - began
         if identity(name) != self._storage.identity:
             raise VideoError(name, CHANGED)

@@ -2,17 +2,17 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import av
 import numpy as np
 
 from streamflow.errors import VideoError
+from streamflow.video.decode.runs import Place, Run, goes_on, plan_runs
 from streamflow.video.decode.salvage import Salvager
 from streamflow.video.index.bitstream import NalParser
-from streamflow.video.index.decoding import decode_packet as decode_packet
-from streamflow.video.index.decoding import frame_number, is_corrupt
-from streamflow.video.index.decoding import primed_decoder as primed_decoder
+from streamflow.video.index.decoding import decode_packet, frame_number, is_corrupt, primed_decoder
 from streamflow.video.index.model import NO_FRAME, DecoderSetup, VideoIndex
 from streamflow.video.index.packets import PacketSource
 from streamflow.video.index.timing import MAX_REORDER
@@ -20,9 +20,33 @@ from streamflow.video.io.container import Packet
 from streamflow.video.io.storage import Storage
 from streamflow.video.limits import rule_out_low_memory
 
-# A new decoder faults in all its frame buffers, which takes as long as decoding two frames. So each thread keeps
-# the last one that it closed, for the next file from the same encoder.
-_spare = threading.local()
+_SPARE_DECODERS = 4
+
+_per_thread = threading.local()
+
+
+class SpareDecoders:
+    """The last decoders that this thread's readers closed, for the next file from the same encoder.
+
+    A new decoder faults in all its frame buffers, which takes as long as decoding two frames.
+    """
+
+    def __init__(self, kind: str, settings: Hashable) -> None:
+        self._spare: deque[tuple[Hashable, Any]] = vars(_per_thread).setdefault(kind, deque(maxlen=_SPARE_DECODERS))
+        self._settings = settings
+
+    def take(self) -> Any:
+        """Return one with these settings, or None. Those with others are let go."""
+        while True:
+            try:
+                settings, decoder = self._spare.pop()
+            except IndexError:
+                return None
+            if settings == self._settings:
+                return decoder
+
+    def put(self, decoder: Any) -> None:
+        self._spare.append((self._settings, decoder))
 
 
 def quality_options(setup: DecoderSetup, quality: str) -> dict[str, str]:
@@ -40,23 +64,22 @@ class PyAVFrames:
     From the first sign that something is wrong, a `Salvager` gives the frames.
     """
 
-    def __init__(self, storage: Storage, index: VideoIndex, threads: int, quality: str) -> None:
+    def __init__(self, storage: Storage, index: VideoIndex, quality: str) -> None:
         self._name = storage.name
         self._index = index
-        self._threads = threads
         self._quality = quality
         self._source = PacketSource(storage, index.packets)
         self._decoder: av.VideoCodecContext | None = None
-        self._seek_cost = 1 if index.decoder.stateless and index.packets.direct else 4  # in packets decoded
+        self._spares = SpareDecoders("pyav", (index.decoder, quality))
         self._salvager = Salvager(self._source, index, quality_options(index.decoder, quality))
         self._salvaging = bool(index.losses)
         self._decoded = 0
         self._h264 = NalParser("h264", index.decoder.extradata) if index.decoder.name == "h264" else None
 
-        self._packets: Iterator[Packet] | None = None  # None when the run has ended
+        self._packets: Iterator[Packet] | None = None  # None when the decoder is drained
         self._next_packet = 0
         self._ready: deque[tuple[int, av.VideoFrame]] = deque()
-        self._key = 0  # which of the keyframes the run began at
+        self._keyframe = 0  # that the run began at
         self._unproven = False  # that keyframe has yet to come out whole
         self._last_out = NO_FRAME
         self._passed = 0  # frames before this were given or dropped
@@ -78,16 +101,17 @@ class PyAVFrames:
     def read_seconds(self) -> float:
         return self._source.seconds
 
-    def frames(self, wanted: Sequence[int], final: bool) -> Iterator[av.VideoFrame]:
+    def frames(self, wanted: Sequence[int], final: bool, check_stop: Callable[[], None]) -> Iterator[av.VideoFrame]:
         try:
             given = 0
-            for frame in () if self._salvaging else self._sound_frames(wanted, final):
+            for frame in () if self._salvaging else self._sound_frames(wanted, final, check_stop):
                 given += 1
                 yield frame
             if given < len(wanted):
                 self._salvaging = True
                 self._drop_decoder()
             for number in wanted[given:]:
+                check_stop()
                 if (salvaged := self._salvager.frame(number)) is None:
                     self._salvager.damaged = True
                     raise VideoError(self._name, f"frame {number} is damaged and can't be decoded.")
@@ -103,83 +127,66 @@ class PyAVFrames:
             raise
 
     def close(self) -> None:
-        setup = self._index.decoder
-        if self._decoder is not None and setup.stateless and self._threads == 1:
+        if self._decoder is not None and self._index.decoder.stateless:
             self._decoder.flush_buffers()
-            _spare.decoders = {(setup, self._quality): self._decoder}
+            self._spares.put(self._decoder)
         self._drop_decoder()
         self._salvager.close()
         self._source.close()
 
-    def _sound_frames(self, wanted: Sequence[int], final: bool) -> Iterator[av.VideoFrame]:
+    def _sound_frames(
+        self, wanted: Sequence[int], final: bool, check_stop: Callable[[], None]
+    ) -> Iterator[av.VideoFrame]:
         """Yield the wanted frames, but none that damage may have touched, nor any after that."""
-        index = self._index
-        keys = (index.keyframes.searchsorted(wanted, "right") - 1).tolist()
-        starts = index.key_packets[keys].tolist()
-        packets = index.frame_packets[wanted]
-        ends = np.maximum.accumulate(packets).tolist()
-        # The last packet that is needed before the next seek. Draining there saves the packets that would
-        # push the frame out, but ends the run.
-        stop = ends[-1] if final else None
-        stops: list[int | None] = []
-        for at in reversed(range(len(wanted))):
-            stops.append(stop if index.from_timestamps else None)
-            if at and starts[at] > ends[at - 1] + self._seek_cost:
-                stop = ends[at - 1]
+        index, numbers = self._index, np.array(wanted, np.int64)
         # A frame comes out before the later ones that it refers to, and their damage shows only when they do.
-        earlier = (packets[:, None] - np.arange(MAX_REORDER + 1 if index.decoder.reorder_depth else 1)).clip(0)
-        newest = np.maximum(index.packets.frames[earlier].max(axis=1), wanted).tolist()
-        keep = set(wanted)
-        if wanted[0] < self.position:
-            self._end_run()
-        for number, key, start, awaited in zip(wanted, keys, starts, newest, strict=True):
-            decoded = any(each == number for each, _ in self._ready)
-            if not decoded and (self._packets is None or start >= self._next_packet + self._seek_cost):
-                self._seek(key)
-            stop = stops.pop()
-            while True:
-                while self._ready and self._ready[0][0] < number:
-                    self._ready.popleft()
-                if self._packets is None or self._last_out >= awaited:
-                    break
-                if not self._feed(keep, wanted[-1], stop):
+        depth = np.arange(MAX_REORDER + 1 if index.decoder.reorder_depth else 1)
+        earlier = (index.frame_packets[numbers, None] - depth).clip(0)
+        newest = np.maximum(index.packets.frames[earlier].max(axis=1), numbers).tolist()
+        keep, at = set(wanted), 0
+        place = Place(self.position, self._next_packet, self._packets is None) if self._decoder else None
+        for run in plan_runs(index, numbers, final=final):
+            if at or not goes_on(index, place, run):
+                self._seek(run)
+            while at < len(wanted) and (number := wanted[at]) <= run.last:
+                while True:
+                    while self._ready and self._ready[0][0] < number:
+                        self._ready.popleft()
+                    if self._packets is None or self._last_out >= newest[at]:
+                        break
+                    check_stop()
+                    if not self._feed(keep, wanted[-1], run):
+                        return
+                if not self._ready or self._ready[0][0] != number:
                     return
-            if not self._ready or self._ready[0][0] != number:
-                return
-            self._passed = number + 1
-            yield self._ready.popleft()[1]
-
-    def _end_run(self) -> None:
-        self._packets = None
-        self._ready.clear()
+                self._passed, at = number + 1, at + 1
+                yield self._ready.popleft()[1]
 
     def _drop_decoder(self) -> None:
-        self._end_run()
-        self._decoder = None
+        self._decoder = self._packets = None
+        self._ready.clear()
 
-    def _seek(self, key: int) -> None:
-        self._end_run()
-        setup, start = self._index.decoder, int(self._index.key_packets[key])
-        if self._decoder is None and self._threads == 1:
-            self._decoder = getattr(_spare, "decoders", {}).pop((setup, self._quality), None)
+    def _seek(self, run: Run) -> None:
+        self._ready.clear()
+        setup, start = self._index.decoder, run.start
+        if self._decoder is None:
+            self._decoder = self._spares.take()
         if self._decoder is not None and setup.stateless:
             self._decoder.flush_buffers()
         else:
             options = quality_options(setup, self._quality) | strict_options(setup)
-            self._decoder = primed_decoder(setup, self._source, start, self._threads, options)
+            self._decoder = primed_decoder(setup, self._source, start, options=options)
         self._packets = self._source.starting_at(start)
         self._next_packet = start
-        self._key = key
-        self._unproven = key > 0 and self._index.from_timestamps
-        self._passed = self._skipped_to = int(self._index.keyframes[key])
+        self._unproven = run.keyframe > 0 and self._index.from_timestamps
+        self._keyframe = self._passed = self._skipped_to = run.keyframe
         self._last_out = self._passed - 1
 
-    def _feed(self, keep: set[int], last: int, stop: int | None) -> bool:
+    def _feed(self, keep: set[int], last: int, run: Run) -> bool:
         """Decode one more packet, or drain the decoder if no more are needed. Return whether all is well."""
-        # The decoder is never put in a variable: a traceback would keep it, and its threads, alive.
         assert self._decoder is not None and self._packets is not None
-        index, keyframe = self._index, self._index.keyframes.item(self._key)
-        packet = next(self._packets, None) if stop is None or self._next_packet <= stop else None
+        index, keyframe = self._index, self._keyframe
+        packet = None if run.drains and self._next_packet > run.end else next(self._packets, None)
         if packet is None:
             self._packets = None
         else:
@@ -196,11 +203,10 @@ class PyAVFrames:
         frames = decode_packet(self._decoder, packet)
         if frames is None:
             # The frames just before an open GOP's keyframe are expected to fail after a seek.
-            just_sought = self._key > 0 and self._last_out < keyframe
+            just_sought = keyframe > 0 and self._last_out < keyframe
             if just_sought and packet is not None and index.packets.frames[self._next_packet - 1] < keyframe:
                 return True
-            # The salvager's decoder may be too forgiving to tell. With threads, the error is an earlier packet's.
-            self._salvager.damaged = not just_sought or self._threads == 1
+            self._salvager.damaged = True  # its own decoder may be too forgiving to tell
             return False
         self._decoded += len(frames)
         for frame in frames:

@@ -1,8 +1,8 @@
 """The one reader under every file source."""
 
+import threading
 import time
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import pairwise
@@ -10,25 +10,22 @@ from typing import Self
 
 import numpy as np
 
-from streamflow.errors import StreamflowError, UsageError, VideoError
-from streamflow.forks import ProcessBound
-from streamflow.video.decode.native import NativeFrames
-from streamflow.video.decode.opencv import OpenCVFrames
+from streamflow.errors import UsageError, VideoError, check_choice, check_count
+from streamflow.video.decode.file_decoder import BACKENDS, FileDecoder
 from streamflow.video.decode.output import Output
-from streamflow.video.decode.pyav import PyAVFrames
+from streamflow.video.decode.runs import FrameNumbers, wanted_frames
 from streamflow.video.decode.spans import byte_spans
+from streamflow.video.decode.splitting import CheckStop, Threads, readers, share_out, split
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import index_of
-from streamflow.video.io.container import Demuxer
 from streamflow.video.io.inputs import VideoInput, describe, open_storage
-from streamflow.video.limits import NO_FRAME_THREADS
-from streamflow.video.pixels.deep import DEEP_COLORS, ToneCurve
-from streamflow.video.pixels.draw import draw
-from streamflow.video.pixels.picture import UNSPECIFIED, Picture
+from streamflow.video.io.storage import Storage
+from streamflow.video.pixels.deep import DEEP_COLORS
+from streamflow.video.pixels.hdr import HDR_CHOICES, HDR_TRANSFERS, ToneCurve, maps_tones
+from streamflow.video.pixels.picture import Picture
 from streamflow.video.sound.clock import FileClock, clock_of
-from streamflow.video.sound.reading import Sound, SoundFormat, read_sound
+from streamflow.video.sound.reading import ClipSound, SoundFormat, read_sound
 
-BACKENDS: dict[str, type[PyAVFrames | OpenCVFrames]] = {"pyav": PyAVFrames, "opencv": OpenCVFrames}
 QUALITIES = ("exact", "fast")
 _CONCEALED = "the video is damaged; the decoder hid the damage as a player would."
 _SOUND_LOST = "some of its sound is damaged, and is given as silence that is not valid."
@@ -37,143 +34,166 @@ _REDUCED = 'its values have 16 bits, as those of depth do, and are reduced to 8.
 _tone_curves: weakref.WeakKeyDictionary[VideoIndex, ToneCurve | None] = weakref.WeakKeyDictionary()
 
 
-class Reader(ProcessBound):
-    """Gives the frames of one video by number. For one thread at a time."""
+def _never_stop() -> None:
+    pass
+
+
+class Reader:
+    """Gives the frames of one video by number. For one thread at a time.
+
+    `read_into` uses up to `threads` threads of its own, and follows `hdr`. `pictures` does neither.
+    """
 
     def __init__(
         self,
         source: VideoInput,
         *,
-        threads: int = 1,
+        threads: Threads = 1,
         backend: str = "pyav",
         quality: str = "exact",
         stream: int = 0,
-        tonemap: bool = False,
+        hdr: str = "auto",
+        tonemap: bool | None = None,
     ) -> None:
-        if backend not in BACKENDS:
-            raise UsageError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}.")
-        if threads < 1:
-            raise UsageError(f"threads must be at least 1, not {threads}.")
+        hdr = hdr if tonemap is None else "tonemap" if tonemap else "keep"
+        check_choice("backend", backend, tuple(BACKENDS))
+        check_choice("hdr", hdr, HDR_CHOICES)
+        self._threads = threads if threads == "auto" else check_count('threads, unless it is "auto",', threads)
         began, cpu_began = time.perf_counter(), time.thread_time()
         self.name = describe(source)
-        self._backend_name, self._quality = backend, quality
-        self._backend: PyAVFrames | OpenCVFrames | None = None
-        self._storage = open_storage(source, stream)
+        self._backend, self._quality, self._hdr = backend, quality, hdr
+        self.storage = open_storage(source, stream)
         try:
-            self.identity, self.former_identity = self._storage.identity, self._storage.former_identity
-            self.index = index_of(self._storage)
-            # Slice threads are no way out: they make other pixels of damage than one thread does.
-            self._threads = 1 if self.index.decoder.name in NO_FRAME_THREADS else threads
-            self._native = NativeFrames(self._storage, self.index, self._threads, quality)
-            if backend != "pyav":
-                self._native.refusal = f'backend="{backend}" was asked for'
-                self._plain_backend()
+            self.index = index_of(self.storage)
+            self._decoder = self._new_decoder()
         except BaseException:
-            self._storage.close()
+            self.storage.close()
             raise
-        self._open_seconds = time.perf_counter() - began
         self.open_cpu_seconds = time.thread_time() - cpu_began
+        # These three count for all but the decoder that it has now.
+        self._decoded, self._read_seconds, self._damaged = 0, time.perf_counter() - began, False
         self._warned: set[str] = set()
-        self._tonemap = tonemap
         self._notes: list[str] = []  # losses that come of how it was read
         self._calls = 0
         self._closed = False
 
-    def after_fork(self) -> None:
-        self._backend = None  # the native decoder sees to this itself
-
     @property
     def decoding_path(self) -> str:
         """What `read_into` decodes with, and why if that is not the native core."""
-        if self._native.refusal is None:
+        if (refusal := self._decoder.native.refusal) is None:
             return "the native core"
-        return f"{'OpenCV' if self._backend_name == 'opencv' else 'PyAV'}, since {self._native.refusal}"
+        return f"{'OpenCV' if self._backend == 'opencv' else 'PyAV'}, since {refusal}"
 
     @property
     def position(self) -> int:
         """The next frame that it would give without a seek."""
-        return (self._backend or self._native).position
+        return self._decoder.position
 
     @property
     def decoded(self) -> int:
         """How many frames it has decoded, wanted or not."""
-        return self._native.decoded + (self._backend.decoded if self._backend else 0)
+        return self._decoded + self._decoder.decoded
 
     @property
     def read_seconds(self) -> float:
         """The time spent opening the file and reading packets."""
-        return self._open_seconds + self._native.read_seconds + (self._backend.read_seconds if self._backend else 0)
+        return self._read_seconds + self._decoder.read_seconds
 
     @property
     def met_damage(self) -> bool:
         """Whether decoding has found damage that the index doesn't tell of."""
-        return not self.index.losses and self._backend is not None and self._backend.damaged
+        return not self.index.losses and (self._damaged or self._decoder.damaged)
 
-    def read_into(
-        self, outputs: Sequence[Output], *, final: bool = False, check_stop: Callable[[], None] = lambda: None
-    ) -> float:
-        """Fill the rows of all `outputs` in one pass over the file, and return the seconds that converting took.
-
-        `final` says that the next call, if any, won't go on from this one, which saves decoding a frame or two.
-        `check_stop` is called between frames, and may raise.
-        """
-        self._begin_call()
-        if self._storage.remote and outputs:
-            numbers = np.concatenate([output.numbers for output in outputs])
-            self._storage.expect(byte_spans(self.index, numbers, final=final))
-        for output in outputs:
-            output.viewport.clear_bars(output.rows)
-        if self._tonemap and self._tone_curve() is not None:
-            self._native.refusal = "it is tone-mapped"
-        if outputs and outputs[0].color in DEEP_COLORS:
-            self._native.refusal = self._native.refusal or "the native core gives only 8 bits"
-        elif self.index.decoder.pix_fmt in ("gray16le", "gray16be") and _REDUCED not in self._notes:
-            self._notes.append(_REDUCED)
-        seconds = None if self._native.refusal else self._native.read_into(outputs, final, check_stop)
-        return self._draw_pictures(outputs, final, check_stop) if seconds is None else seconds
-
-    def _tone_curve(self) -> ToneCurve | None:
+    @property
+    def tone_curve(self) -> ToneCurve | None:
+        """How the video becomes SDR, or None if it is that already."""
+        if self.index.transfer not in HDR_TRANSFERS:
+            return None
         if self.index not in _tone_curves:  # from the first frame, since no other need carry the video's peak
-            with closing(PyAVFrames(self._storage, self.index, 1, "exact")) as frames:
-                first = self.index.picture(next(frames.frames([0], True)))
-            if first.transfer == UNSPECIFIED:  # some codecs leave these tags to the container
-                with closing(Demuxer.sparing(self._storage, probe=not self.index.packets.direct)) as demuxer:
-                    tags = demuxer.stream.codec_context
-                    first.transfer, first.primaries = tags.color_trc, tags.color_primaries
+            with closing(FileDecoder(self.storage, self.index, "pyav", "exact")) as decoder:
+                first = next(decoder.pictures([0], True, _never_stop))
+            first.transfer, first.primaries = self.index.transfer, self.index.primaries
             _tone_curves[self.index] = ToneCurve.of(first)
         return _tone_curves[self.index]
+
+    def read_into(
+        self, outputs: Sequence[Output], *, final: bool = False, check_stop: Callable[[], None] = _never_stop
+    ) -> float:
+        """Fill the rows of `outputs`, which have one colour, in one pass. Return the seconds that converting took.
+
+        `final` says that the next call, if any, won't go on from this one, which saves decoding a frame or two.
+        `check_stop` is called between frames, from any thread, and may raise.
+        """
+        self._begin_call()
+        for output in outputs:
+            output.viewport.clear_bars(output.rows)
+        if not outputs or not len(wanted := wanted_frames(np.concatenate([output.numbers for output in outputs]))):
+            return 0.0
+        self._check_number(wanted.item(-1))
+        color = outputs[0].color
+        curve = self.tone_curve if maps_tones(self._hdr, color) else None
+        reduced = self.index.decoder.pix_fmt in ("gray16le", "gray16be") and color not in DEEP_COLORS
+        if reduced and _REDUCED not in self._notes:
+            self._notes.append(_REDUCED)
+        if self.storage.remote:
+            self.storage.expect(byte_spans(self.index, wanted, final=final))
+        readers.busy.add(me := threading.current_thread())
+        try:
+            # A remote file holds few pieces at a time, which several threads would take from each other.
+            parts, threads = split(self.index, wanted, 1 if self.storage.remote else self._threads)
+            if threads == 1:
+                return self._decoder.read_into(outputs, wanted, curve, final, check_stop)
+            return self._read_parts(outputs, parts, threads, curve, final, check_stop)
+        finally:
+            readers.busy.discard(me)
+
+    def _read_parts(
+        self,
+        outputs: Sequence[Output],
+        parts: list[FrameNumbers],
+        threads: int,
+        curve: ToneCurve | None,
+        final: bool,
+        check_stop: CheckStop,
+    ) -> float:
+        decoders, seconds = [self._decoder, *(self._new_decoder() for _ in range(threads - 1))], [0.0] * threads
+
+        def read(thread: int, part: int, check_stop: CheckStop) -> None:
+            last = part == len(parts) - 1
+            seconds[thread] += decoders[thread].read_into(outputs, parts[part], curve, final or not last, check_stop)
+            if last:  # the next call may go on from there
+                self._decoder = decoders[thread]
+
+        try:
+            share_out(len(parts), threads, read, check_stop, yields=self._threads == "auto")
+        finally:
+            for decoder in decoders:
+                if decoder is not self._decoder:
+                    self._decoded += decoder.decoded
+                    self._read_seconds += decoder.read_seconds / threads
+                    self._damaged |= decoder.damaged
+                    decoder.close()
+        return sum(seconds) / threads
+
+    @property
+    def _storage(self) -> Storage:
+        return self.storage
+
+    def _new_decoder(self) -> FileDecoder:
+        return FileDecoder(self.storage, self.index, self._backend, self._quality)
 
     @property
     def clock(self) -> FileClock:
         self._begin_call(ends_pictures=False)
-        return clock_of(self._storage, self.index)
+        return clock_of(self.storage, self.index)
 
-    def sound(self, start_s: float, count: int, format: SoundFormat) -> Sound:
+    def sound(self, start_s: float, count: int, format: SoundFormat) -> ClipSound:
         """Return `count` samples from `start_s`, which is a time like the frames' own."""
         self._begin_call(ends_pictures=False)
-        sound = read_sound(self._storage, self.index, start_s, count, format)
+        sound = read_sound(self.storage, self.index, start_s, count, format)
         if sound.damaged and _SOUND_LOST not in self._notes:
             self._notes.append(_SOUND_LOST)
         return sound
-
-    def _draw_pictures(self, outputs: Sequence[Output], final: bool, check_stop: Callable[[], None]) -> float:
-        places: defaultdict[int, list[tuple[Output, int]]] = defaultdict(list)
-        for output in outputs:
-            for row, number in enumerate(output.numbers.tolist()):
-                if number >= 0:
-                    places[number].append((output, row))
-        wanted, seconds = sorted(places), 0.0
-        curve = self._tone_curve() if self._tonemap else None
-        for number, picture in zip(wanted, self.pictures(wanted, final=final), strict=True):
-            check_stop()
-            began = time.perf_counter()
-            for (_, viewport, color, rows), row in places[number]:
-                try:
-                    draw(picture, viewport, color, rows, row, curve)
-                except StreamflowError as error:
-                    raise VideoError(self.name, str(error)) from None
-            seconds += time.perf_counter() - began
-        return seconds
 
     def pictures(self, wanted: Sequence[int], *, final: bool = False) -> Iterator[Picture]:
         """Return the pictures of these strictly ascending frame numbers, decoded but not converted.
@@ -184,23 +204,20 @@ class Reader(ProcessBound):
         self._begin_call()
         if any(earlier >= later for earlier, later in pairwise(numbers)):
             raise UsageError("Frame numbers must be strictly ascending.")
-        if numbers and (numbers[0] < 0 or numbers[-1] >= len(self.index)):
-            missing = numbers[0] if numbers[0] < 0 else numbers[-1]
-            raise VideoError(self.name, f"there is no frame {missing}: the video has {len(self.index)} frames.")
+        for number in numbers[:1] + numbers[-1:]:
+            self._check_number(number)
         return self._pictures(numbers, final, self._calls)
 
     def _pictures(self, numbers: list[int], final: bool, call: int) -> Iterator[Picture]:
-        frames = self._plain_backend().frames(numbers, final)
+        pictures = self._decoder.pictures(numbers, final, _never_stop)
         for _ in numbers:
             if call != self._calls:
                 raise UsageError(f"{self.name} was closed or read elsewhere since these pictures were asked for.")
-            yield self.index.picture(next(frames))
+            yield next(pictures)
 
-    def _plain_backend(self) -> PyAVFrames | OpenCVFrames:
-        if self._backend is None:
-            threads = 1 if self._native.met_damage else self._threads  # so that PyAV is sure to meet it too
-            self._backend = BACKENDS[self._backend_name](self._storage, self.index, threads, self._quality)
-        return self._backend
+    def _check_number(self, number: int) -> None:
+        if not 0 <= number < len(self.index):
+            raise VideoError(self.name, f"there is no frame {number}: the video has {len(self.index)} frames.")
 
     def _begin_call(self, *, ends_pictures: bool = True) -> None:
         if self._closed:
@@ -217,10 +234,8 @@ class Reader(ProcessBound):
     def close(self) -> None:
         self._closed = True
         self._calls += 1
-        self._native.close()
-        if self._backend is not None:
-            self._backend.close()
-        self._storage.close()
+        self._decoder.close()
+        self.storage.close()
 
     def __enter__(self) -> Self:
         return self

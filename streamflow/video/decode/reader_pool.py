@@ -8,9 +8,10 @@ from streamflow.video.decode.reader import Reader
 
 
 class ReaderPool:
-    """Keeps the `most` readers that were put back last. A reader that is taken belongs to the taker."""
+    """Keeps the readers of the `most` samples that were put back last. A reader that is taken belongs to the taker."""
 
     def __init__(self, most: int) -> None:
+        self.cameras = 1  # the most that one sample has had. Each has a reader of its own
         self._most = most
         self._idle: dict[Hashable, Reader] = {}
         self._lock = ForkSafeLock()
@@ -24,7 +25,7 @@ class ReaderPool:
         with self._lock:
             spare = self._idle.pop(key, None)
             self._idle[key] = reader
-            if len(self._idle) > self._most:
+            if len(self._idle) > self._most * self.cameras:
                 spare = self._idle.pop(next(iter(self._idle)))
         if spare is not None:
             spare.close()

@@ -25,7 +25,7 @@ class FrameSettings:
     color: str = "rgb"
     backend: str = "pyav"
     quality: str = "exact"
-    tonemap: bool = False
+    hdr: str = "auto"
     stream: int = 0
     audio: SoundFormat | None = None
     stages: tuple[PixelStage, ...] = ()
@@ -50,7 +50,6 @@ class FrameSettings:
         """The first option in use that needs a file, decoded on the CPU."""
         uses = {
             repr(self.color): self.color in DEEP_COLORS,
-            "hdr=": self.tonemap,
             "stream=": self.stream,
             "audio=": self.audio,
         }

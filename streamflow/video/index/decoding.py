@@ -27,11 +27,11 @@ def is_corrupt(frame: av.VideoFrame) -> bool:
 
 
 def primed_decoder(
-    setup: DecoderSetup, source: PacketSource, start: int, threads: int = 1, options: dict[str, str] | None = None
+    setup: DecoderSetup, source: PacketSource, start: int, options: dict[str, str] | None = None
 ) -> av.VideoCodecContext:
     """Return a new decoder that is ready for packet number `start`."""
     first = next(source.starting_at(0)) if start and setup.needs_first_packet else None
-    decoder = setup.create(threads)
+    decoder = setup.create()
     decoder.options |= options or {}
     if first is not None:
         decode_packet(decoder, first)

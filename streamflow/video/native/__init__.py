@@ -3,25 +3,33 @@
 import importlib
 import os
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 import av
 import av.codec.context
 
+_absence = ""
 if TYPE_CHECKING:
     from streamflow.video.native import _core as core
 else:
+    core: ModuleType | None = None
     try:
-        core: ModuleType | None = importlib.import_module("streamflow.video.native._core")
-    except ImportError:
-        core = None
+        core = importlib.import_module("streamflow.video.native._core")
+    except ModuleNotFoundError:
+        _absence = "the native core was not built: install streamflow again where there is a C compiler"
+        if (_failure := Path(__file__).with_name("_core.failed")).exists():  # setup.py leaves it
+            _absence = f"building the native core failed: {_failure.read_text(errors='replace').strip()}"
+    except ImportError as error:
+        _absence = f"the native core was built, but can't be loaded ({error}): install streamflow again"
 
 __all__ = ["core", "describe", "support"]
 
-# By the major versions of libavcodec and libavutil: the offsets in an AVFrame of `flags`, `color_range`,
-# `colorspace` and `decode_error_flags`. A test holds them to what PyAV reads.
-_FRAME_OFFSETS = {(62, 60): (276, 280, 292, 320), (63, 61): (276, 280, 292, 320)}
+# By the major version of libavutil: the offsets in an AVFrame of `flags`, `color_range`, `colorspace` and
+# `decode_error_flags`. The core proves them on a frame of its own when it loads.
+_FRAME_OFFSETS = {59: (292, 296, 308, 344), 60: (276, 280, 292, 320), 61: (276, 280, 292, 320)}
+_KNOWN_CODEC_LIBRARIES = (61, 62, 63)  # whose structs begin as ffmpeg.h says
 
 
 class Support(NamedTuple):
@@ -35,12 +43,12 @@ def support() -> Support:
     if choice == "0":
         return Support(None, "STREAMFLOW_NATIVE=0 turns the native core off")
     if core is None:
-        return Support(None, "the native core was not built: install streamflow again where there is a C compiler")
+        return Support(None, _absence)
     kernels = core.choose_kernels(choice == "portable")
-    majors = av.library_versions["libavcodec"][0], av.library_versions["libavutil"][0]
-    if majors not in _FRAME_OFFSETS:
-        return Support(kernels, f"the native core doesn't know libavcodec {majors[0]}")
-    return Support(kernels, core.load(av.codec.context.__file__, _FRAME_OFFSETS[majors]))
+    codecs, utilities = av.library_versions["libavcodec"][0], av.library_versions["libavutil"][0]
+    if codecs not in _KNOWN_CODEC_LIBRARIES or utilities not in _FRAME_OFFSETS:
+        return Support(kernels, f"the native core doesn't know libavcodec {codecs}")
+    return Support(kernels, core.load(av.codec.context.__file__, _FRAME_OFFSETS[utilities]))
 
 
 def describe() -> str:

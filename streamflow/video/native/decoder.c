@@ -7,19 +7,17 @@
 
 enum {
     BLOCK_BYTES = 1 << 18,
+    SURVEYED_BYTES = 1 << 22, // of AV1, whose headers are read ahead of decoding
+    SURVEYED_PACKETS = 512,
     PACKETS_AHEAD = 8, // past a wanted frame's own, to push it out of the decoder
 };
 static const int END_OF_FRAMES = -0x20464f45; // AVERROR_EOF
-static const int64_t NO_STOP = INT64_MAX;
 static const double CHECK_STOP_SECONDS = 0.1; // each check takes the GIL
 
 typedef struct {
     int64_t number;
     Output *output;
     int64_t row;
-    int64_t key;  // which of the keyframes to start at
-    int64_t end;  // the last packet that is needed before the next seek
-    int64_t stop; // the same, if the decoder is to be drained there
 } Wanted;
 
 // One call of `read_frames`.
@@ -30,6 +28,9 @@ typedef struct {
     Wanted *wanted;
     int64_t count;
     double next_check;
+    const Run *run;
+    Av1Packet *survey; // of the packets from `survey_start` up to `survey_end`, or NULL for another codec
+    int64_t survey_start, survey_end;
 } Reading;
 
 static double now(void) {
@@ -40,7 +41,13 @@ static double now(void) {
 
 static int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 
-static int64_t seek_cost(const Video *video) { return video->stateless ? 1 : 4; } // in packets decoded
+static Status check_stop(Reading *r) {
+    if (now() < r->next_check)
+        return DONE;
+    int stopped = r->video->check_stop(r->video->caller);
+    r->next_check = now() + CHECK_STOP_SECONDS;
+    return stopped ? STOPPED : DONE;
+}
 
 static void drop_held(Decoder *d) {
     while (d->held_count)
@@ -49,7 +56,7 @@ static void drop_held(Decoder *d) {
 
 static void close_codec(Decoder *d) {
     drop_held(d);
-    if (d->context && d->process == getpid()) // in a forked child its threads are gone, and freeing would wait for them
+    if (d->context && d->process == getpid()) // a fork may have come in the middle of its work
         ffmpeg.avcodec_free_context(&d->context);
     d->context = NULL;
     d->running = d->skipping = 0;
@@ -89,28 +96,28 @@ static int lies_in_file(const Video *video, int64_t packet) {
 }
 
 static Status read_bytes(const Video *video, int64_t offset, int64_t count, uint8_t *out) {
-    if (video->descriptor < 0)
-        return video->read(video->caller, offset, count, out) ? STOPPED : DONE;
-    while (count > 0) {
+    while (count > 0 && video->descriptor >= 0) {
         ssize_t got = pread(video->descriptor, out, (size_t)count, (off_t)offset);
         if (got == 0 || (got < 0 && errno != EINTR))
-            return DAMAGED;
+            break;
         if (got > 0)
             out += got, offset += got, count -= got;
     }
-    return DONE;
+    return count && video->read(video->caller, offset, count, out) ? STOPPED : DONE;
 }
 
 // Reads packet `first`, and as many of those up to `last` as lie close behind it.
 static Status read_block(Reading *r, int64_t first, int64_t last) {
     Decoder *d = r->decoder;
     const Video *video = r->video;
+    if (!lies_in_file(video, first))
+        return DAMAGED;
     int64_t start = at(video->offsets, first), size = at(video->sizes, first);
     for (int64_t packet = first + 1; packet <= last && packet < video->sizes.length; packet++) {
         if (!lies_in_file(video, packet))
             break;
         int64_t offset = at(video->offsets, packet) - start, end = offset + at(video->sizes, packet);
-        if (offset < 0 || end > BLOCK_BYTES)
+        if (offset < 0 || end > (r->survey ? SURVEYED_BYTES : BLOCK_BYTES))
             break;
         size = max(size, end);
     }
@@ -130,21 +137,26 @@ static Status read_block(Reading *r, int64_t first, int64_t last) {
     return status;
 }
 
+// Returns the bytes of a packet, or NULL if they are not all in the block.
+static const uint8_t *in_block(const Reading *r, int64_t packet) {
+    const Decoder *d = r->decoder;
+    if (!lies_in_file(r->video, packet))
+        return NULL;
+    int64_t offset = at(r->video->offsets, packet) - d->block_start;
+    return offset >= 0 && offset + at(r->video->sizes, packet) <= d->block_size ? d->block + offset : NULL;
+}
+
 // Fills the decoder's packet. It carries its number as its timestamp, and so will its frame.
 static Status load_packet(Reading *r, int64_t number, int64_t last_needed) {
     Decoder *d = r->decoder;
-    if (!lies_in_file(r->video, number))
-        return DAMAGED;
-    int64_t offset = at(r->video->offsets, number), size = at(r->video->sizes, number);
-    if (offset < d->block_start || offset + size > d->block_start + d->block_size) {
-        Status status = read_block(r, number, last_needed);
-        if (status != DONE)
-            return status;
-    }
+    Status status = in_block(r, number) ? DONE : read_block(r, number, last_needed);
+    if (status != DONE)
+        return status;
+    int64_t size = at(r->video->sizes, number);
     ffmpeg.av_packet_unref(d->packet);
     if (ffmpeg.av_new_packet(d->packet, (int)size) < 0)
         return NO_MEMORY;
-    memcpy(d->packet->data, d->block + (offset - d->block_start), (size_t)size);
+    memcpy(d->packet->data, in_block(r, number), (size_t)size);
     d->packet->pts = number;
     d->packet->flags = r->video->is_key[number] ? AV_PACKET_KEY : 0;
     return DONE;
@@ -169,10 +181,10 @@ static Status prime(Reading *r) {
     return DONE;
 }
 
-static Status seek(Reading *r, int64_t key) {
+static Status seek(Reading *r) {
     Decoder *d = r->decoder;
     const Video *video = r->video;
-    int64_t start = at(video->key_packets, key);
+    int64_t start = r->run->start;
     drop_held(d);
     if (d->context && video->stateless) {
         flush(d);
@@ -186,10 +198,12 @@ static Status seek(Reading *r, int64_t key) {
     }
     d->running = 1;
     d->draining = 0;
-    d->key = key;
-    d->unproven = key > 0 && video->from_timestamps;
+    d->av1 = (Av1Stream){0};
+    r->survey_end = 0;
+    d->keyframe = r->run->keyframe;
+    d->unproven = d->keyframe > 0 && video->from_timestamps;
     d->next_packet = start;
-    d->position = at(video->keyframes, key);
+    d->position = d->keyframe;
     d->last_out = d->current = d->position - 1;
     return DONE;
 }
@@ -197,6 +211,13 @@ static Status seek(Reading *r, int64_t key) {
 static int by_number(const void *one, const void *other) {
     int64_t a = ((const Wanted *)one)->number, b = ((const Wanted *)other)->number;
     return (a > b) - (a < b);
+}
+
+// A frame past the last wanted one counts too: the next call may ask for it.
+static int is_wanted(const Reading *r, int64_t packet) {
+    const Wanted frame = {.number = at(r->video->packet_frames, packet)};
+    return frame.number >= r->wanted[r->count - 1].number ||
+           bsearch(&frame, r->wanted, (size_t)r->count, sizeof frame, by_number);
 }
 
 // Returns whether an H.264 packet is plainly a picture that no other refers to.
@@ -225,48 +246,69 @@ static int is_disposable(const Decoder *d) {
 // Tells the decoder whether it may leave the next packet out, should no other frame depend on it.
 static void choose_skipping(Reading *r) {
     Decoder *d = r->decoder;
-    const Wanted frame = {.number = at(r->video->packet_frames, d->next_packet)};
-    // A frame past the last wanted one is never skipped: the next call may ask for it.
-    int skip = frame.number < r->wanted[r->count - 1].number &&
-               !bsearch(&frame, r->wanted, (size_t)r->count, sizeof frame, by_number);
+    int skip = !is_wanted(r, d->next_packet);
     if (skip && !strcmp(d->setup.codec, "h264")) // while it skips, that decoder says nothing of a lost frame
         skip = is_disposable(d);
     if (skip != d->skipping)
         ffmpeg.av_opt_set_int(d->context, "skip_frame", skip ? AV_DISCARD_NONREF : AV_DISCARD_DEFAULT, 0);
     d->skipping = skip;
-    if (skip)
-        d->position = max(d->position, frame.number + 1);
+}
+
+// Finds which AV1 frames are needed, in as many of the run's coming packets as fit in memory.
+static Status survey_av1(Reading *r, int64_t last_needed) {
+    Decoder *d = r->decoder;
+    int64_t first = d->next_packet, last = max(first, r->run->end), end = first;
+    last = last - first < SURVEYED_PACKETS ? last : first + SURVEYED_PACKETS - 1;
+    Status status = in_block(r, first) && in_block(r, last) ? DONE : read_block(r, first, last_needed);
+    if (status != DONE)
+        return status;
+    for (; end <= last && in_block(r, end); end++)
+        r->survey[end - first] = read_av1_headers(&d->av1, in_block(r, end), at(r->video->sizes, end));
+    r->survey_start = first, r->survey_end = end;
+    unsigned read_later = r->run->drains && end > r->run->end ? 0 : ALL_SLOTS;
+    for (int64_t packet = end - 1; packet >= first; packet--) {
+        int wanted = r->video->is_key[packet] || is_wanted(r, packet); // a keyframe proves that a seek was right
+        read_later = mark_needed_av1_frames(r->survey + (packet - first), wanted, read_later);
+    }
+    return DONE;
+}
+
+// Fills the decoder's packet with what is needed of the next one, which may be nothing.
+static Status load_next_packet(Reading *r) {
+    Decoder *d = r->decoder;
+    int64_t last_needed = r->run->end + (r->run->drains ? 0 : PACKETS_AHEAD);
+    Status status = r->survey && d->next_packet >= r->survey_end ? survey_av1(r, last_needed) : DONE;
+    if (status != DONE || (status = load_packet(r, d->next_packet, last_needed)) != DONE)
+        return status;
+    if (r->survey) {
+        const Av1Packet *headers = r->survey + (d->next_packet - r->survey_start);
+        d->packet->size = (int)drop_unneeded_av1_frames(headers, d->packet->data, d->packet->size);
+    } else if (r->video->may_skip) {
+        choose_skipping(r);
+    }
+    d->next_packet++;
+    return DONE;
 }
 
 // The frames just before an open GOP's keyframe are expected to fail after a seek.
 static Status after_error(const Reading *r, int error) {
     const Decoder *d = r->decoder;
-    int64_t keyframe = at(r->video->keyframes, d->key);
-    int leading = d->key && d->next_packet && at(r->video->packet_frames, d->next_packet - 1) < keyframe;
-    int expected = leading && d->last_out < keyframe && !d->draining && error != -ENOMEM;
+    int leading = d->keyframe && d->next_packet && at(r->video->packet_frames, d->next_packet - 1) < d->keyframe;
+    int expected = leading && d->last_out < d->keyframe && !d->draining && error != -ENOMEM;
     return expected ? DONE : DAMAGED;
 }
 
 // Gives the decoder one more packet, or drains it if no more are needed.
-static Status feed(Reading *r, const Wanted *wanted) {
+static Status feed(Reading *r) {
     Decoder *d = r->decoder;
     if (d->draining)
         return DAMAGED;
-    if (now() > r->next_check) {
-        if (r->video->check_stop(r->video->caller))
-            return STOPPED;
-        r->next_check = now() + CHECK_STOP_SECONDS;
-    }
-    d->draining = d->next_packet > wanted->stop || d->next_packet >= r->video->sizes.length;
-    if (!d->draining) {
-        int64_t last_needed = wanted->stop == NO_STOP ? wanted->end + PACKETS_AHEAD : wanted->stop;
-        Status status = load_packet(r, d->next_packet, last_needed);
-        if (status != DONE)
-            return status;
-        if (r->video->may_skip)
-            choose_skipping(r);
-        d->next_packet++;
-    }
+    d->draining = (r->run->drains && d->next_packet > r->run->end) || d->next_packet >= r->video->sizes.length;
+    Status status = check_stop(r);
+    if (status == DONE && !d->draining)
+        status = load_next_packet(r);
+    if (status != DONE || (!d->draining && !d->packet->size))
+        return status;
     int error = ffmpeg.avcodec_send_packet(d->context, d->draining ? NULL : d->packet);
     return error < 0 ? after_error(r, error) : DONE;
 }
@@ -283,9 +325,9 @@ static int64_t frame_number(const Decoder *d, const Video *video) {
 }
 
 // Decodes until the next frame is in `decoder->frame` and `last_out` is its number, or the run is over.
-static Status receive(Reading *r, const Wanted *wanted) {
+static Status receive(Reading *r) {
     Decoder *d = r->decoder;
-    int64_t keyframe = at(r->video->keyframes, d->key);
+    int64_t keyframe = d->keyframe;
     for (;;) {
         int error = ffmpeg.avcodec_receive_frame(d->context, d->frame);
         if (error == END_OF_FRAMES && d->draining) {
@@ -293,7 +335,7 @@ static Status receive(Reading *r, const Wanted *wanted) {
             return DONE;
         }
         if (error < 0) {
-            Status status = error == AV_AGAIN ? feed(r, wanted) : after_error(r, error);
+            Status status = error == AV_AGAIN ? feed(r) : after_error(r, error);
             if (status != DONE)
                 return status;
             continue;
@@ -324,7 +366,7 @@ static Status reach(Reading *r, const Wanted *wanted) {
             d->frame = first.frame, d->current = first.number;
             continue;
         }
-        Status status = receive(r, wanted);
+        Status status = receive(r);
         if (status != DONE)
             return status;
         d->current = d->last_out;
@@ -334,16 +376,16 @@ static Status reach(Reading *r, const Wanted *wanted) {
 
 // A frame comes out before the later ones that it refers to, and their damage shows only when they do. So after the
 // last wanted frame of a run, this decodes until those are out too, and holds them for the next call.
-static Status check_references(Reading *r, const Wanted *last) {
+static Status check_references(Reading *r) {
     Decoder *d = r->decoder;
     int64_t newest = 0;
-    for (int64_t packet = max(last->end - MOST_HELD, 0); packet <= last->end; packet++)
+    for (int64_t packet = max(r->run->end - MOST_HELD, 0); packet <= r->run->end; packet++)
         newest = max(newest, at(r->video->packet_frames, packet));
     while (d->last_out < newest && d->held_count < MOST_HELD) {
         AVFrame *empty = d->held[d->held_count].frame;
         if (!empty && !(empty = d->held[d->held_count].frame = ffmpeg.av_frame_alloc()))
             return NO_MEMORY;
-        Status status = receive(r, last);
+        Status status = receive(r);
         if (status != DONE)
             return status;
         d->held[d->held_count++] = (Held){d->frame, d->last_out};
@@ -376,84 +418,46 @@ static Status write_frame(Reading *r, const Wanted *wanted) {
     return failed ? NO_MEMORY : DONE;
 }
 
-// Returns which of the keyframes is the last at or before a frame.
-static int64_t key_before(const Video *video, int64_t number) {
-    int64_t low = 0, high = video->keyframes.length;
-    while (high - low > 1) {
-        int64_t middle = low + (high - low) / 2;
-        *(at(video->keyframes, middle) <= number ? &low : &high) = middle;
-    }
-    return low;
-}
-
-// Groups the wanted frames into runs. Draining at the end of one saves the packets that would push its frames out.
-static Status plan_runs(Reading *r, int final) {
-    const Video *video = r->video;
-    Wanted *wanted = r->wanted;
-    int64_t end = 0;
-    for (Wanted *each = wanted; each < wanted + r->count; each++) {
-        if (each->number >= video->frame_packets.length)
+static Status follow_plan(Reading *r, Plan plan) {
+    Decoder *d = r->decoder;
+    const Wanted *each = r->wanted, *end = r->wanted + r->count;
+    for (r->run = plan.runs; r->run < plan.runs + plan.count; r->run++) {
+        if (r->run->start < 0 || r->run->start > r->run->end || r->run->end >= r->video->sizes.length ||
+            r->run->keyframe < 0)
             return DAMAGED;
-        each->key = key_before(video, each->number);
-        each->end = end = max(end, at(video->frame_packets, each->number));
-        int64_t start = at(video->key_packets, each->key), keyframe = at(video->keyframes, each->key);
-        if (end >= video->sizes.length || start < 0 || start > end || keyframe < 0 || keyframe > each->number)
-            return DAMAGED;
-    }
-    int drains = final;
-    for (int64_t i = r->count - 1; i >= 0; i--) {
-        wanted[i].end = end;
-        wanted[i].stop = drains && video->from_timestamps ? end : NO_STOP;
-        if (i && at(video->key_packets, wanted[i].key) > wanted[i - 1].end + seek_cost(video))
-            end = wanted[i - 1].end, drains = 1;
+        Status status = r->run == plan.runs && plan.resumes && d->running ? DONE : seek(r);
+        for (; status == DONE && each < end && each->number <= r->run->last; each++) {
+            if ((status = check_stop(r)) == DONE && (status = reach(r, each)) == DONE)
+                status = write_frame(r, each);
+            d->position = each->number + 1;
+        }
+        if (status != DONE || (status = check_references(r)) != DONE)
+            return status;
+        d->running &= !(r->survey && r->run->drains); // its slots may lack what later frames read
     }
     return DONE;
 }
 
-static int needs_seek(const Reading *r, const Wanted *wanted) {
-    const Decoder *d = r->decoder;
-    if (!d->running || d->key >= r->video->keyframes.length || (wanted == r->wanted && wanted->number < d->position))
-        return 1;
-    if (d->draining)
-        return at(r->video->frame_packets, wanted->number) >= d->next_packet;
-    return at(r->video->key_packets, wanted->key) >= d->next_packet + seek_cost(r->video);
-}
-
-static Status read_wanted(Reading *r, int final) {
-    Decoder *d = r->decoder;
-    Status status = plan_runs(r, final);
-    for (const Wanted *each = r->wanted; status == DONE && each < r->wanted + r->count; each++) {
-        if (needs_seek(r, each)) {
-            status = each > r->wanted ? check_references(r, each - 1) : DONE;
-            status = status == DONE ? seek(r, each->key) : status;
-        }
-        if (status == DONE)
-            status = reach(r, each);
-        if (status == DONE)
-            status = write_frame(r, each);
-        d->position = max(d->position, each->number + 1);
-    }
-    return status == DONE && r->count ? check_references(r, r->wanted + r->count - 1) : status;
-}
-
-Status read_frames(Decoder *decoder, const Video *video, Output *outputs, int count, int final, Report *report) {
+Status read_frames(Decoder *decoder, const Video *video, Plan plan, Output *outputs, int count, Report *report) {
     size_t rows = 1;
     for (int i = 0; i < count; i++)
         rows += (size_t)outputs[i].numbers.length;
-    Reading r = {decoder, video, report, malloc(rows * sizeof(Wanted)), 0, now() + CHECK_STOP_SECONDS};
+    Reading r = {decoder, video, report, malloc(rows * sizeof(Wanted)), .next_check = now() + CHECK_STOP_SECONDS};
     if (!r.wanted)
         return NO_MEMORY;
-    for (Output *output = outputs; output < outputs + count; output++) {
+    for (Output *output = outputs; plan.count && output < outputs + count; output++) {
         for (int64_t row = 0; row < output->numbers.length; row++) {
             int64_t number = at(output->numbers, row);
-            if (number >= 0)
-                r.wanted[r.count++] = (Wanted){.number = number, .output = output, .row = row};
+            if (number >= max(plan.runs[0].first, 0) && number <= plan.runs[plan.count - 1].last)
+                r.wanted[r.count++] = (Wanted){number, output, row};
         }
     }
     qsort(r.wanted, (size_t)r.count, sizeof(Wanted), by_number);
+    Av1Packet survey[SURVEYED_PACKETS];
+    r.survey = video->from_timestamps && !strcmp(decoder->setup.codec, "libdav1d") ? survey : NULL;
     if (decoder->context && decoder->process != getpid())
         close_codec(decoder);
-    Status status = read_wanted(&r, final);
+    Status status = r.count ? follow_plan(&r, plan) : DONE;
     if (decoder->frame)
         ffmpeg.av_frame_unref(decoder->frame);
     if (status != DONE)
@@ -462,6 +466,29 @@ Status read_frames(Decoder *decoder, const Video *video, Output *outputs, int co
         free_scaler(outputs[i].scaler);
     free(r.wanted);
     return status;
+}
+
+int frame_fields_are_right(void) {
+    // An H.264 keyframe of 32×16 that lacks its second half, in full range, and with another number in each colour tag.
+    static const uint8_t known[] = {0x00, 0x00, 0x01, 0x67, 0x42, 0xc0, 0x0a, 0xda, 0x2e, 0x9b, 0x82, 0x80, 0x83, 0xa0,
+                                    0x00, 0x00, 0x03, 0x00, 0x20, 0x00, 0x00, 0x06, 0x41, 0xe2, 0x44, 0xd4, 0x00, 0x00,
+                                    0x01, 0x68, 0xce, 0x0f, 0xc8, 0x00, 0x00, 0x01, 0x65, 0x88, 0x84, 0x3a, 0x27, 0x80};
+    Decoder d = {.setup = {.codec = "h264", .options = "threads=1:log_level_offset=64"}};
+    int right = open_codec(&d) == DONE && ffmpeg.av_new_packet(d.packet, sizeof known) >= 0;
+    if (right) {
+        memcpy(d.packet->data, known, sizeof known);
+        d.packet->pts = 12345;
+        right = ffmpeg.avcodec_send_packet(d.context, d.packet) >= 0 &&
+                ffmpeg.avcodec_send_packet(d.context, NULL) >= 0 &&
+                ffmpeg.avcodec_receive_frame(d.context, d.frame) >= 0;
+    }
+    const FrameOffsets offsets = ffmpeg.offsets;
+    right = right && d.frame->width == 32 && d.frame->height == 16 && d.frame->pts == 12345 &&
+            frame_field(d.frame, offsets.color_range) == 2 && frame_field(d.frame, offsets.colorspace) == 7 &&
+            frame_field(d.frame, offsets.flags) == AV_FRAME_KEY &&
+            frame_field(d.frame, offsets.decode_error_flags) == AV_FRAME_CONCEALED;
+    close_decoder(&d);
+    return right;
 }
 
 void leave_file(Decoder *decoder) {

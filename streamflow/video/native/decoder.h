@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/types.h>
 
+#include "av1.h"
 #include "ffmpeg.h"
 #include "pixels.h"
 
@@ -23,16 +24,28 @@ static inline int64_t at(Column column, int64_t row) {
 
 // A file, as its index describes it.
 typedef struct {
-    Column offsets, sizes, packet_frames, frame_packets, keyframes, key_packets;
+    Column offsets, sizes, packet_frames, frame_packets;
     const uint8_t *is_key; // for each packet
     int from_timestamps, may_skip, stateless, needs_first_packet;
     int64_t size;
     int descriptor; // or -1, and then `read` gives the bytes
-    // These two return 0, or -1 to end the call.
+    // These two return 0, or -1 to end the call. `read` also tells why the descriptor has failed, if it does.
     int (*read)(void *caller, int64_t offset, int64_t count, uint8_t *out);
     int (*check_stop)(void *caller);
     void *caller;
 } Video;
+
+// Packets that are decoded in a row, as decode/runs.py plans them.
+typedef struct {
+    long long keyframe, start, end, first, last;
+    int drains;
+} Run;
+
+typedef struct {
+    const Run *runs;
+    int64_t count;
+    int resumes; // the first run goes on from where the last call ended
+} Plan;
 
 // A clip: row `i` gets frame `numbers[i]`, and is left alone if that is negative.
 typedef struct {
@@ -66,15 +79,16 @@ typedef struct {
     AVFrame *frame;
     int skipping; // non-reference frames
 
-    // A run: packets that are decoded in a row, from a keyframe on.
+    // The run that it is in.
     int running, draining;
     int unproven; // the keyframe has yet to come out whole
-    int64_t key;  // which of the keyframes it is
-    int64_t next_packet, last_out;
+    int64_t keyframe, next_packet, last_out;
     int64_t position;     // frames before this were given, dropped or may have been skipped
     int64_t current;      // the number of the last frame that was reached
     Held held[MOST_HELD]; // in order; those past `held_count` are empty
     int held_count;
+
+    Av1Stream av1;
 
     uint8_t *block; // bytes of the file
     int64_t block_start, block_size, block_room;
@@ -87,8 +101,11 @@ typedef struct {
     double read_seconds, convert_seconds;
 } Report;
 
-// `final` says that no later call goes on from this one, so the decoder may be drained to get the last frames sooner.
-Status read_frames(Decoder *decoder, const Video *video, Output *outputs, int count, int final, Report *report);
+// Fills those rows of the outputs whose frames lie within the plan.
+Status read_frames(Decoder *decoder, const Video *video, Plan plan, Output *outputs, int count, Report *report);
+
+// Returns whether a frame that is known comes out with the right value in each field that is read of it.
+int frame_fields_are_right(void);
 
 // Forgets the file, and keeps the codec's buffers for the next.
 void leave_file(Decoder *decoder);

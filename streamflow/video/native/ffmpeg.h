@@ -12,6 +12,7 @@ enum {
     AV_PACKET_KEY = 1,
     AV_FRAME_CORRUPT = 1,
     AV_FRAME_KEY = 2,
+    AV_FRAME_CONCEALED = 4, // among the decoding errors
 };
 
 // These leading fields are the same in every major version that `load_ffmpeg` accepts.

@@ -10,8 +10,9 @@
 enum {
     SAMPLE_SHIFT = 7,
     WEIGHT_ONE = 32768,
-    STRIP_ROWS = 16, // a frame is resized this many rows at a time, which stay in the CPU's cache
-    ROW_SLACK = 64,  // samples past the end of each scratch row that a kernel may read and write
+    STRIP_ROWS = 16,      // a frame is resized this many rows at a time, which stay in the CPU's cache
+    SIGNAL_LEVELS = 4096, // of HDR's red, green and blue
+    ROW_SLACK = 64,       // samples past the end of each scratch row that a kernel may read and write
 };
 
 // Held twice, since a CPU spreads 32 bits over a vector at less cost than 16.
@@ -51,6 +52,22 @@ typedef struct {
     int16_t rounding, shift_out;
 } Matrix;
 
+// YUV samples to HDR's red, green and blue, in levels. `offset` includes the half that rounds them.
+typedef struct {
+    float luma, offset, red_v, green_u, green_v, blue_u;
+} Signal;
+
+// From those to SDR. `ToneCurve.table` in pixels/hdr.py makes it, and says what it means.
+typedef struct {
+    float primaries[3][3], gain, light[SIGNAL_LEVELS];
+} ToneCurve;
+
+// Hable's curve, divided by its argument, is the first of these polynomials over the second.
+static const float HABLE_ABOVE[2] = {0.14f, 1 / 60.0f}, HABLE_BELOW[3] = {0.15f, 0.5f, 0.06f};
+
+// 255 x^(1/2.4) + 1/2, to within a fifth, as a polynomial in the fourth root of x.
+static const float GAMMA[5] = {61.3726f, -176.7413f, 345.9158f, 24.8071f, 0.3234f};
+
 typedef struct {
     const char *name;
     // Makes `count` rows, from `top` on, of the plane that is resized in height.
@@ -72,6 +89,9 @@ typedef struct {
     void (*reverse)(const uint8_t *row, uint8_t *out, int width);
     // Writes exactly 3 * `width` bytes.
     void (*interleave)(const uint8_t *const rgb[3], uint8_t *out, int width);
+    // Each pixel has chroma of its own.
+    void (*tone_map)(const int16_t *const yuv[3], const Signal *signal, const ToneCurve *curve, uint8_t *const rgb[3],
+                     int width);
 } Kernels;
 
 extern const Kernels portable_kernels;

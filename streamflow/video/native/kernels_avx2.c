@@ -331,9 +331,65 @@ AVX2 static void bytes_to_rgb(const uint8_t *const yuv[3], const Matrix *matrix,
     }
 }
 
+typedef __m256 Floats;
+
+INLINE Floats floats(const int16_t *samples, int offset) {
+    Vector whole = _mm256_cvtepi16_epi32(_mm_loadu_si128((const void *)samples));
+    return _mm256_cvtepi32_ps(_mm256_sub_epi32(whole, _mm256_set1_epi32(offset)));
+}
+
+INLINE Floats within(Floats values, float most) {
+    return _mm256_min_ps(_mm256_max_ps(values, _mm256_setzero_ps()), _mm256_set1_ps(most));
+}
+
+// In three passes over a few pixels, since one long chain of slow steps would leave the CPU waiting.
+AVX2 static void tone_map(const int16_t *const yuv[3], const Signal *signal, const ToneCurve *curve,
+                          uint8_t *const rgb[3], int width) {
+    enum { VECTORS = 8 };
+    const Signal s = *signal;
+    for (int left = 0; left < width; left += 8 * VECTORS) {
+        Floats light[3][VECTORS];
+        for (int n = 0, x = left; n < VECTORS; n++, x += 8) {
+            Floats luma = floats(yuv[0] + x, 0) * s.luma + s.offset;
+            Floats u = floats(yuv[1] + x, 128 << SAMPLE_SHIFT), v = floats(yuv[2] + x, 128 << SAMPLE_SHIFT);
+            const Floats wide[3] = {luma + v * s.red_v, luma + (u * s.green_u + v * s.green_v), luma + u * s.blue_u};
+            for (int i = 0; i < 3; i++)
+                light[i][n] =
+                    _mm256_i32gather_ps(curve->light, _mm256_cvttps_epi32(within(wide[i], SIGNAL_LEVELS - 1)), 4);
+        }
+        for (int n = 0; n < VECTORS; n++) {
+            Floats mixed[3];
+            for (int i = 0; i < 3; i++) {
+                const float *mix = curve->primaries[i];
+                mixed[i] = light[0][n] * mix[0] + light[1][n] * mix[1] + light[2][n] * mix[2];
+            }
+            Floats top = _mm256_max_ps(_mm256_max_ps(mixed[0], mixed[1]), _mm256_max_ps(mixed[2], _mm256_setzero_ps()));
+            Floats gain = (top * HABLE_ABOVE[0] + HABLE_ABOVE[1]) * curve->gain /
+                          ((top * HABLE_BELOW[0] + HABLE_BELOW[1]) * top + HABLE_BELOW[2]);
+            for (int i = 0; i < 3; i++)
+                light[i][n] = within(mixed[i] * gain, 1);
+        }
+        for (int i = 0; i < 3; i++) {
+            for (int first = 0; first < VECTORS; first += 4) {
+                Vector levels[4];
+                for (int n = 0; n < 4; n++) {
+                    Floats root = _mm256_sqrt_ps(_mm256_sqrt_ps(light[i][first + n])), level = _mm256_set1_ps(GAMMA[0]);
+                    for (int term = 1; term < 5; term++)
+                        level = level * root + GAMMA[term];
+                    levels[n] = _mm256_cvttps_epi32(level);
+                }
+                Vector bytes = _mm256_packus_epi16(_mm256_packs_epi32(levels[0], levels[1]),
+                                                   _mm256_packs_epi32(levels[2], levels[3]));
+                store(rgb[i] + left + 8 * first,
+                      _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+            }
+        }
+    }
+}
+
 const Kernels *avx2_kernels(void) {
     static const Kernels kernels = {
-        "AVX2", blend_rows, blend_bytes, blend_columns, to_rgb, bytes_to_rgb, to_bytes, reverse, interleave,
+        "AVX2", blend_rows, blend_bytes, blend_columns, to_rgb, bytes_to_rgb, to_bytes, reverse, interleave, tone_map,
     };
     return __builtin_cpu_supports("avx2") ? &kernels : NULL;
 }

@@ -1,5 +1,6 @@
 // The kernels in plain C, written so that compilers vectorise them.
 
+#include <math.h>
 #include <string.h>
 
 #include "kernels.h"
@@ -138,6 +139,35 @@ static void bytes_to_rgb(const uint8_t *const yuv[3], const Matrix *matrix, uint
         interleave((const uint8_t *const *)rgb, packed, width);
 }
 
+static inline float larger(float a, float b) { return a > b ? a : b; }
+
+static inline float within(float value, float most) { return larger(value, 0) < most ? larger(value, 0) : most; }
+
+static void tone_map(const int16_t *const yuv[3], const Signal *signal, const ToneCurve *curve, uint8_t *const rgb[3],
+                     int width) {
+    const Signal s = *signal;
+    for (int x = 0; x < width; x++) {
+        float luma = yuv[0][x] * s.luma + s.offset, light[3];
+        float u = (float)(yuv[1][x] - (128 << SAMPLE_SHIFT)), v = (float)(yuv[2][x] - (128 << SAMPLE_SHIFT));
+        float wide[3] = {luma + v * s.red_v, luma + (u * s.green_u + v * s.green_v), luma + u * s.blue_u};
+        for (int i = 0; i < 3; i++)
+            wide[i] = curve->light[(int)within(wide[i], SIGNAL_LEVELS - 1)];
+        for (int i = 0; i < 3; i++) {
+            const float *mix = curve->primaries[i];
+            light[i] = wide[0] * mix[0] + wide[1] * mix[1] + wide[2] * mix[2];
+        }
+        float top = larger(larger(light[0], light[1]), larger(light[2], 0));
+        float gain = (top * HABLE_ABOVE[0] + HABLE_ABOVE[1]) * curve->gain /
+                     ((top * HABLE_BELOW[0] + HABLE_BELOW[1]) * top + HABLE_BELOW[2]);
+        for (int i = 0; i < 3; i++) {
+            float root = sqrtf(sqrtf(within(light[i] * gain, 1))), level = GAMMA[0];
+            for (int term = 1; term < 5; term++)
+                level = level * root + GAMMA[term];
+            rgb[i][x] = to_byte((int)level);
+        }
+    }
+}
+
 const Kernels portable_kernels = {
-    "portable C", blend_rows, blend_bytes, blend_columns, to_rgb, bytes_to_rgb, to_bytes, reverse, interleave,
+    "portable C", blend_rows, blend_bytes, blend_columns, to_rgb, bytes_to_rgb, to_bytes, reverse, interleave, tone_map,
 };

@@ -4,7 +4,7 @@
 
 #include "decoder.h"
 
-enum { INDEX_ARRAYS = 7 };
+enum { INDEX_ARRAYS = 5 };
 
 #define AXIS(axis) &(axis).full, &(axis).start, &(axis).length, &(axis).scaled, &(axis).shown
 
@@ -15,7 +15,11 @@ static int refuse(const char *problem) {
 
 static int to_geometry(PyObject *object, void *address) {
     Geometry *g = address;
-    return PyArg_Parse(object, "((iiiii)(iiiii)p)", AXIS(g->rows), AXIS(g->columns), &g->bilinear);
+    PyObject *curve;
+    if (!PyArg_Parse(object, "((iiiii)(iiiii)pS)", AXIS(g->rows), AXIS(g->columns), &g->bilinear, &curve))
+        return 0;
+    g->curve = PyBytes_Size(curve) ? (const ToneCurve *)PyBytes_AsString(curve) : NULL;
+    return !g->curve || PyBytes_Size(curve) == sizeof *g->curve || refuse("that is not a tone curve");
 }
 
 // Views bytes [..., H, W, C] as the image in their last three axes. The caller releases `buffer`, even on failure.
@@ -57,6 +61,8 @@ static PyObject *load(PyObject *module, PyObject *arguments) {
         return NULL;
     const char *problem = load_ffmpeg(PyBytes_AsString(path), at);
     Py_DECREF(path);
+    if (!problem && !(ffmpeg.loaded = frame_fields_are_right()))
+        problem = "the native core misreads the frames of this FFmpeg";
     return Py_BuildValue("z", problem);
 }
 
@@ -76,13 +82,14 @@ static PyObject *converts(PyObject *module, PyObject *arguments) {
 }
 
 static int view_planes(PyObject *const planes[3], Py_buffer buffers[3], Frame *frame) {
-    int sample_bytes = strstr(frame->format, "10") ? 2 : 1;
+    Layout layout = layout_of(frame->format);
     for (int i = 0; i < 3; i++) {
         if (PyObject_GetBuffer(planes[i], buffers + i, PyBUF_SIMPLE))
             return 0;
-        int64_t height = i ? (frame->height + 1) / 2 : frame->height, width = i ? (frame->width + 1) / 2 : frame->width;
+        int down = i ? layout.row_shift : 0, across = i ? layout.column_shift : 0;
+        int64_t height = (frame->height + down) >> down, width = (frame->width + across) >> across;
         if (frame->strides[i] < 0 || frame->strides[i] > INT_MAX ||
-            (height - 1) * frame->strides[i] + width * sample_bytes > buffers[i].len)
+            (height - 1) * frame->strides[i] + (width << layout.ten_bits) > buffers[i].len)
             return refuse("a plane is smaller than its frame");
         frame->planes[i] = buffers[i].buf;
     }
@@ -129,7 +136,8 @@ static PyObject *resize(PyObject *module, PyObject *arguments) {
     Py_buffer buffers[2] = {0};
     Image in, out;
     if (view_image(frames, 4, 0, buffers, &in) && view_image(results, 4, PyBUF_WRITABLE, buffers + 1, &out)) {
-        Geometry geometry = {{in.height, 0, in.height, out.height, 0}, {in.width, 0, in.width, out.width, 0}, bilinear};
+        Geometry geometry = {
+            {in.height, 0, in.height, out.height, 0}, {in.width, 0, in.width, out.width, 0}, bilinear, NULL};
         Py_ssize_t count = buffers[0].shape[0];
         if (count != buffers[1].shape[0] || in.channels != out.channels || !is_packed(&in) || !is_packed(&out) ||
             !geometry_is_sound(&geometry, &out)) {
@@ -233,7 +241,7 @@ static int call_check_stop(void *address) {
 }
 
 static int view_index(PyObject *const arrays[INDEX_ARRAYS], Py_buffer *buffers, Video *v) {
-    Column *columns[] = {&v->offsets, &v->sizes, &v->packet_frames, &v->frame_packets, &v->keyframes, &v->key_packets};
+    Column *columns[] = {&v->offsets, &v->sizes, &v->packet_frames, &v->frame_packets};
     int i = 0;
     for (; i < INDEX_ARRAYS - 1; i++)
         if (!view_column(arrays[i], buffers + i, columns[i]))
@@ -241,9 +249,9 @@ static int view_index(PyObject *const arrays[INDEX_ARRAYS], Py_buffer *buffers, 
     if (PyObject_GetBuffer(arrays[i], buffers + i, PyBUF_SIMPLE))
         return 0;
     v->is_key = buffers[i].buf;
-    int64_t packets = v->sizes.length, keys = v->keyframes.length;
+    int64_t packets = v->sizes.length;
     int agree = v->offsets.length == packets && v->packet_frames.length == packets && buffers[i].len == packets;
-    return (agree && keys && v->key_packets.length == keys) || refuse("the arrays of the index differ in length");
+    return agree || refuse("the arrays of the index differ in length");
 }
 
 static int view_output(PyObject *triple, Py_buffer buffers[2], Output *output) {
@@ -262,18 +270,23 @@ static PyObject *read_into(PyObject *object, PyObject *arguments) {
     DecoderObject *self = (DecoderObject *)object;
     Caller caller;
     Video v = {.read = call_read, .check_stop = call_check_stop, .caller = &caller};
-    PyObject *a[INDEX_ARRAYS], *triples;
+    PyObject *a[INDEX_ARRAYS], *run_list, *triples;
     long long size;
-    int final;
-    if (!PyArg_ParseTuple(arguments, "(OOOOOOOppppL)iOO!pO", a, a + 1, a + 2, a + 3, a + 4, a + 5, a + 6,
-                          &v.from_timestamps, &v.may_skip, &v.stateless, &v.needs_first_packet, &size, &v.descriptor,
-                          &caller.read, &PyList_Type, &triples, &final, &caller.check_stop))
+    int resumes;
+    if (!PyArg_ParseTuple(arguments, "(OOOOOppppL)iOO!pO!O", a, a + 1, a + 2, a + 3, a + 4, &v.from_timestamps,
+                          &v.may_skip, &v.stateless, &v.needs_first_packet, &size, &v.descriptor, &caller.read,
+                          &PyList_Type, &run_list, &resumes, &PyList_Type, &triples, &caller.check_stop))
         return NULL;
     v.size = size;
     Py_ssize_t count = PyList_Size(triples), buffer_count = INDEX_ARRAYS + 2 * count;
     Py_buffer *buffers = PyMem_Calloc((size_t)buffer_count, sizeof *buffers);
     Output *outputs = PyMem_Calloc((size_t)count + 1, sizeof *outputs);
-    int sound = (buffers && outputs) || PyErr_NoMemory();
+    Py_ssize_t run_count = PyList_Size(run_list);
+    Run *runs = PyMem_Calloc((size_t)run_count + 1, sizeof *runs);
+    int sound = (buffers && outputs && runs) || PyErr_NoMemory();
+    for (Run *run = runs; sound && run < runs + run_count; run++)
+        sound = PyArg_Parse(PyList_GetItem(run_list, run - runs), "(LLLLLp)", &run->keyframe, &run->start, &run->end,
+                            &run->first, &run->last, &run->drains);
     sound = sound && view_index(a, buffers, &v);
     for (Py_ssize_t i = 0; sound && i < count; i++)
         sound = view_output(PyList_GetItem(triples, i), buffers + INDEX_ARRAYS + 2 * i, outputs + i);
@@ -281,17 +294,19 @@ static PyObject *read_into(PyObject *object, PyObject *arguments) {
     Status status = STOPPED;
     if (sound && claim(self)) {
         caller.thread = PyEval_SaveThread();
-        status = read_frames(&self->decoder, &v, outputs, (int)count, final, &report);
+        status = read_frames(&self->decoder, &v, (Plan){runs, run_count, resumes}, outputs, (int)count, &report);
         PyEval_RestoreThread(caller.thread);
         self->busy = 0;
     }
     release(buffers, buffers ? buffer_count : 0);
     PyMem_Free(buffers);
     PyMem_Free(outputs);
+    PyMem_Free(runs);
     if (status == STOPPED || status == NO_MEMORY)
         return status == STOPPED ? NULL : PyErr_NoMemory();
-    return Py_BuildValue("iLLdd", (int)status, (long long)self->decoder.position, (long long)report.decoded,
-                         report.read_seconds, report.convert_seconds);
+    const Decoder *d = &self->decoder;
+    return Py_BuildValue("i(LLi)Ldd", (int)status, (long long)d->position, (long long)d->next_packet, d->draining,
+                         (long long)report.decoded, report.read_seconds, report.convert_seconds);
 }
 
 static PyObject *forget_file(PyObject *object, PyObject *unused) {

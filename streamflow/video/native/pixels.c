@@ -23,7 +23,8 @@ typedef struct {
 
 struct Scaler {
     PlaneScaler luma, chroma;
-    int ten_bits, half_chroma;
+    Layout layout;
+    int half_chroma;
     int skipped; // 1 where the result starts at the second of two pixels that share chroma
     int stride, wide_stride;
     int16_t *wide, *scratch, *strips[3];
@@ -140,17 +141,17 @@ static int is_resized(const Geometry *g) {
 }
 
 // At an odd offset, chroma starts one luma pixel early.
-static Axis halved(const Axis *axis, int scaled, int shown) {
-    return (Axis){(axis->full + 1) / 2, axis->start / 2, (axis->length + 1) / 2, scaled, shown};
+static Axis of_chroma(const Axis *axis, int shift, int scaled, int shown) {
+    return (Axis){(axis->full + shift) >> shift, axis->start >> shift, (axis->length + shift) >> shift, scaled, shown};
 }
 
 static int plan_chroma(Scaler *scaler, const Geometry *g, int height, int width) {
-    const Axis rows = halved(&g->rows, g->rows.scaled, g->rows.shown);
+    const Axis rows = of_chroma(&g->rows, scaler->layout.row_shift, g->rows.scaled, g->rows.shown);
     int half = scaler->half_chroma, shown = (g->columns.shown - scaler->skipped) >> half;
-    const Axis columns = halved(&g->columns, (g->columns.scaled + half) >> half, shown);
+    const Axis columns = of_chroma(&g->columns, scaler->layout.column_shift, (g->columns.scaled + half) >> half, shown);
     if (make_taps(&scaler->chroma.rows, &rows, g->bilinear, height, 1, WEIGHT_ONE))
         return -1;
-    return plan_columns(&scaler->chroma, &columns, g->bilinear, (width + half) >> half, 1, !scaler->ten_bits);
+    return plan_columns(&scaler->chroma, &columns, g->bilinear, (width + half) >> half, 1, !scaler->layout.ten_bits);
 }
 
 // A whole number of cache lines, and an odd one, so that the rows of a strip don't compete for the same sets.
@@ -186,21 +187,23 @@ static int allocate_strips(Scaler *scaler, int width) {
 }
 
 // Either for the planes of a frame, or for an image whose channels lie side by side.
-static Scaler *make_scaler(const Geometry *g, const Image *out, int is_frame, int ten_bits) {
-    int step = is_frame ? 1 : out->channels, has_chroma = is_frame && out->channels == 3;
+static Scaler *make_scaler(const Geometry *g, const Image *out, Layout layout) {
+    int is_frame = layout.known, ten_bits = layout.ten_bits;
+    int step = is_frame ? 1 : out->channels, has_chroma = is_frame && (out->channels == 3 || g->curve);
     Scaler *scaler = calloc(1, sizeof *scaler);
     if (!scaler)
         return NULL;
     int even = !((g->rows.scaled | g->columns.scaled) & 1);
-    scaler->ten_bits = ten_bits;
-    scaler->half_chroma = has_chroma && !ten_bits && even && (!is_resized(g) || g->columns.scaled >= HALF_CHROMA_WIDTH);
+    scaler->layout = layout;
+    scaler->half_chroma =
+        has_chroma && !ten_bits && !g->curve && even && (!is_resized(g) || g->columns.scaled >= HALF_CHROMA_WIDTH);
     scaler->skipped = scaler->half_chroma & g->columns.shown;
     int width = out->width + scaler->skipped;
     Axis columns = g->columns;
     columns.shown -= scaler->skipped;
     if (make_taps(&scaler->luma.rows, &g->rows, g->bilinear, out->height, 1, WEIGHT_ONE) ||
         plan_columns(&scaler->luma, &columns, g->bilinear, width, step, is_frame && !ten_bits) ||
-        (has_chroma && is_resized(g) && plan_chroma(scaler, g, out->height, width)) ||
+        (has_chroma && (is_resized(g) || g->curve) && plan_chroma(scaler, g, out->height, width)) ||
         allocate_strips(scaler, width * step)) {
         free_scaler(scaler);
         return NULL;
@@ -225,8 +228,8 @@ void free_scaler(Scaler *scaler) {
 // Makes `count` rows of the resized plane, from row `top` on.
 static void scale_strip(const Scaler *scaler, const PlaneScaler *plane, const uint8_t *data, ptrdiff_t stride, int step,
                         int top, int count, int16_t *strip) {
-    Rows source = {data + (plane->left << scaler->ten_bits), stride, 0, plane->width,
-                   scaler->ten_bits ? TEN_BITS : EIGHT_BITS};
+    Rows source = {data + (plane->left << scaler->layout.ten_bits), stride, 0, plane->width,
+                   scaler->layout.ten_bits ? TEN_BITS : EIGHT_BITS};
     if (plane->byte_taps) {
         int first = plane->rows.first[top], size = plane->columns.size;
         source.data += first * stride;
@@ -276,16 +279,39 @@ static void write_row(const Scaler *scaler, const Image *out, int y) {
 
 static int16_t gain(double value) { return (int16_t)(value * 8192 + (value < 0 ? -0.5 : 0.5)); }
 
+// Those of red and blue in luma.
+typedef struct {
+    double red, blue;
+} Shares;
+
+static Shares shares_of(int colorspace) {
+    switch (colorspace) {
+    case 1: return (Shares){0.2126, 0.0722}; // BT.709
+    case 4: return (Shares){0.30, 0.11};     // FCC
+    case 7: return (Shares){0.212, 0.087};   // SMPTE 240M
+    case 9:
+    case 10: return (Shares){0.2627, 0.0593}; // BT.2020
+    default: return (Shares){0.299, 0.114};
+    }
+}
+
+static Signal make_signal(int colorspace, int full_range, int ten_bits) {
+    double red = shares_of(colorspace).red, blue = shares_of(colorspace).blue, green = 1 - red - blue;
+    double top = ten_bits ? 255.75 : 255, unit = (SIGNAL_LEVELS - 1.0) / (1 << SAMPLE_SHIFT);
+    double luma = unit / (full_range ? top : 219), chroma = 2 * unit / (full_range ? top : 224);
+    return (Signal){
+        .luma = (float)luma,
+        .offset = (float)(0.5 - (full_range ? 0 : luma * (16 << SAMPLE_SHIFT))),
+        .red_v = (float)(chroma * (1 - red)),
+        .green_u = (float)(-chroma * (1 - blue) * blue / green),
+        .green_v = (float)(-chroma * (1 - red) * red / green),
+        .blue_u = (float)(chroma * (1 - blue)),
+    };
+}
+
 // With `whole_levels`, every term is cut to a whole level. That is how swscale makes RGB from half chroma.
 static Matrix make_matrix(int colorspace, int full_range, int whole_levels) {
-    double red = 0.299, blue = 0.114; // their shares of luma
-    switch (colorspace) {
-    case 1: red = 0.2126, blue = 0.0722; break; // BT.709
-    case 4: red = 0.30, blue = 0.11; break;     // FCC
-    case 7: red = 0.212, blue = 0.087; break;   // SMPTE 240M
-    case 9:
-    case 10: red = 0.2627, blue = 0.0593; break; // BT.2020
-    }
+    double red = shares_of(colorspace).red, blue = shares_of(colorspace).blue;
     double chroma = full_range ? 2 : 2 * 255.0 / 224, green = 1 - red - blue;
     int half_level = whole_levels << (SAMPLE_SHIFT - 1);
     return (Matrix){
@@ -314,13 +340,23 @@ int geometry_is_sound(const Geometry *g, const Image *out) {
     return axis_is_sound(&g->rows, out->height) && axis_is_sound(&g->columns, out->width) && (whole || is_resized(g));
 }
 
-static int has_ten_bits(const char *format) { return !strcmp(format, "yuv420p10le"); }
+Layout layout_of(const char *format) {
+    if (strncmp(format, "yuv", 3))
+        return (Layout){0};
+    format += format[3] == 'j' ? 4 : 3;
+    int both = !strncmp(format, "420p", 4), across = both || !strncmp(format, "422p", 4);
+    if (!across && strncmp(format, "444p", 4))
+        return (Layout){0};
+    int ten_bits = !strcmp(format + 4, "10le");
+    return (Layout){ten_bits || !format[4], ten_bits, both, across};
+}
 
 int can_convert(const char *format, const Geometry *g, int channels) {
-    if (has_ten_bits(format))
-        return is_resized(g);
-    if (strcmp(format, "yuv420p") && strcmp(format, "yuvj420p"))
-        return 0;
+    Layout layout = layout_of(format);
+    if (!layout.known || g->curve)
+        return layout.known;
+    if (!layout.row_shift || layout.ten_bits)
+        return layout.row_shift && is_resized(g);
     // swscale interpolates the chroma of odd-sized and 10-bit frames, and unresized frames must equal its own.
     return is_resized(g) || channels == 1 || !((g->rows.full | g->columns.full) & 1);
 }
@@ -348,15 +384,43 @@ static void color_rows(const Scaler *scaler, const Frame *frame, const Geometry 
     }
 }
 
+// The frame is scaled before it is tone-mapped, which costs far less.
+static void tone_map_rows(const Scaler *scaler, const Frame *frame, const Signal *signal, const ToneCurve *curve,
+                          const Image *out) {
+    uint8_t *const *rgb = scaler->bytes;
+    for (int top = 0; top < out->height; top += STRIP_ROWS) {
+        int count = min(STRIP_ROWS, out->height - top);
+        for (int plane = 0; plane < 3; plane++)
+            scale_strip(scaler, plane ? &scaler->chroma : &scaler->luma, frame->planes[plane], frame->strides[plane], 1,
+                        top, count, scaler->strips[plane]);
+        for (int y = 0; y < count; y++) {
+            int at = y * scaler->stride, width = out->width;
+            const int16_t *const yuv[3] = {scaler->strips[0] + at, scaler->strips[1] + at, scaler->strips[2] + at};
+            kernels->tone_map(yuv, signal, curve, rgb, width);
+            uint8_t *restrict red = rgb[0], *restrict green = rgb[1], *restrict blue = rgb[2];
+            if (out->channels == 1) // BT.601's mix
+                for (int x = 0; x < width; x++)
+                    red[x] = (uint8_t)((77 * red[x] + 150 * green[x] + 29 * blue[x] + 128) >> 8);
+            write_row(scaler, out, top + y);
+        }
+    }
+}
+
 int convert_frame(Scaler **kept, const Frame *frame, const Geometry *geometry, const Image *out) {
-    int ten_bits = has_ten_bits(frame->format), colored = out->channels == 3;
-    if (!*kept || (*kept)->ten_bits != ten_bits) {
+    Layout layout = layout_of(frame->format);
+    int colored = out->channels == 3;
+    if (!*kept || memcmp(&(*kept)->layout, &layout, sizeof layout)) {
         free_scaler(*kept);
-        if (!(*kept = make_scaler(geometry, out, 1, ten_bits)))
+        if (!(*kept = make_scaler(geometry, out, layout)))
             return -1;
     }
     const Scaler *scaler = *kept;
     int full_range = frame->color_range == FULL_RANGE || frame->format[3] == 'j', width = out->width + scaler->skipped;
+    if (geometry->curve) {
+        const Signal signal = make_signal(frame->colorspace, full_range, layout.ten_bits);
+        tone_map_rows(scaler, frame, &signal, geometry->curve, out);
+        return 0;
+    }
     const Matrix matrix = make_matrix(frame->colorspace, full_range, scaler->half_chroma);
     if (colored && !is_resized(geometry)) {
         color_rows(scaler, frame, geometry, &matrix, out);
@@ -385,7 +449,7 @@ int convert_frame(Scaler **kept, const Frame *frame, const Geometry *geometry, c
 
 int resize_image(Scaler **kept, const Image *image, const Geometry *geometry, const Image *out) {
     int step = out->channels, width = out->width * step;
-    if (!*kept && !(*kept = make_scaler(geometry, out, 0, 0)))
+    if (!*kept && !(*kept = make_scaler(geometry, out, (Layout){0})))
         return -1;
     const Scaler *scaler = *kept;
     for (int top = 0; top < out->height; top += STRIP_ROWS) {

@@ -28,8 +28,16 @@ typedef struct {
 
 typedef struct {
     Axis rows, columns;
-    int bilinear; // or else by area
+    int bilinear;           // or else by area
+    const ToneCurve *curve; // or NULL
 } Geometry;
+
+// How the planes of a format lie in memory. Chroma is smaller than luma by the two shifts.
+typedef struct {
+    int known, ten_bits, row_shift, column_shift;
+} Layout;
+
+Layout layout_of(const char *format);
 
 typedef struct Scaler Scaler;
 

@@ -2,7 +2,8 @@
 
 from streamflow.video.pixels import kernels
 from streamflow.video.pixels.convert import thread_converter
-from streamflow.video.pixels.deep import DEEP_COLORS, ToneCurve, draw_deep
+from streamflow.video.pixels.deep import DEEP_COLORS, draw_deep
+from streamflow.video.pixels.hdr import ToneCurve
 from streamflow.video.pixels.picture import Picture
 from streamflow.video.pixels.planes import Pixels, copy_pixels
 from streamflow.video.pixels.viewport import Viewport
@@ -13,10 +14,10 @@ def draw(
 ) -> None:
     """Write the viewport's window into one of `rows` [T, H, W, C]. Any bars around it are left as they are."""
     out = viewport.inside(rows[row : row + 1])
-    if out.size and (curve is not None or color in DEEP_COLORS):
-        draw_deep(picture, viewport, color, out[0], curve)
+    if not out.size or kernels.convert(picture, viewport, color, out, curve):
         return
-    if not out.size or kernels.convert(picture, viewport, color, out):
+    if curve is not None or color in DEEP_COLORS:
+        draw_deep(picture, viewport, color, out[0], curve)
         return
     converter, (top, left, height, width) = thread_converter(color), viewport.window
     if viewport.resizes:

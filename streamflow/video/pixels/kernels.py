@@ -7,12 +7,13 @@ import numpy as np
 
 from streamflow.video.native import core, support
 from streamflow.video.pixels.geometry import Size
+from streamflow.video.pixels.hdr import ToneCurve
 from streamflow.video.pixels.picture import Orientation, Picture
 from streamflow.video.pixels.planes import Pixels, view
 from streamflow.video.pixels.viewport import Viewport
 
 Axis = tuple[int, int, int, int, int]  # the frame's length; the region's start and length; scaled; the window's start
-Geometry = tuple[Axis, Axis, bool]  # rows, columns, and whether it is bilinear
+Geometry = tuple[Axis, Axis, bool, bytes]  # rows, columns, whether it is bilinear, and any tone curve
 
 _MOST_SHRINKING = 32  # past this, the rounding of so many 16-bit terms would add up to a level
 _LONGEST_SIDE = 2**20
@@ -32,17 +33,23 @@ def within_limits(before: Size, after: Size, interpolation: str) -> bool:
 
 
 @lru_cache(256)
-def geometry_of(viewport: Viewport, orientation: Orientation, color: str) -> Geometry | None:
+def geometry_of(
+    viewport: Viewport, orientation: Orientation, color: str, curve: ToneCurve | None = None
+) -> Geometry | None:
     """Return the viewport along the axes of the stored frame, or None if it is not for the kernels."""
     source, region, size, interpolation, window, *_ = viewport
     if not can_scale(region[2:], size, interpolation) or 0 in window[2:] or max(source) > _LONGEST_SIDE:
         return None
+    if color not in ("rgb", "bgr", "gray"):
+        return None
+    if curve is not None:
+        return along_stored_axes(viewport, orientation, curve.table())
     if not viewport.resizes and color != "gray" and (min(source) < _SMALLEST_SIDE or not _colors_as_swscale()):
         return None
     return along_stored_axes(viewport, orientation)
 
 
-def along_stored_axes(viewport: Viewport, orientation: Orientation) -> Geometry:
+def along_stored_axes(viewport: Viewport, orientation: Orientation, curve: bytes = b"") -> Geometry:
     source, region, size, interpolation, window, *_ = viewport
 
     def along(axis: int, flipped: bool) -> Axis:
@@ -54,7 +61,7 @@ def along_stored_axes(viewport: Viewport, orientation: Orientation) -> Geometry:
     rows, columns = along(0, orientation.flip_rows), along(1, orientation.flip_columns)
     if orientation.transpose:
         rows, columns = columns, rows
-    return rows, columns, interpolation == "bilinear"
+    return rows, columns, interpolation == "bilinear", curve
 
 
 def as_stored(rows: Pixels, orientation: Orientation, color: str) -> Pixels:
@@ -65,9 +72,9 @@ def as_stored(rows: Pixels, orientation: Orientation, color: str) -> Pixels:
     return rows.swapaxes(1, 2) if transpose else rows
 
 
-def convert(picture: Picture, viewport: Viewport, color: str, rows: Pixels) -> bool:
+def convert(picture: Picture, viewport: Viewport, color: str, rows: Pixels, curve: ToneCurve | None = None) -> bool:
     """Write the viewport's window into the one row of `rows`. Return False if the kernels don't take this picture."""
-    frame, geometry = picture.frame, geometry_of(viewport, picture.orientation, color)
+    frame, geometry = picture.frame, geometry_of(viewport, picture.orientation, color, curve)
     if geometry is None or (frame.height, frame.width) != (geometry[0][0], geometry[1][0]):
         return False
     return _convert(frame, geometry, as_stored(rows, picture.orientation, color)[0])
@@ -96,5 +103,5 @@ def _colors_as_swscale() -> bool:
     """The kernels round as swscale does on x86. Where it rounds otherwise, unresized frames are left to it."""
     frame = av.VideoFrame.from_ndarray((np.arange(6 * 64).reshape(6, 64) * 37).astype(np.uint8), "yuv420p")
     ours = np.empty((4, 64, 3), np.uint8)
-    _convert(frame, ((4, 0, 4, 4, 0), (64, 0, 64, 64, 0), False), ours)
+    _convert(frame, ((4, 0, 4, 4, 0), (64, 0, 64, 64, 0), False, b""), ours)
     return np.array_equal(ours, view(frame.reformat(format="rgb24", interpolation="BICUBIC", threads=1).planes[0], 3))

@@ -63,10 +63,10 @@ def other_cameras(asked, color):
     color=["rgb", "gray", "bgr", "rgb16", "gray16"],
     on_error=["skip"] * 4 + ["raise"],
     quality=["exact"] * 3 + ["fast"],
-    hdr=["tonemap"],
+    hdr=["tonemap", "keep"],
     stream=[0, 0, 1],
 )
-def decode(samples, line, on_error, color="rgb", quality="exact", hdr="keep", stream=0):
+def decode(samples, line, on_error, color="rgb", quality="exact", hdr="auto", stream=0):
     """The source has looked ahead for `stream`, so its requests name the frames of that."""
     if stream and line.steps[0].name == "source":
         raise Senseless("these files have one stream")
