@@ -22,10 +22,12 @@ class Orientation(NamedTuple):
     def of(cls, frame: av.VideoFrame) -> Self:
         """Return the nearest quarter turn, with any mirroring, to the frame's display matrix."""
         matrix = frame.side_data.get("DISPLAYMATRIX")
-        if matrix is None:
-            return cls()
+        return cls() if matrix is None else cls.of_matrix(struct.unpack_from("5i", bytes(matrix)))
+
+    @classmethod
+    def of_matrix(cls, matrix: tuple[int, ...]) -> Self:
         # A stored point (x, y) is shown at (a x + c y, b x + d y).
-        a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+        a, b, _, c, d = matrix
         if abs(b) + abs(c) > abs(a) + abs(d):
             return cls(True, b < 0, c < 0)
         return cls(False, d < 0, a < 0)
