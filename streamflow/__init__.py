@@ -1,7 +1,6 @@
 """Asyncio streaming pipelines from video files and cameras to tensors."""
 
 from streamflow.engine.pipeline import Pipeline
-from streamflow.engine.plan import Plan as _Plan
 from streamflow.errors import OverloadedError, StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.footage import sample_videos
 from streamflow.items import Batch, Clip
@@ -12,13 +11,13 @@ from streamflow.sources.clips import clips
 from streamflow.sources.iterable import source
 from streamflow.sources.live.source import live
 from streamflow.sources.streams import streams
+from streamflow.stages import fuse as _fuse  # noqa: F401  (it declares the rules of the fuse pass)
 from streamflow.stages.batch.stage import batch
 from streamflow.stages.batch.unbatch import unbatch
 from streamflow.stages.cache import cache
 from streamflow.stages.dali.stage import dali
 from streamflow.stages.decode.stage import decode
 from streamflow.stages.device import to_device
-from streamflow.stages.fuse import fuse as _fuse
 from streamflow.stages.pixels.stage import crop, flip, resize
 from streamflow.stages.tensors import normalize, pathway
 from streamflow.stages.user.flat_map import flat_map
@@ -29,8 +28,6 @@ from streamflow.stages.window import window
 from streamflow.stages.write import write
 from streamflow.trainers import TrainerMixin
 from streamflow.video import Video
-
-_Plan.fuse = _fuse
 
 __all__ = [
     "Batch",

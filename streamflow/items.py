@@ -5,7 +5,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -17,11 +17,12 @@ BLANK_SEED = "padding"
 ORIGINAL = "original"  # extras under this key differ in size and are for drawing on, so they stay a list on the host
 AUDIO, AUDIO_VALID = "audio", "audio_valid"  # keys in `extras`
 
-_ON_THE_HOST = frozenset({"meta", "captured_at", "pathways", "_draws", "_geometry"})
-_ROW_FIELDS = ("meta", "last", "captured_at", "_draws", "_geometry")  # those that a `Batch` can do without
+_ON_THE_HOST = frozenset({"meta", "captured_at", "pathways", "_draws", "_geometry", "_geometries"})
+ROW_FIELDS = ("meta", "last", "captured_at", "_draws", "_geometry", "_geometries")  # which a user may leave out
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 
 Array = Any  # a NumPy array or a torch tensor
+_Item = TypeVar("_Item", bound="Clip | Batch")
 
 
 def _measure(item: "Clip | Batch", measure: Callable[[Any], tuple[int, int]]) -> tuple[int, int]:
@@ -118,6 +119,7 @@ class Clip:
     pathways: tuple[str, ...] = ()  # the extras that hold frames too
     _draws: Draws | str = ""
     _geometry: ClipGeometry | str | None = None
+    _geometries: dict[str, ClipGeometry | str] | None = None  # of its views
 
     def __post_init__(self) -> None:
         if self.times is None:
@@ -143,7 +145,7 @@ class Clip:
     def replace(self, **changes: Any) -> Self:
         """Return a clip with these fields changed."""
         self._draws = _shared(self._draws)
-        return dataclasses.replace(self, **{"meta": vars(self).get("meta"), **changes})
+        return _replaced(self, changes)
 
     def to(self, device: Any, non_blocking: bool = False) -> Self:
         """Return the clip with its arrays as torch tensors on `device`."""
@@ -176,6 +178,7 @@ class Batch:
     captured_at: Array = None  # float64, and always on the host. None but for cameras
     _draws: list[Draws | str] | None = None
     _geometry: list[ClipGeometry | str | None] | None = None
+    _geometries: list[dict[str, ClipGeometry | str] | None] | None = None
 
     def __post_init__(self) -> None:
         if self.last is None:
@@ -194,8 +197,8 @@ class Batch:
     def replace(self, **changes: Any) -> Self:
         """Return a batch with these fields changed. With other `paths` it has other rows, and forgets their `meta`."""
         if "paths" in changes and changes["paths"] != self.paths:
-            changes = dict.fromkeys(_ROW_FIELDS) | changes
-        return dataclasses.replace(self, **{"meta": vars(self).get("meta"), **changes})
+            changes = dict.fromkeys(ROW_FIELDS) | changes
+        return _replaced(self, changes)
 
     def to(self, device: Any, non_blocking: bool = False) -> Self:
         """Return the batch with its arrays as torch tensors on `device`."""
@@ -207,13 +210,16 @@ class Batch:
         extras = {
             key: arrange(value, self.layout) if key in self.pathways else value for key, value in self.extras.items()
         }
+        twins = twins_of(self)
         rows = split_rows((self.labels, extras), len(self))
         metas, lasts = self._column(vars(self).get("meta"), None), self._column(self.last, False)
         geometries, captured = self._column(self._geometry, None), self._column(self.captured_at, math.nan)
+        of_views = self._column(self._geometries, None)
         draws = self._draws = list(map(_shared, self._column(self._draws, "")))
         pathways = tuple(key for key in self.pathways if key in extras and extras[key].shape[1] == frames.shape[1])
         for row, (path, (label, own_extras)) in enumerate(zip(self.paths, rows, strict=True)):
             arrays = frames[row], self.times[row], self.indices[row], self.valid[row]
+            own_extras |= dict.fromkeys(twins, arrays[0])
             if getattr(label, "ndim", None) == 0:
                 label = label.item()
             yield Clip(
@@ -224,6 +230,7 @@ class Batch:
                 pathways=pathways,
                 _draws=draws[row],
                 _geometry=geometries[row],
+                _geometries=of_views[row],
             )
 
     def _column(self, values: Any, default: Any) -> Any:
@@ -237,6 +244,28 @@ class Batch:
 
     def __repr__(self) -> str:
         return f"Batch({self.layout}={tuple(self.frames.shape)}, {self.frames.dtype}, extras={list(self.extras)})"
+
+
+def twins_of(item: Any) -> list[str]:
+    """Return the extras that are only other names for `frames`, as the first camera's is."""
+    if not isinstance(item, Clip | Batch):
+        return []
+    return [key for key in item.pathways if item.extras.get(key) is item.frames]
+
+
+def rejoin_twins(item: Any, twins: list[str], before: Array) -> None:
+    """`frames` and its `twins` were all `before`. If one of them has been replaced, let the others follow it."""
+    if isinstance(item, Clip | Batch) and (twins := [key for key in twins if key in item.extras]):
+        if item.frames is before:
+            item.frames = next((item.extras[key] for key in twins if item.extras[key] is not before), before)
+        item.extras = item.extras | {key: item.frames for key in twins if item.extras[key] is before}
+
+
+def _replaced(item: _Item, changes: dict[str, Any]) -> _Item:
+    result = dataclasses.replace(item, **{"meta": vars(item).get("meta"), **changes})
+    if item.pathways:
+        rejoin_twins(result, twins_of(item), item.frames)
+    return result
 
 
 def is_array(value: Any) -> bool:
@@ -304,8 +333,7 @@ def convert_arrays(value: Any, convert: Callable[[Array], Any]) -> Any:
 
 def _convert_fields(item: Clip | Batch, convert: Callable[[Array], Any]) -> Clip | Batch:
     fields = {key: part for key, part in vars(item).items() if key not in _ON_THE_HOST}
-    twins = [key for key in item.pathways if item.extras.get(key) is item.frames]  # the first camera
-    if twins:
+    if twins := twins_of(item):
         fields["extras"] = item.extras | dict.fromkeys(twins)
     fields = convert_arrays(fields, convert)
     for key in twins:
@@ -329,7 +357,7 @@ def copy_arrays(value: Any) -> Any:
 
 
 def blank_like(value: Any) -> Any:
-    """Return the padding that stands in for a missing item like `value`. Its NumPy arrays take no memory."""
+    """Return padding for a clip or a batch like `value`, or for a part of one. Its NumPy arrays take no memory."""
     if isinstance(value, np.ndarray):
         return np.broadcast_to(np.zeros((), value.dtype) if value.ndim else _blank_label(value), value.shape)
     if is_array(value):
@@ -337,7 +365,7 @@ def blank_like(value: Any) -> Any:
     if isinstance(value, Clip | Batch):
         return _blank_clips(value)
     if isinstance(value, dict):
-        return {key: blank_like(part) for key, part in value.items()}
+        return {key: _all_true(part) if is_pad_flag(key) else blank_like(part) for key, part in value.items()}
     if isinstance(value, tuple):
         return rebuild_tuple(value, [blank_like(part) for part in value])
     if isinstance(value, list):
@@ -345,6 +373,18 @@ def blank_like(value: Any) -> Any:
     if isinstance(value, int | np.signedinteger) and not isinstance(value, bool):
         return IGNORED_LABEL if isinstance(value, int) else type(value)(IGNORED_LABEL)
     return type(value)() if isinstance(value, bool | float | str | bytes | np.generic) else None
+
+
+def is_pad_flag(key: Any) -> bool:
+    return isinstance(key, str) and key.endswith("_is_pad")
+
+
+def _all_true(flags: Any) -> Any:
+    if isinstance(flags, list):
+        return [_all_true(flag) for flag in flags]
+    if isinstance(flags, np.ndarray):
+        return np.ones_like(flags)
+    return flags.new_ones(flags.shape) if is_array(flags) else True
 
 
 def _blank_label(label: Any) -> Any:
@@ -366,6 +406,7 @@ def _blank_clips(value: Clip | Batch) -> Clip | Batch:
         last=value.last & False,
         captured_at=None,
     )
+    blank.extras |= dict.fromkeys(twins_of(value), blank.frames)
     if isinstance(blank, Batch):
         blank.labels, blank._draws = _blank_label(blank.labels), [BLANK_SEED] * len(blank)
     else:

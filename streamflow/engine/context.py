@@ -1,13 +1,13 @@
 """What a stage is told when it builds its steps."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from streamflow.engine.envelope import Cursor, Envelope
 from streamflow.engine.resources import Resources
 from streamflow.engine.runtime.queue import Queue
-from streamflow.engine.runtime.stand_ins import StandIns
 from streamflow.engine.runtime.steps import StepLoad
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.counters import PipelineCounters, StageCounters
@@ -43,7 +43,8 @@ class RunContext:
         self.counters = counters
         self.resources = resources
         self.shared = Resources()  # of this run alone, and closed as soon as it is told to stop
-        self.stand_ins = StandIns()
+        self.busy_lanes = Counter[Hashable]()  # by name, the items that are with keyed workers. Cameras wait for that
+        self.wake_source: Callable[[], None] = lambda: None
         self.numbers_by_rank = False  # as in the epoch of a state that counted each rank's items from 0
         self.abort: Callable[[BaseException], None] = lambda error: None  # ends the run ahead of queued items
         self.read_loads: Callable[[], list[StepLoad]] = list  # of the steps after the source
@@ -67,6 +68,7 @@ class StageContext:
     output: Spec
     counters: StageCounters
     fused: tuple[StageCounters, ...] = ()  # of the stages whose work this one does too
+    earlier: tuple[Any, ...] = ()  # the stages before this one, as they were written
 
     @property
     def name(self) -> str:

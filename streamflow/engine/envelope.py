@@ -20,13 +20,15 @@ _SAMPLED_PARTS = 64
 
 class Kind(enum.Enum):
     VALUE = enum.auto()
-    HOLE = enum.auto()  # a skipped or padded item, which keeps its position
+    HOLE = enum.auto()  # a position with no item, and in a batch with no row. Its value may say whose place it is
+    PADDING = enum.auto()  # a hole that has been filled, for a batch or for the consumer
     ERROR = enum.auto()  # the value is the exception
     ROUND = enum.auto()  # ends what an on-demand source sent for one demand
     LANE_END = enum.auto()  # follows the last item of its lane, from a source whose lanes end while it goes on
 
 
-VALUE, HOLE, ERROR, ROUND, LANE_END = Kind.VALUE, Kind.HOLE, Kind.ERROR, Kind.ROUND, Kind.LANE_END
+VALUE, HOLE, PADDING, ERROR = Kind.VALUE, Kind.HOLE, Kind.PADDING, Kind.ERROR
+ROUND, LANE_END = Kind.ROUND, Kind.LANE_END
 
 
 class Lane:
@@ -46,38 +48,55 @@ class Affinity(NamedTuple):
     pinned: bool = False  # the key is a small number that picks the worker
 
 
-class Envelope:
-    """An item, and all that the pipeline knows about it. A user's function sees the value alone."""
+class Sample(NamedTuple):
+    """All that the pipeline knows about an item, apart from its value. What is made of the item inherits it."""
 
-    # Class-level defaults keep the constructor cheap for the items that need none of these.
-    frames = 0
-    number: Cursor | None = None  # in the epoch of all ranks together, where that is not `start`
+    number: Cursor | None = None  # in the epoch of all ranks together, where that is not the envelope's `start`
     seed: str | None = None  # of its random draws, where the source has a better one than its number
     lane: Lane | None = None
     turn: int | None = None  # its place in its lane, where that is not its position
-    facts: dict[str, Any] | None = None  # by the names in `Spec.facts`
-    receipts: tuple[Any, ...] = ()  # the source's notes on the items that this was made of, to count each once
     affinity: Affinity | None = None
-    row: Any = None  # the place in a batch that was reserved for this item
-    members: list["Envelope"] | None = None  # the items of a batch, without their values
-    rowless = False  # a hole that has no row in its batch
-    rejected: "Envelope | None" = None  # what it was before a filter made padding of it
+    receipts: tuple[Any, ...] = ()  # the source's notes on the items that this was made of, to count each once
     reply: Any = None  # whoever waits for this item in `serve`
-    alone = False  # goes into a batch of its own
-    stand_in = False  # only shows what padding must look like, in a run with no real item. It has no position
+    alone: bool = False  # goes into a batch of its own
+    row: Any = None  # its dataset's row, geometry and the like, which stages attach again after the user's code
 
-    def __init__(self, value: Any, position: int, arrival: float) -> None:
+
+_UNKNOWN = Sample()
+
+
+class Envelope:
+    """An item on its way. A user's function sees the value alone."""
+
+    # Class-level defaults keep the constructor cheap.
+    kind = VALUE
+    frames = nbytes = 0
+    members: list["Envelope"] | None = None  # the items of a batch, without their values
+    row: Any = None  # the place in a batch that was reserved for this item
+
+    def __init__(self, value: Any, position: int, arrival: float, sample: Sample = _UNKNOWN) -> None:
         self.value = value
-        self.kind = VALUE
-        self.nbytes = 0
         self.start: Cursor = position  # resuming here makes this item again
         self.end: Cursor = position + 1  # resuming here makes the next one
         self.arrival = arrival  # on the `time.monotonic` clock
+        self.sample = sample
 
     @property
     def key(self) -> Cursor:
         """What tells this item from all others of the epoch, on every rank."""
-        return self.start if self.number is None else self.number
+        return self.start if self.sample.number is None else self.sample.number
+
+    @property
+    def rows(self) -> list["Envelope"]:
+        """The members that have a row in this batch."""
+        return [member for member in self.members or () if member.kind is not HOLE]
+
+    @property
+    def wanted(self) -> bool:
+        """Whether anybody still waits for it. Only a request to `serve` can be given up."""
+        if self.members:
+            return any(member.wanted for member in self.rows)
+        return self.sample.reply is None or self.sample.reply.wanted
 
     @property
     def position(self) -> int:
@@ -96,6 +115,11 @@ class Envelope:
             self.frames = self.nbytes = 0
         return self
 
+    def empty(self, value: Any = None) -> "Envelope":
+        """Make a hole of it."""
+        self.kind, self.value, self.nbytes, self.frames = HOLE, value, 0, 0
+        return self
+
     def fail(self, error: BaseException, stage: str, doing: str | None = None) -> "Envelope":
         """Replace the value by the error that `stage` raised on it."""
         if isinstance(error, StopIteration | StopAsyncIteration | GeneratorExit | asyncio.CancelledError):
@@ -107,10 +131,22 @@ class Envelope:
         return self
 
 
+def _former(name: str) -> property:
+    def assign(envelope: Envelope, value: Any) -> None:
+        envelope.sample = envelope.sample._replace(**{name: value})
+
+    return property(lambda envelope: getattr(envelope.sample, name), assign)
+
+
+# Until all sources use `sample`.
+for _name in Sample._fields[:-1]:
+    setattr(Envelope, _name, _former(_name))
+Envelope.stand_in, Envelope.facts = False, None
+Envelope.rowless = property(lambda envelope: envelope.kind is HOLE)
+
+
 def hole(position: int, value: Any = None) -> Envelope:
-    envelope = Envelope(value, position, time.monotonic())
-    envelope.kind = HOLE
-    return envelope
+    return Envelope(None, position, time.monotonic()).empty(value)
 
 
 def measure(value: Any, depth: int = 4) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """From a line of stages to the steps of a run, in three passes: describe, fuse, build."""
 
 import dataclasses
+import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -67,15 +68,25 @@ def describe(stages: Sequence[Stage], spec: Spec) -> list[Node]:
     return nodes
 
 
+Rule = Callable[[list[Node], Settings], list[Node]]
+
+_RULES: list[Rule] = []
+
+
+def fuse_rule(rule: Rule) -> Rule:
+    """Declare a pure function from a line to a better one. Each plan goes through all, in the order of declaration."""
+    _RULES.append(rule)
+    return rule
+
+
 class Plan:
     """One epoch of a line of stages: described and fused, and ready to be built."""
 
-    # The engine knows no particular stage, so the package gives it the function that does.
-    fuse: ClassVar[Callable[[list[Node], Settings], list[Node]]]
-
     def __init__(self, stages: Sequence[Stage], settings: Settings, *, epoch: int, serving: bool) -> None:
         self._written = describe(_with_unique_names(stages), Spec(epoch, f"0/{epoch}", serving=serving))
-        self._nodes = Plan.fuse(self._written, settings)
+        self._nodes = self._written
+        for rule in _RULES:
+            self._nodes = rule(self._nodes, settings)
         self.spec = self._nodes[-1].output  # of what the consumer gets
 
     def identity(self) -> dict[str, dict[str, Any]]:
@@ -89,13 +100,15 @@ class Plan:
 
     def build(self, run: RunContext) -> list[Step]:
         counters = {node.stage.name: run.counters.stage(node.stage.title, node.stage.kind) for node in self._written}
+        written = [node.stage for node in self._written]
         steps: list[Step] = []
         for node in self._nodes:
             # A stage that fusing has added has no name, and no row in the stats.
             own = counters.get(node.stage.name) or StageCounters(node.stage.title, node.stage.kind)
             fused = tuple(counters[title] for title in node.fused)
             scope = node.input.scope
-            for step in node.stage.build(StageContext(run, node.input, node.output, own, fused)):
+            earlier = tuple(itertools.takewhile(lambda stage: stage.name != node.stage.name, written))  # noqa: B023
+            for step in node.stage.build(StageContext(run, node.input, node.output, own, fused, earlier)):
                 steps.append(ScopedOperator(step, scope) if scope and isinstance(step, Operator) else step)
         return steps
 

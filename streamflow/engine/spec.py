@@ -27,6 +27,7 @@ class Batched:
     size: int
     members: "Spec"
     split: Callable[[Any, int], list[Any]]  # from a batch and its number of rows to those rows
+    take: Callable[[Any, list[int], int], Any]  # from a batch, some rows and its number of rows to a batch of those
     timed: bool  # it may be cut short by a time-out, so its bounds differ from run to run
 
 
@@ -41,6 +42,7 @@ class Spec:
     ranks: int = 1
     serving: bool = False  # each item is a request, and somebody waits for its answer
     on_demand: bool = False  # the source gives items in rounds, each when nothing will keep it waiting
+    live: bool = False  # items come by the clock, so only those of one lane have an order
 
     # Each item
     item: type = object  # `object` where a user's function decides
@@ -48,7 +50,8 @@ class Spec:
     color: str | None = None  # what its frames were decoded to, such as "bgr", or "gray16" for depth
     sound: tuple[int, int] | None = None  # the sample rate and the channels of its sound
     batch: Batched | None = None
-    facts: frozenset[str] = frozenset()  # the names of what its envelope remembers about it
+    decoded: bool = False  # it is a decoded clip, or was made of such
+    extras: frozenset[str] = frozenset()  # those that stages have given it, and that outlive the user's code
     remote: bool = False  # some are requests for videos that lie on a server
     scope: Scope | None = None  # what all work on it must be done in, as on a GPU
 
@@ -62,12 +65,15 @@ class Spec:
     unresumable: str | None = None
     splits: tuple[int, ...] = ()  # the numbers, in a cursor, of the stages that make several items of one
     scheduling: Scheduling = Scheduling()
+    holes: bool = False  # some places may have no item
 
-    # The places that have no item
-    holes: bool = False
-    conversions: tuple[Callable[[Any], Any], ...] = ()  # give a blank the form of real items, where none is at hand
+    @property
+    def facts(self) -> frozenset[str]:
+        return self.extras | ({"sample fields"} if self.decoded else set())
 
     def but(self, **changes: Any) -> "Spec":
+        if (facts := changes.pop("facts", None)) is not None:
+            changes |= {"extras": facts - {"sample fields"}, "decoded": "sample fields" in facts}
         return dataclasses.replace(self, **changes)
 
     def without_count(self, reason: str) -> "Spec":
@@ -81,5 +87,4 @@ class Spec:
         return self.but(item=object, shape=None)
 
     def converted_by(self, convert: Callable[[Any], Any]) -> "Spec":
-        """Return the spec after a stage that changes each item's form as `convert` does."""
-        return self.but(conversions=(*self.conversions, convert))
+        return self

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import SCALARS, VALUE, Envelope, hole
+from streamflow.engine.envelope import SCALARS, VALUE, Envelope, Sample, hole
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.feeds import AsyncFeed, MemoryFeed, ThreadFeed
@@ -94,17 +94,13 @@ class Source(Stage):
         if self._is_async:
             return [AsyncFeed(context, self._iterable)]
         if not _is_indexed(items):
-            reader: ThreadFeed = ThreadFeed(context, lambda: self._envelopes(context, reader), "the source's iterator")
-            return [reader]
+            return [ThreadFeed(context, lambda: self._envelopes(context), "the source's iterator")]
         indices = _Indices(items, context, self.shuffle)
         if type(items) in _IN_MEMORY:
-            feed = MemoryFeed(context, indices.take_items)
-            feed.specimens = items
-            return [feed]
-        context.counters.advice = WorkerAdvice(importable=is_importable(items), may_run_inline=False)
+            return [MemoryFeed(context, indices.take_items)]
+        context.counters.advice = WorkerAdvice(importable=is_importable(items))
         size = self.fetched_together if hasattr(items, "__getitems__") else 1
         feed = MemoryFeed(context, lambda most: indices.take_groups(most, size), StageCounters("indices", "indices"))
-        feed.specimens = ([index] for index in range(len(items)))
         fetching = replace(context, input=context.output)
         return [feed, _DatasetStep(fetching, _Fetch(items), workers=self.workers, executor=self.executor)]
 
@@ -123,7 +119,7 @@ class Source(Stage):
             self.readings.append(None)
         return items if isinstance(items, Iterable | AsyncIterable) else items()
 
-    def _envelopes(self, context: StageContext, feed: ThreadFeed) -> Iterator[Envelope | None]:
+    def _envelopes(self, context: StageContext) -> Iterator[Envelope | None]:
         items, shard, run = self._iterable(), Shard.of(context.output), context.run
         if shard.world > 1 and isinstance(items, set | frozenset) and not set(map(type, items)) <= SCALARS:
             items = sorted(items, key=repr)  # the order of a set of strings differs from process to process
@@ -132,7 +128,6 @@ class Source(Stage):
             for seen, item in enumerate(iterator, 1):
                 position, rank = divmod(seen - 1, shard.world)
                 mine = rank == shard.rank and position >= start
-                feed.keep_specimen(item)
                 number = position if run.numbers_by_rank else seen - 1
                 yield _numbered(item, position, number, time.monotonic()) if mine else None
                 del item
@@ -145,9 +140,7 @@ class Source(Stage):
 
 
 def _numbered(item: Any, position: int, number: int, arrival: float) -> Envelope:
-    envelope = Envelope(item, position, arrival).carry(item)
-    envelope.number = number
-    return envelope
+    return Envelope(item, position, arrival, Sample(number)).carry(item)
 
 
 def _length(items: Any) -> int | None:
@@ -184,7 +177,7 @@ class _Indices:
 
     def _number(self, chunk: list[Envelope]) -> list[Envelope]:
         for envelope in chunk if self._first_number else ():
-            envelope.number = self._first_number + envelope.position
+            envelope.sample = Sample(self._first_number + envelope.position)
         return chunk
 
     def _next(self, most: int) -> Sequence[int]:
@@ -225,9 +218,6 @@ class _DatasetStep(WorkerStep):
         group = job.envelope
         if group.kind is not VALUE or job.outcome is None:
             return super()._hand_on(job, chunk)
-        if group.stand_in:
-            chunk.append(group.carry(job.outcome.value[0]))
-            return True
         position, number = group.position, group.key
         assert isinstance(number, int)
         chunk += [

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from streamflow.engine.context import Settings
-from streamflow.engine.plan import Node, Stage, describe
+from streamflow.engine.plan import Node, Stage, describe, fuse_rule
 from streamflow.engine.runtime.worker_step import shares_memory
 from streamflow.sources.buckets import BucketedClips
 from streamflow.sources.dataset.sampled import DatasetSource
@@ -34,6 +34,7 @@ from streamflow.video.pixels.plan import SCALE, PixelStage
 from streamflow.video.request import DecodedClip
 
 
+@fuse_rule
 def fuse(line: list[Node], settings: Settings) -> list[Node]:
     _index_where_decoding_is(line)
     line = _plan_by_stream(line)
@@ -184,7 +185,7 @@ def _join_pixel_stages(line: list[Node], fuses: bool) -> list[Node]:
                 frames,
                 stages=(*frames.stages, PixelStage(stage.title, stage.transform, draws[stage.kind])),
                 keeps_original=frames.keeps_original or keeps,
-                records_placement=SCALE in ahead[-1].output.facts,
+                records_placement=SCALE in ahead[-1].output.extras,
             )
             if frames.keeps_original and frames.cache is not None:
                 raise stage.refuse("the cache before it doesn't store the originals that keep_original=True asks for")

@@ -1,32 +1,44 @@
-"""Turns holes into padding, so that every position reaches the consumer. Padding is never a sample in disguise."""
+"""What becomes of holes, in a batch or at the end of the line.
 
-import functools
+A clip's hole becomes padding. Any other is left out, unless that would cost one of several ranks a step: then a real
+item is repeated. The rows of `streams` keep their slots, with the user's own padding.
+"""
+
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import HOLE, VALUE, Envelope
+from streamflow.engine.envelope import ERROR, HOLE, PADDING, VALUE, Envelope
+from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
-from streamflow.engine.runtime.stand_ins import StandIns
 from streamflow.engine.runtime.steps import Operator, Step
 from streamflow.engine.spec import Spec
-from streamflow.errors import UsageError, VideoError
-from streamflow.items import IGNORED_LABEL, Array, Batch, Clip, blank_like, convert_arrays, is_array
-from streamflow.stages.user.facts import ENDS_VIDEO, SAMPLE
+from streamflow.errors import UsageError
+from streamflow.items import Batch, Clip, blank_like, copy_arrays
 from streamflow.stages.user.rows import take_rows
 from streamflow.video.request import ClipRequest
 
-SKIPPED = "skipped"  # among the facts of a hole: a stage of the user's raised on its item
-
-_UNMARKED = (
-    "this place needs padding, since a shard has run out or an item was skipped or rejected, but nothing in these "
-    "items could mark it, so it would pass for a real sample. Keep them as clips, or give each an integer label "
-    '(padding has -100) or a "valid" that is true. A batch() of plain items leaves such rows out, unless it '
-    "follows streams()"
+_POLL_S = 0.01
+_NEEDS_PAD = (
+    "after streams() each row must keep its slot, also when that has no clip. These items are not clips, so give "
+    "batch() pad=, a function that turns a real item into padding, or put batch() before your own stages"
 )
+_NOTHING_REAL = "this rank needs a real item to repeat, to stay in step with the others, but no item has come through"
+
+
+def make_hole(envelope: Envelope) -> Envelope:
+    """Take away an item that was skipped or rejected. A clip's hole still says of which video, and where in it."""
+    item = envelope.value
+    if not isinstance(item, Clip | Batch):
+        return envelope.empty(item if isinstance(item, ClipRequest) else None)
+    blank = blank_like(item)
+    blank.last = item.last
+    return envelope.empty(blank)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,121 +47,163 @@ class Padding(Stage):
 
     kind = "padding"
 
+    only_real: bool = False  # passes on nothing that is all padding
+
     def describe(self, spec: Spec) -> Spec:
         return spec.but(holes=False)
 
     def build(self, context: StageContext) -> list[Step]:
-        return fill_holes(context, for_batch=False)
+        return [] if context.input.serving else [_OnlyReal(None) if self.only_real else FillHoles(context)]
 
 
-def fill_holes(context: StageContext, *, for_batch: bool) -> list[Step]:
-    """Return the steps, if any are needed, that give each hole in a stage's input a value."""
-    return [_FillHoles(context, for_batch)] if context.input.holes and not context.input.serving else []
+class FillHoles(Operator):
+    """Fills each hole by the model of a real item. Holes that come before the first wait for it."""
 
-
-def in_place_of(item: Any) -> Any:
-    """Return the blank for an item that was skipped or rejected. It still says that its video has ended."""
-    blank = blank_like(item)
-    if isinstance(item, Clip | Batch):
-        blank.last = item.last
-    return blank
-
-
-class _FillHoles(Operator):
-    """Gives each hole a blank like the last real item. Holes before the first real item wait for it."""
-
-    def __init__(self, context: StageContext, for_batch: bool) -> None:
+    def __init__(self, context: StageContext) -> None:
         super().__init__(None)
-        self._spec = spec = context.input
-        self._name, self._for_batch = context.name, for_batch
-        self._may_leave_row_out = for_batch and not (spec.slots and not spec.batch)
-        self._may_drop = spec.count is None and spec.ranks == 1 and not spec.slots  # nobody relies on its place
-        # The blank of the last real item, and whether it is empty where that is not. It is kept between epochs.
-        self._model: list[tuple[Any, bool]] = context.run.resources.keep(f"blank of {context.name}", list)
-        self._last: list[Any] = []  # a real item that is newer than the model
+        self._context, self._spec = context, context.input
+        self._model: list[Any] = []  # a blank of the first real clip or batch, or else a recent item
         self._waiting: list[Envelope] = []
-        self._stand_ins = StandIns() if context.run.stand_ins.fillers else context.run.stand_ins
-        self._stand_ins.wanted = not self._model
-        context.run.stand_ins.fillers += 1
-        self._filled_later = _later_filler(context)
+        self._search: _SearchForItem | None = None
 
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
         passed: list[Envelope] = []
         for envelope in chunk:
-            if envelope.kind is VALUE:
-                self._last = [envelope.value]
-            elif envelope.kind is HOLE and not envelope.stand_in:
+            real = self._real_items(envelope)
+            if real and not (self._model and isinstance(self._model[0], Clip | Batch)):
+                self._learn(real[-1])
+            if envelope.kind in (VALUE, HOLE, ERROR):
                 self._waiting.append(envelope)
-            is_final = envelope.kind is not HOLE and not envelope.stand_in
-            if self._waiting and (self._last or self._model or is_final):
-                passed += self.flush()
-            if self._stand_ins.wanted and (envelope.kind is VALUE or envelope.stand_in):
-                self._stand_ins.answer(wanted=bool(self._waiting))
-            if is_final or (envelope.kind is VALUE and self._filled_later()):
+            if self._model or envelope.kind is ERROR:
+                passed += self._release()
+            if envelope.kind not in (VALUE, HOLE, ERROR):
                 passed.append(envelope)
         return passed
 
-    def finish(self) -> None:
-        self._last = []
-
     def flush(self) -> list[Envelope]:
-        holes, self._waiting = self._waiting, []
-        if holes and self._last:
-            real, blank = self._last[0], blank_like(self._last.pop())
-            self._model[:] = [(blank, any(map(_is_emptied, _parts(real), _parts(blank))))]
-        return [hole for hole in holes if self._fill(hole)]
+        """If no real item has come, there may be one before the position that the run began at, or on another rank."""
+        if self._waiting and (self._spec.ranks > 1 or self._context.run.start):
+            self._search = self._search or _SearchForItem(self._context)
+            self.deadline = None if self._search.found.done() else time.monotonic() + _POLL_S
+            if self.deadline is not None:
+                return []
+            if (error := self._search.found.exception()) is not None:
+                return [self._waiting[0].fail(error, self._context.name, "looking for a real item to fill its place")]
+            for item in self._search.found.result():
+                self._learn(item)
+        return self._release()
 
-    def _fill(self, hole: Envelope) -> bool:
-        """Return whether the hole goes on."""
-        try:
-            if isinstance(hole.value, ClipRequest):
-                hole.value = hole.value.padding(self._spec.shape)
-            ends_video = _ends_video(hole)
-            blank = hole.value = self._blank(hole.value)
-        except VideoError as error:  # it would be too large
-            return bool(hole.fail(error, self._name))
-        if isinstance(blank, Clip):
-            blank.last = ends_video
-        elif ends_video:
-            hole.facts = (hole.facts or {}) | {ENDS_VIDEO: True}
-        if _is_marked(blank):
-            return True
-        skipped = not self._for_batch and SKIPPED in (hole.facts or ())
-        if self._may_leave_row_out:
-            hole.rowless = True
-        elif not skipped and (not self._model or self._model[0][1]):
-            pass  # no real item looks like it
-        elif any(map(_is_signed, _parts(blank))):
-            hole.value = convert_arrays(blank, lambda array: array + IGNORED_LABEL if _is_signed(array) else array)
-        elif self._may_drop:
-            return False
-        elif skipped:
-            hole.value = None
+    def finish(self) -> None:
+        self._model, self._waiting = [], []
+        if self._search is not None:
+            self._search.close()
+
+    def _real_items(self, envelope: Envelope) -> list[Any]:
+        return [envelope.value] if envelope.kind is VALUE else []
+
+    def _learn(self, item: Any) -> None:
+        if isinstance(item, Clip | Batch):
+            self._model = [blank_like(item)]
         else:
-            hole.fail(UsageError(_UNMARKED), self._name)
+            self._model = [self._snapshot(item) if self._spec.ranks > 1 or self._spec.slots else None]
+
+    def _snapshot(self, item: Any) -> Any:
+        return copy_arrays(item) if self._spec.ranks > 1 else None  # the user's code may change the item in place
+
+    def _release(self) -> list[Envelope]:
+        waiting, passed, self._waiting = self._waiting, [], []
+        for envelope in waiting:
+            try:
+                if envelope.kind is ERROR or self._fill(envelope):
+                    passed.append(envelope)
+            except Exception as error:
+                passed.append(envelope.fail(error, self._context.name, "filling the place of a missing item"))
+        return passed
+
+    def _fill(self, envelope: Envelope) -> bool:
+        """Return whether anything goes on."""
+        if envelope.kind is VALUE:
+            return True
+        if isinstance(model := self._model_for(envelope), Clip | Batch):
+            envelope.value = _padding_for(envelope, model)
+        elif self._spec.ranks > 1:
+            envelope.value = self._repeat()
+            self._context.run.counters.stages[self._context.earlier[-1].name].repeats += 1
+        else:
+            return False
+        envelope.kind = PADDING
         return True
 
-    def _blank(self, own: Any) -> Any:
-        if self._spec.item is Clip and not self._model and not isinstance(own, Clip):
-            own = ClipRequest("", first=False).padding(self._spec.shape)
+    def _model_for(self, hole: Envelope) -> Any:
+        if self._model:
+            return self._model[0]
+        # The whole dataset has no real item, so only the spec can say what one would have been.
+        if self._spec.item not in (Clip, Batch):
+            return None
+        own = hole.value or ClipRequest("")
+        return own.padding(self._spec.shape) if isinstance(own, ClipRequest) else own
+
+    def _repeat(self) -> Any:
         if not self._model:
-            conversions = self._spec.conversions if isinstance(own, Clip) else ()
-            return functools.reduce(lambda blank, convert: convert(blank), conversions, own)
-        blank = blank_like(self._model[0][0])  # each has arrays of its own
-        if isinstance(blank, Batch) and isinstance(own, Batch):
-            return _with_rows_of(own, blank)
-        if not isinstance(blank, Clip):
-            return blank
-        own = own if isinstance(own, Clip) else ClipRequest("", first=False)
-        return blank.replace(path=own.path, video_id=own.video_id, first=own.first)
+            raise UsageError(_NOTHING_REAL)
+        return copy_arrays(self._model[0])
 
 
-def _ends_video(hole: Envelope) -> bool:
-    """Return whether the hole stands for the last clip of a video, whatever the user's stages have made of clips."""
-    own, facts = hole.value, hole.facts or {}
-    if isinstance(own, Clip):
-        return own.last
-    return ENDS_VIDEO in facts or (not hole.members and bool(facts.get(SAMPLE, {}).get("last")))
+class FillBatches(FillHoles):
+    """The same for gathered items, whose envelope holds the list of the real ones."""
+
+    def __init__(self, context: StageContext, pad: Callable[[Any], Any] | None, *, shares_items: bool) -> None:
+        super().__init__(context)
+        self._pad = pad
+        self._shares_items = shares_items  # with the user's code
+        self._in_slots = bool(self._spec.slots) and not self._spec.batch
+
+    def _real_items(self, envelope: Envelope) -> list[Any]:
+        return envelope.value if envelope.kind is VALUE else []  # type: ignore[no-any-return]
+
+    def _snapshot(self, item: Any) -> Any:
+        return copy_arrays(item) if self._shares_items else item
+
+    def _fill(self, envelope: Envelope) -> bool:
+        real, members = envelope.value, envelope.members or []
+        model = real[-1] if real else self._model_for(members[0])
+        of_clips = isinstance(model, Clip | Batch)
+        if self._in_slots and not of_clips and self._pad is None and self._model:
+            raise UsageError(_NEEDS_PAD)
+        if len(real) == len(members):
+            return True
+        holes = [member for member in members if member.kind is HOLE]
+        if of_clips:
+            filling = [_padding_for(hole, model) for hole in holes]
+        elif self._in_slots and self._model:
+            filling = [self._repeat() for _ in holes]
+        else:
+            filling = [self._repeat()] if not real and self._spec.ranks > 1 else []
+        for hole in holes[: len(filling)]:
+            hole.kind = PADDING
+        reals, fills = iter(real), iter(filling)
+        envelope.value = [next(reals if member.kind is VALUE else fills) for member in envelope.rows]
+        return bool(envelope.value)
+
+    def _repeat(self) -> Any:
+        if self._pad is not None:
+            return self._pad(super()._repeat())
+        self._context.counters.repeats += 1
+        return super()._repeat()
+
+
+def _padding_for(hole: Envelope, model: Clip | Batch) -> Clip | Batch:
+    """Return a blank in the form of `model`, which says of which video the hole is, and where in it."""
+    own, blank = hole.value, blank_like(model)
+    if isinstance(blank, Batch):
+        return _with_rows_of(own, blank) if isinstance(own, Batch) else blank
+    if isinstance(own, ClipRequest):
+        last = own.ends_video and bool(own.path)
+    elif isinstance(own, Clip):
+        last = own.last
+    else:
+        own, last = ClipRequest("", first=False), bool(hole.sample.row and hole.sample.row.fields.get("last"))
+    return blank.replace(path=own.path, video_id=own.video_id, first=own.first, last=last)  # type: ignore[no-any-return]
 
 
 def _with_rows_of(own: Batch, model: Batch) -> Batch:
@@ -162,72 +216,34 @@ def _with_rows_of(own: Batch, model: Batch) -> Batch:
     return blank
 
 
-def _later_filler(context: StageContext) -> Callable[[], bool]:
-    """Return a function that tells, once all is built, whether a step after this place fills holes."""
-    stand_ins, so_far = context.run.stand_ins, context.run.stand_ins.fillers
-    return lambda: stand_ins.fillers > so_far
-
-
-class OfferStandIn(Operator):
-    """Follows a filter. If that has kept no item, one that it rejected goes on, to model later padding on."""
+class _SearchForItem:
+    """Reads the stages before a place once more, unsharded and from the start of the epoch, up to their first item."""
 
     def __init__(self, context: StageContext) -> None:
-        super().__init__(None)
-        self._filled_later = _later_filler(context)
-        self._needed = True
-        self._spare: Envelope | None = None
+        source, *stages = (stage for stage in context.earlier if stage.kind != "write")
+        source = replace(source, shard=False) if context.input.ranks > 1 else source
+        self._pipeline = Pipeline(source, *stages, Padding(only_real=True))
+        self._pipeline.set_epoch(context.input.epoch)
+        self._closed = False
+        self._thread = ThreadPoolExecutor(1, "streamflow-search")
+        self.found: Future[list[Any]] = self._thread.submit(self._read)
+        self._thread.shutdown(wait=False)
 
+    def close(self) -> None:
+        self._closed = True
+        self._pipeline.close()
+
+    def _read(self) -> list[Any]:
+        with self._pipeline:
+            for item in () if self._closed else self._pipeline:
+                return [item]
+        return []
+
+
+class _OnlyReal(Operator):
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
-        for envelope in chunk:
-            if envelope.rejected is not None:
-                if self._needed and _is_real(envelope.rejected) and self._filled_later():
-                    self._spare = envelope.rejected
-                envelope.rejected = None
-            elif self._needed and _is_real(envelope):
-                self._needed, self._spare = False, None
-        return chunk
-
-    def flush(self) -> list[Envelope]:
-        spare, self._spare = self._spare, None
-        if spare is None:
-            return []
-        spare.stand_in = True
-        return [spare]
-
-    def finish(self) -> None:
-        self._spare = None
+        return [envelope for envelope in chunk if envelope.kind is ERROR or _is_real(envelope)]
 
 
 def _is_real(envelope: Envelope) -> bool:
     return envelope.kind is VALUE and (not envelope.members or any(map(_is_real, envelope.members)))
-
-
-def _is_marked(blank: Any) -> bool:
-    """Return whether a loss can tell this blank from a real item. That depends on its form alone."""
-    if isinstance(blank, dict):
-        return any(
-            _is_marked(part) or (key == "valid" and _dtype(part).startswith("bool")) for key, part in blank.items()
-        )
-    if isinstance(blank, list | tuple):
-        return any(map(_is_marked, blank))
-    ndim, dtype = getattr(blank, "ndim", 0), _dtype(blank)
-    return isinstance(blank, Clip | Batch) or (ndim == 0 and dtype.startswith("int")) or (ndim == 1 and dtype == "bool")
-
-
-def _parts(value: Any) -> list[Any]:
-    if not isinstance(value, dict | list | tuple):
-        return [value]
-    return [part for each in (value.values() if isinstance(value, dict) else value) for part in _parts(each)]
-
-
-def _is_emptied(real: Any, blank: Any) -> bool:
-    return (blank is None and real is not None) or (isinstance(real, str | bytes) and bool(real))
-
-
-def _is_signed(array: Array) -> bool:
-    return is_array(array) and _dtype(array).startswith("int")
-
-
-def _dtype(value: Any) -> str:
-    has_one = is_array(value) or isinstance(value, np.generic)
-    return str(value.dtype).removeprefix("torch.") if has_one else type(value).__name__

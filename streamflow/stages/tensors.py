@@ -59,15 +59,11 @@ class Normalize(Stage):
 
     def describe(self, spec: Spec) -> Spec:
         need_decoded(self, spec)
-        return spec.converted_by(self._blank)
+        return spec
 
     def build(self, context: StageContext) -> list[Step]:
         deliver_from_gpu(context)
         return [WorkerStep(context, _Normalize(self), jobs_per_worker=2)]
-
-    def _blank(self, blank: Clip) -> Clip:
-        frames = blank.frames * np.float32(0) if isinstance(blank.frames, np.ndarray) else blank.frames.float()
-        return blank.replace(frames=frames if self.dtype is None else as_tensor(frames).to(self.dtype))
 
 
 def _is_deep(frames: Array) -> bool:

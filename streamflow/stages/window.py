@@ -74,7 +74,7 @@ class _Recent:
     def goes_on_in(self, envelope: Envelope) -> bool:
         """Return whether this clip follows the last, with nothing of the video left out between them."""
         clip = envelope.value
-        if clip.first or self.run != (envelope.lane, clip.path):
+        if clip.first or self.run != (envelope.sample.lane, clip.path):
             return False
         # What a filter has dropped in between may have been of another video, or no clip at all.
         last, row = self.rows[-1] if self.rows else (clip, 0)
@@ -82,7 +82,7 @@ class _Recent:
 
 
 def _turn(envelope: Envelope) -> int:
-    return envelope.position if envelope.turn is None else envelope.turn
+    return envelope.position if envelope.sample.turn is None else envelope.sample.turn
 
 
 @dataclass(repr=False)
@@ -108,13 +108,12 @@ class _Slide(Operator):
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
         passed = []
         for envelope in chunk:
-            key = envelope.lane.name if envelope.lane else None
-            if envelope.stand_in:
-                passed.append(envelope)
-            elif envelope.kind is HOLE:
+            lane = envelope.sample.lane
+            key = lane.name if lane else None
+            if envelope.kind is HOLE:
                 self._recent.pop(key, None)
             elif envelope.kind is not VALUE:
-                if envelope.kind is LANE_END and key in self._recent and self._recent[key].run[0] is envelope.lane:
+                if envelope.kind is LANE_END and key in self._recent and self._recent[key].run[0] is lane:
                     del self._recent[key]
                 passed.append(envelope)
             elif isinstance(envelope.value, Clip):
@@ -129,7 +128,7 @@ class _Slide(Operator):
         clip, windows = envelope.value, []
         recent = self._recent.get(key)
         if recent is None or not recent.goes_on_in(envelope):
-            recent = self._recent[key] = _Recent((envelope.lane, clip.path), self._frames)
+            recent = self._recent[key] = _Recent((envelope.sample.lane, clip.path), self._frames)
         recent.turn = _turn(envelope)
         rows = np.flatnonzero(np.asarray(clip.valid)).tolist()
         for at, row in enumerate(rows):
@@ -137,9 +136,9 @@ class _Slide(Operator):
             recent.to_go -= 1
             if not recent.to_go:
                 last = clip.last and at + self._step >= len(rows)
-                made = Envelope(_WindowFrames(list(recent.rows), recent.first, last), 0, envelope.arrival)
-                made.start, made.end, made.lane, made.seed = envelope.start, envelope.end, envelope.lane, envelope.seed
-                made.number, made.receipts = envelope.number, envelope.receipts
+                frames = _WindowFrames(list(recent.rows), recent.first, last)
+                made = Envelope(frames, 0, envelope.arrival, envelope.sample._replace(row=None, affinity=None))
+                made.start, made.end = envelope.start, envelope.end
                 made.nbytes = envelope.nbytes // len(clip.valid) * self._frames
                 recent.to_go, recent.first = self._step, False
                 windows.append(made)

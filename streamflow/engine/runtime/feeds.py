@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
-from abc import abstractmethod
-from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterator
 from typing import Any
 
 import anyio
@@ -19,49 +17,23 @@ from streamflow.engine.runtime.steps import ITEM_ERRORS, Head
 from streamflow.engine.stats.counters import StageCounters
 
 _CLEAN_UP_S = 1.0
-_KEPT_SPECIMENS = 8
 
 
-class FiniteFeed(Head):
-    """A source that ends. It then offers its `specimens`, which are items of the epoch, to model padding on."""
-
-    def __init__(self, context: StageContext, stage: StageCounters) -> None:
-        super().__init__(stage)
-        self.specimens: Iterable[Any] = ()
-        self._counters = context.run.counters
-        self._stand_ins = context.run.stand_ins
-        self._position = context.run.start
-
-    def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
-        self._stand_ins.wake = wake
-
-    def take(self, most: int) -> list[Envelope]:
-        chunk = self._take(most)
-        return chunk if chunk or not self._exhausted else self._stand_ins.send(self.specimens, self._position)
-
-    @property
-    def ended(self) -> bool:
-        return self._exhausted and not self._stand_ins.wanted
-
-    @abstractmethod
-    def _take(self, most: int) -> list[Envelope]: ...
-
-    @property
-    @abstractmethod
-    def _exhausted(self) -> bool: ...
+FiniteFeed = Head
 
 
-class MemoryFeed(FiniteFeed):
+class MemoryFeed(Head):
     """Reads an iterator that never waits, on the loop."""
 
     def __init__(
         self, context: StageContext, read: Callable[[int], list[Envelope]], stage: StageCounters | None = None
     ) -> None:
-        super().__init__(context, stage or context.counters)
+        super().__init__(stage or context.counters)
+        self._counters = context.run.counters
         self._read = read
         self._ended = False
 
-    def _take(self, most: int) -> list[Envelope]:
+    def take(self, most: int) -> list[Envelope]:
         start = time.monotonic()
         chunk = self._read(most)
         self._ended = not chunk
@@ -71,63 +43,57 @@ class MemoryFeed(FiniteFeed):
         return chunk
 
     @property
-    def _exhausted(self) -> bool:
+    def ended(self) -> bool:
         return self._ended
 
 
-class _BufferedFeed(FiniteFeed):
+class _BufferedFeed(Head):
     def __init__(self, context: StageContext, executor: str) -> None:
-        super().__init__(context, context.counters)
+        super().__init__(context.counters)
+        self._counters = context.run.counters
+        self._position = context.run.start
         self.stages[0].executor = executor
         self._buffer = context.run.make_queue()
-        self._kept: list[Any] = []
-        self.specimens = self._kept
 
-    def _take(self, most: int) -> list[Envelope]:
+    def take(self, most: int) -> list[Envelope]:
         return self._buffer.take(most)
 
     @property
-    def _exhausted(self) -> bool:
+    def ended(self) -> bool:
         return self._buffer.ended
 
     def finish(self) -> None:
         self._buffer.clear()
-        self._kept.clear()
-
-    def keep_specimen(self, item: Any) -> None:
-        """Note an item of an iterator, which can't be asked for it again."""
-        if self._stand_ins.wanted and len(self._kept) < _KEPT_SPECIMENS:
-            self._kept.append(item)
-        elif self._kept and not self._stand_ins.wanted:
-            self._kept.clear()
 
     def _ask(self) -> float:
         """Note that the iterator is asked for its next item, and return the time."""
         now = self.stages[0].calls[0] = time.monotonic()
         return now
 
-    def _offer(self, envelope: Envelope, since: float) -> None:
+    def _offer(self, chunk: list[Envelope], since: float) -> None:
         stage = self.stages[0]
         stage.calls.clear()
-        stage.count([envelope], seconds := time.monotonic() - since)
+        stage.count(chunk, seconds := time.monotonic() - since)
         if self._counters.tracer:
-            self._counters.tracer(stage.name, stage.name, since, seconds, envelope.start)
-        self._position += 1
-        self._buffer.put(deque([envelope]))
+            self._counters.tracer(stage.name, stage.name, since, seconds, chunk[0].start)
+        self._position += len(chunk)
+        self._buffer.add(chunk)
 
     def _fail(self, error: BaseException, since: float) -> None:
         self.stages[0].errors += 1
         envelope = Envelope(None, self._position, since).fail(error, self.stages[0].name, "reading the source")
-        self._offer(envelope, since)
+        self._offer([envelope], since)
 
 
 class ThreadFeed(_BufferedFeed):
     """Reads a generator that may block, on a thread of its own, where the generator is also closed.
 
-    During long work it should yield None now and then, which lets the thread stop.
+    It may yield a list of envelopes at once. During long work it should yield None now and then, so that it can stop.
     """
 
-    def __init__(self, context: StageContext, envelopes: Callable[[], Iterator[Envelope | None]], label: str) -> None:
+    def __init__(
+        self, context: StageContext, envelopes: Callable[[], Iterator[Envelope | list[Envelope] | None]], label: str
+    ) -> None:
         super().__init__(context, "thread")
         self._envelopes = envelopes
         self._label = label
@@ -136,7 +102,6 @@ class ThreadFeed(_BufferedFeed):
         self._thread = threading.Thread(target=self._read, name=f"streamflow-{self.stages[0].name}", daemon=True)
 
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
-        super().start(wake, tasks)
         self._buffer.readable = wake
         self._thread.start()
 
@@ -152,10 +117,10 @@ class ThreadFeed(_BufferedFeed):
         try:
             with contextlib.closing(self._envelopes()) as envelopes:  # type: ignore[type-var]
                 for envelope in envelopes:
-                    if envelope is None and not self._stopped:
+                    if not envelope and not self._stopped:
                         continue
-                    if envelope is not None:
-                        self._offer(envelope, since)
+                    if envelope:
+                        self._offer(envelope if isinstance(envelope, list) else [envelope], since)
                     del envelope
                     while not self._stopped and not self._buffer.room():
                         self._room.wait()
@@ -177,7 +142,6 @@ class AsyncFeed(_BufferedFeed):
         self._room = self._buffer.writable = Signal()
 
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
-        super().start(wake, tasks)
         self._buffer.readable = wake
         self._tasks = tasks
         tasks.start_soon(self._read)
@@ -187,11 +151,10 @@ class AsyncFeed(_BufferedFeed):
         try:
             items = aiter(self._items())
             async for item in items:
-                self.keep_specimen(item)
                 if to_skip:
                     to_skip -= 1
                     continue
-                self._offer(Envelope(item, self._position, time.monotonic()).carry(item), since)
+                self._offer([Envelope(item, self._position, time.monotonic()).carry(item)], since)
                 while not self._buffer.room():
                     await self._room.wait()
                 since = self._ask()

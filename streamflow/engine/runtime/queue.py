@@ -60,6 +60,14 @@ class Queue:
             self._writer_waits = bool(pending)
         self.readable.set()
 
+    def add(self, chunk: list[Envelope]) -> None:
+        """Add all of `chunk`, for a writer that has seen that there is some room."""
+        with self._lock:
+            self._items.extend(chunk)
+            for envelope in chunk:
+                self.nbytes += envelope.nbytes
+        self.readable.set()
+
     def take(self, most: int) -> list[Envelope]:
         items = self._items
         if not items:

@@ -29,7 +29,7 @@ class Run(ProcessBound):
     def __init__(self, plan: Plan, context: RunContext) -> None:
         self.plan = plan
         self.context = context
-        self.segments = cut_into_segments(plan.build(context), context)
+        self.segments = cut_into_segments(plan.build(context), context, serving=plan.spec.serving)
         self.output = self.segments[-1].output
         self.failure: BaseException | None = None  # overtakes the items in the queue
         self.loop_thread: threading.Thread | None = None  # if the run has a loop of its own
@@ -41,6 +41,7 @@ class Run(ProcessBound):
         self._on_demand = self.segments[0].head if plan.spec.on_demand else None
         self._began = time.monotonic()
         context.abort, context.read_loads = self.abort, self._read_loads
+        context.wake_source = self.segments[0].wake.set
 
     def begin(self) -> None:
         self._counters.publish()
@@ -90,7 +91,7 @@ class Run(ProcessBound):
             if not (taken := self.output.take(1)):
                 self._counters.consumer.enter(State.STOPPED if self.output.ended else State.STARVED)
                 return None
-            if taken[0].stand_in or taken[0].kind is LANE_END:
+            if taken[0].kind is LANE_END:
                 continue
             if source is None or source.hand_over(taken[0]):
                 self._counters.consumer.enter(State.WORKING)

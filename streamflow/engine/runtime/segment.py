@@ -7,7 +7,7 @@ from collections import deque
 import anyio.abc
 
 from streamflow.engine.context import RunContext
-from streamflow.engine.envelope import Envelope
+from streamflow.engine.envelope import VALUE, Envelope
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.steps import Head, Operator, Relay, Step
 from streamflow.engine.stats.counters import StageCounters, State
@@ -19,7 +19,7 @@ _HEAVY_BYTES = 2**20
 
 
 class Segment:
-    def __init__(self, head: Head, operators: list[Operator], run: RunContext) -> None:
+    def __init__(self, head: Head, operators: list[Operator], run: RunContext, *, serving: bool) -> None:
         self.head = head
         self.operators = operators
         self.output = run.make_queue()
@@ -33,6 +33,7 @@ class Segment:
         first = next((step for step in operators if step.stage or step.gathers > 1), None)
         self._least_chunk = self._chunk_size = first.gathers if first and not run.counters.tracer else 1
         self._flushed = False
+        self._serving = serving
         self._without_nap_s = 0.0
         self.later: list[Head] = []
         self._waits_for_later = False
@@ -76,8 +77,7 @@ class Segment:
                 output.close()
                 return self.clock.enter(State.FINISHED)
             if pending or not (room := output.room()):
-                if not pending and head.ended and self._gathers == 1 and not self._flushed:
-                    self._flush(every=True)
+                if not pending and head.ended and self._gathers == 1 and not self._flushed and self._flush(every=True):
                     continue
                 return self.clock.enter(State.BLOCKED)
             start = time.monotonic()
@@ -88,9 +88,7 @@ class Segment:
                 return self.wake.set()
             if chunk := head.take(min(self._chunk_size, room * self._gathers)):
                 self._move(chunk, start)
-            elif head.ended:
-                self._flush(every=True)
-            elif not self._flush(every=False):
+            elif not self._flush(every=head.ended):
                 return self.clock.enter(State.STARVED if head.starved else State.WORKING)
 
     def _share_the_gil(self, worked_s: float) -> None:
@@ -104,6 +102,9 @@ class Segment:
         heavy = chunk[-1].nbytes > _HEAVY_BYTES
         if self.operators:
             self.clock.enter(State.WORKING)
+            for envelope in chunk if self._serving else ():
+                if envelope.kind is VALUE and not envelope.wanted:
+                    envelope.empty()
             chunk = self._push(chunk, self.operators)
         self._pending.extend(chunk)
         # Small, quick items travel in chunks, which spreads the cost of each step over many.
@@ -126,7 +127,7 @@ class Segment:
         return chunk
 
     def _flush(self, *, every: bool) -> bool:
-        """Flush every operator, or those whose deadline has passed. Return whether there were any."""
+        """Flush every operator, or those whose deadline has passed. Return whether that has led anywhere."""
         flushed = self._waits_for_later = False
         for number, operator in enumerate(self.operators):
             start = time.monotonic()
@@ -137,9 +138,11 @@ class Segment:
             elif due or every:
                 self._count(operator, chunk := operator.flush(), start)
                 self._pending.extend(self._push(chunk, self.operators[number + 1 :]))
+                if every and operator.deadline is not None:
+                    return False
                 flushed = True
         self._flushed = every
-        return flushed
+        return flushed or every
 
     def _count(self, operator: Operator, chunk: list[Envelope], start: float) -> None:
         if operator.stage is not None:
@@ -153,7 +156,7 @@ class Segment:
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
 
-def cut_into_segments(steps: list[Step], run: RunContext) -> list[Segment]:
+def cut_into_segments(steps: list[Step], run: RunContext, *, serving: bool = False) -> list[Segment]:
     """Start a segment at each head, and with fusion off at each stage, and join them by their queues."""
     groups: list[tuple[Head, list[Operator]]] = []
     for step in steps:
@@ -163,7 +166,7 @@ def cut_into_segments(steps: list[Step], run: RunContext) -> list[Segment]:
             groups.append((Relay(), [step]))
         else:
             groups[-1][1].append(step)
-    segments = [Segment(head, operators, run) for head, operators in groups]
+    segments = [Segment(head, operators, run, serving=serving) for head, operators in groups]
     for before, after in itertools.pairwise(segments):
         after.head.input = before.output
         before.output.readable = after.wake

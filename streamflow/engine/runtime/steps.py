@@ -107,7 +107,7 @@ class Operator(ABC):
     def push(self, chunk: list[Envelope]) -> list[Envelope]: ...
 
     def flush(self) -> list[Envelope]:
-        """Give up what it holds: the input has ended, or the deadline has passed."""
+        """Give up what it holds: the input has ended, or the deadline has passed. A new deadline asks for more time."""
         return []
 
     def finish(self) -> None:  # noqa: B027
@@ -160,7 +160,8 @@ class Apply(Operator):
                     if envelope.nbytes or type(value) not in SCALARS:
                         envelope.carry(value)
                 except ITEM_ERRORS as error:
-                    self.stage.errors += not envelope.stand_in
+                    self.stage.errors += 1
+                    self.stage.last_error = type(error).__name__
                     envelope.fail(error, self.stage.name)
         return chunk
 

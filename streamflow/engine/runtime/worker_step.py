@@ -1,17 +1,18 @@
 """The head that sends items to workers and hands their results on."""
 
 import concurrent.futures
+import contextlib
 import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import anyio.abc
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import HOLE, ROUND, VALUE, Affinity, Envelope
+from streamflow.engine.envelope import HOLE, ROUND, VALUE, Envelope
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.steps import Head, StepLoad
 from streamflow.engine.stats.counters import State
@@ -55,6 +56,11 @@ class WorkerStep(Head):
         ordered: bool = True,
         awaited: bool = False,
         jobs_per_worker: int = 4,
+        follows_affinity: bool = False,
+        lookahead: int = 0,  # a wider window, where the source's affinities need one
+        remarks: Sequence[str] = (),  # for `explain`
+        on_skip: Callable[[str, str], Exception | None] | None = None,  # may turn a skip into an error
+        is_cheap: Callable[[Envelope], bool] | None = None,  # not worth the trip to an idle worker
     ) -> None:
         super().__init__(context.counters, *context.fused)
         run, spec = context.run, context.input
@@ -63,22 +69,20 @@ class WorkerStep(Head):
             work.scope = spec.scope
         self.tuned = workers == "auto" and executor != "inline"
         self.jobs_per_worker = jobs_per_worker
-        self.lookahead = 0  # a wider window, where the source's affinities need one
-        self.follows_affinity = False
-        self.remarks: list[str] = []  # for `explain`
-        self.on_skip: Callable[[str, str], Exception | None] = lambda subject, cause: None
-        self.is_cheap: Callable[[Envelope], bool] | None = None  # not worth the trip to a worker
+        self.lookahead = lookahead
+        self.follows_affinity = follows_affinity
+        self.remarks = list(remarks)
+        self.on_skip = on_skip
+        self._is_cheap = is_cheap
         self.reserve_row: Callable[[], Any] | None = None
-        self.backend = _make_backend(context, work, executor)
+        self.backend = _make_backend(context, work, executor, workers)
         self.stages[0].executor = "async" if awaited else "inline" if executor == "inline" else self.backend.label
         limit = self.backend.default_workers() if workers == "auto" else workers
-        if spec.on_demand and not self.tuned:  # or each would stall the cameras' frames in its turn
-            self.backend.start_together = limit
         self.pool: Pool
         if awaited or executor == "inline":
             self.pool = LoopPool(work, limit, run.max_bytes, awaited=awaited)
         else:
-            self.pool = ThreadPool(self.stages[0].name, self.backend, limit, run.max_bytes)
+            self.pool = self._make_pool(limit, run.max_bytes)
         for stage in context.fused:
             stage.executor, stage.advice = self.stages[0].executor, self.stages[0].advice
         self._run = run
@@ -91,6 +95,7 @@ class WorkerStep(Head):
         self._cost = 0
         self._load, self._jobs, self._busy_s = StepLoad(), 0, 0.0  # up to the last round, and up to now
         self._probe = GilProbe(self.stages[0].name, self.stages[0].tallies, self._keeps_consumer_waiting)
+        work.fit(limit, self.window_size)
 
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
         self._wake = wake
@@ -111,10 +116,7 @@ class WorkerStep(Head):
         window = self._window
         chunk: list[Envelope] = []
         held, in_rounds = 0, self._spec.on_demand
-        while window and len(chunk) < most:
-            job = window[0] if self._ordered else next((job for job in window if job.ready), window[0])
-            if not job.ready:
-                break
+        while window and len(chunk) < most and (job := self._next_ready()):
             held += job.held
             if in_rounds:
                 self._add_to_load(job)
@@ -163,6 +165,7 @@ class WorkerStep(Head):
         ]
 
     def stop(self) -> None:
+        self.work.hurry()
         self.pool.stop()
         self._probe.stop()
 
@@ -174,6 +177,17 @@ class WorkerStep(Head):
         # A run is full of cycles, so the frames in it would otherwise wait for the garbage collector.
         self._window.clear()
         self._staged, self.reserve_row = [], None
+
+    def _next_ready(self) -> Job | None:
+        if self._ordered:
+            return self._window[0] if self._window[0].ready else None
+        return next((job for job in self._window if job.ready), None)
+
+    def _make_pool(self, limit: int, max_bytes: int) -> Pool:
+        return ThreadPool(self.stages[0].name, self.backend, limit, max_bytes)
+
+    def _take_input(self, most: int) -> list[Envelope]:
+        return self.input.take(most)
 
     def _add_to_load(self, job: Job) -> None:
         if job.envelope.kind is ROUND:
@@ -192,7 +206,7 @@ class WorkerStep(Head):
             # Items that weigh nothing cost what the last one did, so it is known how many fit.
             alike = window and not self.input.nbytes
             fitting = max(1, min(room, (max_bytes - self._cost) // (window[-1].cost or 1))) if alike else 1
-            if not (taken := self.input.take(fitting)):
+            if not (taken := self._take_input(fitting)):
                 break
             for envelope in taken:
                 job = self._make_job(envelope)
@@ -214,30 +228,46 @@ class WorkerStep(Head):
 
     def _make_job(self, envelope: Envelope) -> Job:
         out = countdown = None
-        if self.reserve_row is not None and envelope.kind in (VALUE, HOLE) and not envelope.stand_in:
+        if self.reserve_row is not None and envelope.kind in (VALUE, HOLE):
             envelope.row = self.reserve_row()
             if self._rows % self.gathered == 0:
                 self._countdown = itertools.count(self.gathered - 1, -1)
             out, countdown, self._rows = envelope.row.frames, self._countdown, self._rows + 1
-        work, seed, facts = self.work, "", None
-        if work.random:
-            seed, facts = envelope.seed or f"{self._spec.seed}/{envelope.key}", envelope.facts
-        job = Job(envelope, Task(envelope.value, seed, out, envelope.lane if work.stateful else None, facts))
+        sample = envelope.sample
+        seed = (sample.seed or f"{self._spec.seed}/{envelope.key}") if self.work.random else ""
+        rows = len(envelope.rows) if envelope.members else None
+        job = Job(envelope, Task(envelope.value, seed, out, None, sample.row, rows))
+        if self._spec.serving:
+            job.vet = self._vet
         job.cost = envelope.nbytes + (0 if out is None else out.nbytes)
         if envelope.kind is not VALUE:
             job.ready = True
             if countdown is not None:
                 next(countdown)
-        elif self.work.stateful:
-            job.affinity = Affinity(envelope.lane.name if envelope.lane else None)
         elif self.follows_affinity:
-            job.affinity, job.follows, job.countdown = envelope.affinity, True, countdown
-        elif self.is_cheap is not None and self.is_cheap(envelope):
+            job.affinity, job.follows, job.countdown = sample.affinity, True, countdown
+        elif self._is_cheap is not None and self.idle and self._is_cheap(envelope):
             started = time.monotonic()
             job.settle(perform(self.work, [job.task])[0] or Outcome(), started, "loop")
             job.held = 0
             self._record(job)
         return job
+
+    def _vet(self, job: Job) -> bool:
+        """Leave out the requests that were given up while they waited. Return whether any is left."""
+        envelope, batch = job.envelope, self._spec.batch
+        if not envelope.wanted:
+            envelope.empty()
+            return False
+        rows = envelope.rows
+        wanted = [at for at, member in enumerate(rows) if member.wanted]
+        if batch is not None and 0 < len(wanted) < len(rows):
+            with contextlib.suppress(ValueError):  # it has no rows to take, so it is done whole
+                job.task = job.task._replace(value=batch.take(envelope.value, wanted, len(rows)), rows=len(wanted))
+                envelope.value = job.task.value
+                for at in set(range(len(rows))) - set(wanted):
+                    rows[at].empty()
+        return True
 
     def _collect(self) -> None:
         done = self.pool.done
@@ -251,9 +281,6 @@ class WorkerStep(Head):
         job.ready = True
         if outcome.skipped is not None:
             envelope.kind = HOLE
-        if envelope.stand_in:
-            envelope.kind = envelope.kind if outcome.error is None else HOLE
-            return
         if outcome.error is not None:
             self._fail(envelope, outcome.error, outcome.failed_stage)
         for subject, warning in outcome.warnings or ():
@@ -272,7 +299,8 @@ class WorkerStep(Head):
                 stage.items += items
                 stage.frames += job.frames
                 stage.bytes += job.nbytes
-                stage.latency.add(seconds / items, items)
+            if seconds or items:
+                stage.latency.add(seconds / (items or 1), items or 1)
             if counters.tracer:
                 counters.tracer(stage.name, job.track, start, seconds, envelope.start)
                 start += seconds
@@ -280,6 +308,7 @@ class WorkerStep(Head):
     def _fail(self, envelope: Envelope, error: BaseException, stage_name: str | None) -> None:
         stage = next((stage for stage in self.stages if stage.name == stage_name), self.stages[0])
         stage.errors += 1
+        stage.last_error = type(error).__name__
         envelope.fail(error, stage.name)
         if isinstance(error, WorkerError) and not self._spec.serving:
             self._run.abort(error)
@@ -292,23 +321,27 @@ class WorkerStep(Head):
         envelope, outcome = job.envelope, job.outcome
         if outcome is not None and envelope.kind is VALUE:
             envelope.value, envelope.frames, envelope.nbytes = outcome.value, job.frames, job.nbytes
-        elif outcome is not None and outcome.skipped is not None and not envelope.stand_in:
+            if outcome.row is not None:
+                envelope.sample = envelope.sample._replace(row=outcome.row)
+        elif outcome is not None and outcome.skipped is not None:
             # Counted on the way out, so that the budget runs out at the same item with any number of workers.
             self.stages[0].skips += 1
             envelope.value = outcome.value or envelope.value
-            if (error := self.on_skip(*outcome.skipped)) is not None:
+            if self.on_skip and (error := self.on_skip(*outcome.skipped)) is not None:
                 self._fail(envelope, error, None)
         chunk.append(envelope)
         return True
 
 
-def _make_backend(context: StageContext, work: Work, executor: Executor) -> Backend:
+def _make_backend(context: StageContext, work: Work, executor: Executor, workers: Workers) -> Backend:
     if isinstance(executor, concurrent.futures.Executor):
         return FuturesBackend(work, executor)
     if executor == "process":
         from streamflow.engine.workers.process.backend import ProcessBackend
 
-        return ProcessBackend(work, context)
+        # A process that started in its turn would stall the cameras' frames once more.
+        together = workers if workers != "auto" and context.input.on_demand else 0
+        return ProcessBackend(work, context, start_together=together)
     if executor == "ray":
         from streamflow.engine.workers.ray.backend import RayBackend
 

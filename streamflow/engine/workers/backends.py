@@ -17,7 +17,6 @@ class Backend:
     label = "thread"
     sticky = False  # workers don't share memory, so items with one affinity should stay with one
     call_cost_s = 0.0  # what a call costs beyond its work, so that short tasks can travel together
-    start_together = 0  # so many workers, if they are slow to start, at the first call and not each at its own
 
     def __init__(self, work: Work) -> None:
         self.work = work
@@ -35,6 +34,10 @@ class Backend:
     def interrupt(self) -> None:
         """Make the calls in progress return soon. Called from another thread."""
         self.work.interrupt()
+
+    def kill(self, worker: int) -> bool:
+        """End one worker's call by force, and return whether that could be done. Called from another thread."""
+        return False
 
     def finish(self) -> None:
         """Called once the pool's threads have ended."""

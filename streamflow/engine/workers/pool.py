@@ -6,7 +6,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import anyio
 import anyio.abc
@@ -33,6 +33,8 @@ class Job:
     frames = nbytes = 0  # of the result
     held = 0  # bytes that the result added
     outputs = 0  # given so far, by a step that makes several items of one
+    caller = ""  # the camera that stats name its call by
+    vet: Callable[["Job"], bool] | None = None  # asked as it starts, whether it is still to be done
     track = "loop"
     started = finished = 0.0
 
@@ -203,16 +205,18 @@ class ThreadPool(Pool):
         return self._last_keys.get(worker) == affinity.key or affinity.key not in self._last_keys.values()
 
     def _run(self, worker: int, jobs: list[Job], track: str) -> None:
-        started = self.calls[worker] = time.monotonic()
-        tasks = [job.task for job in jobs]
+        caller = jobs[0].caller or worker
+        started = self.calls[caller] = time.monotonic()
+        wanted = jobs if jobs[0].vet is None else [job for job in jobs if _is_wanted(job, started)]
+        tasks = [job.task for job in wanted]
         try:
-            outcomes: Outcomes = self._backend.run(worker, tasks)
+            outcomes: Outcomes = self._backend.run(worker, tasks) if tasks else []
         except BaseException as error:
             outcomes = failure(error, tasks)
-        self.calls.pop(worker, None)
+        self.calls.pop(caller, None)
         # The work came last: before it, a process may have had to start.
         started = max(started, time.monotonic() - sum(outcome.seconds for outcome in outcomes if outcome))
-        for job, outcome in zip(jobs, outcomes, strict=True):
+        for job, outcome in zip(wanted, outcomes, strict=True):
             if outcome is not None:
                 _settle_safely(job, outcome, started, track)
                 started += outcome.seconds
@@ -251,17 +255,20 @@ class LoopPool(Pool):
             if not self._may_start(job) or (job.affinity is not None and job.affinity.key in self._busy_keys):
                 continue
             self._pending.remove(job)
-            if self._awaited:
+            if not _is_wanted(job, time.monotonic()):
+                self._note(job)
+                self._wake.set()
+            elif self._awaited:
                 self._running += 1
                 if job.affinity is not None:
                     self._busy_keys.add(job.affinity.key)
                 self._tasks.start_soon(self._await, job)
             else:
-                started = self.calls[job] = time.monotonic()
+                started = self.calls[job.caller or job] = time.monotonic()
                 self._complete(job, perform(self._work, [job.task])[0] or Outcome(), started)
 
     async def _await(self, job: Job) -> None:
-        started = self.calls[job] = time.monotonic()
+        started = self.calls[job.caller or job] = time.monotonic()
         tallies = {"loop_seconds": 0.0} if self.job_s > _QUICK_AWAIT_S else None
         try:
             scope, result = self._work.scope, self._work.run(job.task)
@@ -283,7 +290,7 @@ class LoopPool(Pool):
         self.dispatch()
 
     def _complete(self, job: Job, outcome: Outcome, started: float) -> None:
-        self.calls.pop(job, None)
+        self.calls.pop(job.caller or job, None)
         _settle_safely(job, outcome, started, "loop")
         self._note(job)
         self._wake.set()
@@ -296,6 +303,13 @@ def _timing_the_loop(tallies: dict[str, float]) -> Iterator[None]:
         yield
     finally:
         tallies["loop_seconds"] += time.monotonic() - start
+
+
+def _is_wanted(job: Job, now: float) -> bool:
+    if job.vet is None or job.vet(job):
+        return True
+    job.settle(Outcome(), now, "loop")
+    return False
 
 
 def _settle_safely(job: Job, outcome: Outcome, started: float, track: str) -> None:

@@ -13,7 +13,10 @@ class Task(NamedTuple):
     seed: str = ""
     out: Any = None  # the row of a batch to write the result into
     lane: Any = None
-    facts: dict[str, Any] | None = None
+    row: Any = None  # of its `Sample`
+    rows: int | None = None  # how many it has, if it is a batch
+
+    facts = None
 
 
 @dataclass(slots=True)
@@ -25,6 +28,7 @@ class Outcome:
     tallies: dict[str, float] | None = None
     warnings: list[tuple[str, Warning]] | None = None  # each is shown once for its subject
     failed_stage: str | None = None  # if the error is a fused stage's
+    row: Any = None  # a new one for its `Sample`
     seconds: float = 0.0
     cpu_s: float = 0.0
 
@@ -39,9 +43,12 @@ class Work:
     label = "a built-in function"  # named when it gets stuck
     runs_user_code = False  # which may keep the GIL, or mostly wait
     always_returns = False  # and must, before Python exits: torch aborts the process if its thread is cut off
-    random = False  # wants `Task.seed` and `Task.facts`
-    stateful = False  # wants `Task.lane`, and the items of a lane one at a time
+    random = False  # wants `Task.seed`
+    stateful = False  # keeps something between calls, which dies with its process
     scope: Scope | None = None  # set by its step, if it runs in this process
+
+    def fit(self, workers: int, window: int) -> None:
+        """Learn how many workers will share this work, and how many tasks are under way at once."""
 
     def run(self, task: Task) -> Any:
         """Return the result of one task. Work that gains from several at once overrides `run_many` instead."""
@@ -64,6 +71,9 @@ class Work:
     def after_crash(self, task: Task, error: WorkerError) -> Outcome | None:
         """Return what stands in for a task that kills its process, or None if that ends the run."""
         return None
+
+    def hurry(self) -> None:
+        """Learn that the run is stopping, though some calls may yet come. Called from another thread."""
 
     def interrupt(self) -> None:
         """Ask running calls to end early. Called from another thread."""

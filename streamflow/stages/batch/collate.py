@@ -47,19 +47,6 @@ def collate(items: list[Any], layout: str, allocate: Allocate) -> Any:
     return _stack_frames(items, layout, allocate, [])
 
 
-def without_rows(batched: Any, count: int, axis: int = 0) -> Any:
-    """Return a batch of no rows, in the form of one that has `count`. Raise ValueError if it has no such form."""
-    if is_array(batched) and batched.ndim > axis and batched.shape[axis] == count:
-        return batched[(slice(None),) * axis + (slice(0),)]
-    if isinstance(batched, list) and len(batched) == count:
-        return []
-    if isinstance(batched, dict):
-        return {key: without_rows(column, count) for key, column in batched.items()}
-    if isinstance(batched, tuple):
-        return rebuild_tuple(batched, [without_rows(column, count) for column in batched])
-    raise UsageError(f"this batch is all padding that nothing marks, and a {type(batched).__name__} can't be empty")
-
-
 def looks_channels_first(items: list[Any], layout: str) -> bool:
     """Return whether frames that will be taken for `[T, H, W, C]` seem to be `[T, C, H, W]` or `[C, T, H, W]`."""
     frames = items[0].frames if isinstance(items[0], Clip) else items[0] if layout != ROW_MAJOR else None
@@ -92,6 +79,7 @@ def batch_of(clips: list[Clip], frames: Array, layout: str, allocate: Allocate =
         captured_at=None if captured.count(None) == len(clips) else np.array(captured, np.float64),
         _draws=[clip._draws for clip in clips],
         _geometry=[None if _is_blank(clip) else clip._geometry for clip in clips],
+        _geometries=[clip._geometries for clip in clips],
     )
 
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamflow.engine.envelope import HOLE, VALUE, Envelope
+from streamflow.engine.envelope import PADDING, VALUE, Envelope
 from streamflow.engine.runtime.steps import Operator
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.items import Array, arrange
-from streamflow.stages.batch.collate import batch_of, collate
+from streamflow.stages.batch.collate import batch_of
 
 
 class BatchShape(NamedTuple):
@@ -49,12 +49,9 @@ class FinishRows(Operator):
         for envelope in chunk:
             if envelope.kind is not VALUE or not (members := envelope.members):
                 continue
-            if envelope.stand_in:  # it has no place in a batch, and so was given no row
-                envelope.carry(collate(envelope.value, self._layout, np.empty))
-                continue
             frames = members[0].row.batch
             for member in members:
-                if member.kind is HOLE:
+                if member.kind is PADDING:
                     member.row.frames[...] = 0
                 member.row = None
             if len(members) < frames.shape[axis]:

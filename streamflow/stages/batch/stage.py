@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import HOLE, LANE_END, ROUND, VALUE, Envelope
+from streamflow.engine.envelope import HOLE, LANE_END, ROUND, VALUE, Envelope, Sample
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.buffers import Buffers
@@ -20,8 +20,8 @@ from streamflow.items import Batch, Clip, split_rows
 from streamflow.stages.batch import collate as collation
 from streamflow.stages.batch.rows import FinishRows
 from streamflow.stages.checks import need_decoded
-from streamflow.stages.padding import fill_holes
-from streamflow.stages.user.facts import keep_facts
+from streamflow.stages.padding import FillBatches
+from streamflow.stages.user.rows import take_rows
 
 _CHEAP_BYTES = 256 * 1024
 _CHEAP_S = 200e-6
@@ -38,12 +38,28 @@ def batch(
     timeout_s: float | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
     *,
+    pad: Callable[[Any], Any] | None = None,
     name: str | None = None,
 ) -> Pipeline:
-    """Put `size` clips into a `Batch`, or stack plain values, tuples and dicts. After `streams` it needs no size.
+    """Put clips into a `Batch`, or stack plain values, tuples and dicts.
 
-    With `timeout_s`, a batch that is not full goes on that long after its first item came.
+    A clip that was skipped, or that a short shard lacks, becomes padding. Any other missing item leaves its batch
+    shorter, and a batch is never empty. Where that would cost one of several ranks a step, the batch holds a repeat
+    of one real item, which `stats()` counts.
+
+    Args:
+        size: The number of items in a batch. After `streams` it is the number of slots, and may be left out.
+        layout: The axes of `frames`: the letters of "BTHWC" in any order.
+        drop_last: Leave out the epoch's last batch if it is not full.
+        timeout_s: Send on a batch that is not full, this long after its first item came.
+        collate: Makes the batch from a list of items, in place of stacking them.
+        pad: For items that are not clips. It is given a copy of a real item, and returns padding that your loss
+            ignores, which takes the place of the repeat. After `streams` it is required, and fills every slot that
+            has no item.
+        name: The name in stats and errors.
     """
+    if pad is not None and not callable(pad):
+        raise UsageError(f"pad must be a function from a real item to padding, not {pad!r}")
     if not isinstance(layout, str) or sorted(layout) != sorted(collation.ROW_MAJOR):
         raise UsageError(f"layout must be the letters BTHWC in any order, not {layout!r}")
     if timeout_s is not None and not 0 <= timeout_s < math.inf:
@@ -53,7 +69,7 @@ def batch(
     if drop_last and timeout_s is not None:
         raise UsageError("timeout_s gives batches that aren't full, which drop_last would lose")
     size = None if size is None else check_count("size", size)
-    return Pipeline(Batching(size, layout, bool(drop_last), timeout_s, collate, name=name))
+    return Pipeline(Batching(size, layout, bool(drop_last), timeout_s, collate, pad, name=name))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +81,7 @@ class Batching(Stage):
     drop_last: bool
     timeout_s: float | None
     collate: Callable[[list[Any]], Any] | None
+    pad: Callable[[Any], Any] | None = None
     in_place: bool = False  # each item arrives with its frames in a row of its batch
     buffers: Callable[[], Buffers] = Buffers
 
@@ -76,8 +93,8 @@ class Batching(Stage):
         else:
             batches = spec.but(count=count and (lambda: count() // size if self.drop_last else -(-count() // size)))
         item = Batch if spec.item is Clip and self.collate is None else object
-        batch = Batched(size, spec, split_rows, timed)
-        return batches.but(item=item, shape=None, batch=batch, holes=spec.holes and spec.serving, conversions=())
+        batch = Batched(size, spec, split_rows, take_rows, timed)
+        return batches.but(item=item, shape=None, batch=batch, holes=spec.holes and spec.serving)
 
     def identity(self, output: Spec) -> dict[str, Any]:
         assert output.batch is not None
@@ -87,11 +104,13 @@ class Batching(Stage):
         spec, batch = context.input, context.output.batch
         assert batch is not None
         timeout_s = 0.0 if spec.serving and self.timeout_s is None else self.timeout_s
-        context.counters.timeout_s = timeout_s or 0.0
         return [
-            *keep_facts(spec, fields=False),
-            *fill_holes(context, for_batch=True),
             _Gather(spec, batch.size, self.drop_last, timeout_s),
+            *(
+                [FillBatches(context, self.pad, shares_items=bool(self.collate))]
+                if spec.holes and not spec.serving
+                else ()
+            ),
             FinishRows(context.counters, self.layout) if self.in_place else self._collating(context),
         ]
 
@@ -112,25 +131,23 @@ class Batching(Stage):
 
     def _collating(self, context: StageContext) -> WorkerStep:
         work = _Collate(self, context.run.resources.keep("batch buffers", self.buffers))
-        step = WorkerStep(context, work, workers=1 if self.collate else "auto", jobs_per_worker=2)
-        # The user's function stays off the loop until it has shown itself to be quick.
-        quick = (lambda: 0 < work.recent_s < _CHEAP_S) if self.collate else (lambda: True)
-        step.is_cheap = lambda envelope: envelope.nbytes < _CHEAP_BYTES and quick() and step.idle
-        return step
-
-
-class _NoRows(list[Any]):
-    """The values of a batch in which no member has a row: one blank, to take the form from."""
+        return WorkerStep(
+            context, work, workers=1 if self.collate else "auto", jobs_per_worker=2, is_cheap=work.is_cheap
+        )
 
 
 class _Collate(Work):
     label = "the collate function"
 
     def __init__(self, stage: Batching, buffers: Buffers) -> None:
-        self.recent_s = 0.0
+        self._recent_s = 0.0
         self._own = stage.collate
         self._layout = stage.layout
         self._buffers = buffers
+
+    def is_cheap(self, envelope: Envelope) -> bool:
+        # The user's function stays off the loop until it has shown itself to be quick.
+        return envelope.nbytes < _CHEAP_BYTES and (self._own is None or 0 < self._recent_s < _CHEAP_S)
 
     def doubt(self, value: list[Any]) -> str | None:
         return _CHANNELS_FIRST if self._own is None and collation.looks_channels_first(value, self._layout) else None
@@ -138,8 +155,8 @@ class _Collate(Work):
     def run(self, task: Task) -> Any:
         start, items = time.perf_counter(), task.value
         result = self._own(items) if self._own else collation.collate(items, self._layout, self._buffers.empty)
-        self.recent_s = max(time.perf_counter() - start, self.recent_s / 2)
-        return collation.without_rows(result, 1, self._layout.index("B")) if type(items) is _NoRows else result
+        self._recent_s = max(time.perf_counter() - start, self._recent_s / 2)
+        return result
 
 
 class _Gather(Operator):
@@ -150,7 +167,6 @@ class _Gather(Operator):
         self.gathers, self.timed = size, timeout_s is not None
         self._drop_last = drop_last
         self._timeout_s = timeout_s
-        self._on_demand = spec.on_demand  # then the source keeps the time, and ends each batch with a round
         self._joins = (VALUE,) if spec.serving else (VALUE, HOLE)
         self._members: list[Envelope] = []
         self._lane_ends: list[Envelope] = []  # that must follow the batch which is being filled
@@ -158,15 +174,14 @@ class _Gather(Operator):
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
         passed, members, size, joins = [], self._members, self.gathers, self._joins
         for envelope in chunk:
-            if envelope.stand_in:
-                passed.append(_join([envelope]) if envelope.kind is VALUE else envelope)
-            elif envelope.kind not in joins:
+            if envelope.kind not in joins:
                 if envelope.kind is ROUND and self._timeout_s is not None and members:
                     passed += self._close(members)
                     members = []
-                waits = envelope.kind is LANE_END and any(each.lane in (envelope.lane, None) for each in members)
+                lanes = envelope.sample.lane, None
+                waits = envelope.kind is LANE_END and any(each.sample.lane in lanes for each in members)
                 (self._lane_ends if waits else passed).append(envelope)
-            elif envelope.alone:
+            elif envelope.sample.alone:
                 passed.append(_join([envelope]))
             else:
                 members.append(envelope)
@@ -175,7 +190,7 @@ class _Gather(Operator):
                     members = []
         if members is not self._members:
             self._members, self.deadline = members, None
-        if members and self.deadline is None and self._timeout_s is not None and not self._on_demand:
+        if members and self.deadline is None and self._timeout_s is not None:
             self.deadline = time.monotonic() + self._timeout_s
         return passed
 
@@ -194,19 +209,17 @@ class _Gather(Operator):
 
 def _join(members: list[Envelope]) -> Envelope:
     values: list[Any] = []
-    joined = Envelope(values, 0, members[0].arrival)
-    joined.number, joined.stand_in = members[0].number, members[0].stand_in
-    joined.start, joined.end, joined.members = members[0].start, members[-1].end, members
-    if members[0].receipts:
-        joined.receipts = tuple(receipt for member in members for receipt in member.receipts)
+    first = members[0]
+    receipts = [receipt for member in members for receipt in member.sample.receipts]
+    joined = Envelope(values, 0, first.arrival, Sample(first.sample.number, receipts=tuple(receipts)))
+    joined.start, joined.end, joined.members = first.start, members[-1].end, members
     for member in members:
-        if not member.rowless:
+        if member.kind is VALUE:
             values.append(member.value)
             member.value = None
         if member.nbytes:
             joined.nbytes += member.nbytes
             joined.frames += member.frames
-            joined.arrival = min(joined.arrival, member.arrival)
-    if not values:
-        joined.value = _NoRows([members[0].value])
+            if member.arrival < joined.arrival:
+                joined.arrival = member.arrival
     return joined

@@ -3,18 +3,23 @@
 from dataclasses import dataclass
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import HOLE, VALUE, Envelope
+from streamflow.engine.envelope import HOLE, PADDING, VALUE, Envelope
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Operator, Step
 from streamflow.engine.spec import Spec
 from streamflow.items import Batch, Clip, split_rows
+from streamflow.stages.user.attach import share_out
 
 _FIRST_NUMBER = 1001  # in cursors. Saved states count flat_maps from 1
 
 
 def unbatch(*, name: str | None = None) -> Pipeline:
-    """Split batches into their items again: each clip with its own source, and its own row of every extra."""
+    """Split batches into their items again: each clip with its own source, and its own row of every extra.
+
+    Args:
+        name: The name in stats and errors.
+    """
     return Pipeline(Unbatching(name=name))
 
 
@@ -52,7 +57,7 @@ class SplitBatches(Operator):
         self._timed = context.input.batch.timed
         self._number = context.output.splits[-1]
         self._to_skip = context.run.outputs_to_skip.get(self._number, 0)  # of the first batch, on resuming
-        self._spare: list[Envelope] = []  # a real row that was skipped, for as long as only padding has followed
+        self._keeps_holes = context.output.holes or context.output.serving
 
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
         passed = []
@@ -66,31 +71,16 @@ class SplitBatches(Operator):
                 self._blamed.errors += 1
                 passed.append(envelope.fail(error, self._blamed.name))
                 continue
-            if envelope.stand_in:
-                real = next((member for member in members if member.kind is VALUE), members[0])
-                real.stand_in = True
-                passed.append(real)
-                continue
             if not self._timed:
                 self._point_into_batch(envelope, members)
-            passed += members[self._to_skip :]
-            if self._to_skip:
-                self._spare = [member for member in members[: self._to_skip] if member.kind is VALUE][:1]
-                self._to_skip = 0
-        if self._spare and any(envelope.kind is VALUE for envelope in passed):
-            self._spare = []
+            passed += [each for each in members[self._to_skip :] if self._keeps_holes or each.kind is not HOLE]
+            self._to_skip = 0
         return passed
-
-    def flush(self) -> list[Envelope]:
-        spare, self._spare = self._spare, []
-        for envelope in spare:
-            envelope.stand_in = True
-        return spare
 
     def _point_into_batch(self, batch: Envelope, members: list[Envelope]) -> None:
         """A row may depend on its whole batch, so a run that resumes between two rows must make that batch again."""
         for row, member in enumerate(members):
-            member.number = member.key
+            member.sample = member.sample._replace(number=member.key)
             member.start = [batch.start, self._number, row] if row else batch.start
             member.end = [batch.start, self._number, row + 1]
         members[-1].end = batch.end
@@ -98,16 +88,18 @@ class SplitBatches(Operator):
 
 def _hand_back(batch: Envelope, members: list[Envelope]) -> None:
     """Give each member of a batch its row."""
+    share_out(batch)
+    owners = batch.rows
     if batch.kind is HOLE:
-        rows = list(batch.value.clips()) if isinstance(batch.value, Batch) else []
-        for at, member in enumerate(members):
-            member.kind, member.value = HOLE, rows[at] if len(rows) == len(members) else member.value
+        blanks = list(batch.value.clips()) if isinstance(batch.value, Batch) else []
+        for at, member in enumerate(owners):
+            member.empty(blanks[at] if len(blanks) == len(owners) else member.value)
         return
-    with_rows = [member for member in members if not member.rowless]
-    padded = any(member.kind is HOLE for member in with_rows)
-    for member, row in zip(with_rows, split_rows(batch.value, len(with_rows)), strict=True):
+    padded = any(member.kind is PADDING for member in owners)
+    for member, row in zip(owners, split_rows(batch.value, len(owners)), strict=True):
         if padded and isinstance(row, Clip):  # a stage may have moved the rows
-            member.kind = VALUE if row.valid.any() else HOLE
-        member.carry(row)
-    for member in members:
-        member.rowless = False
+            member.carry(row).kind = VALUE if row.valid.any() else HOLE
+        elif member.kind is PADDING:
+            member.empty(member.value)
+        else:
+            member.carry(row)

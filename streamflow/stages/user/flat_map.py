@@ -7,7 +7,7 @@ from collections.abc import AsyncIterable, Callable
 from typing import Any, NamedTuple
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import HOLE, VALUE, Envelope, measure
+from streamflow.engine.envelope import VALUE, Envelope, measure
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.runtime.worker_step import Executor, Workers, WorkerStep
@@ -15,7 +15,7 @@ from streamflow.engine.spec import Spec
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Task
 from streamflow.stages.user.advice import offer_function_advice
-from streamflow.stages.user.facts import keep_facts
+from streamflow.stages.user.attach import attached
 from streamflow.stages.user.functions import FunctionStage, FunctionWork
 
 _PART_ITEMS = 256
@@ -31,7 +31,15 @@ def flat_map(
     *,
     name: str | None = None,
 ) -> Pipeline:
-    """Replace each item by all that `fn(item)` returns or yields. `fn` may be `async`."""
+    """Replace each item by all that `fn(item)` returns or yields. The pipeline then has no `len`, and one rank.
+
+    Args:
+        fn: A function or generator of one item. It may be `async`.
+        workers: How many calls run at once, or "auto" for the fewest that keep up with your loop.
+        executor: Where they run, as in `map`. Outside threads, all the outputs of an item are made at once.
+        ordered: False passes each result on as soon as it is ready. The pipeline then has no state to save.
+        name: The name in stats and errors.
+    """
     return Pipeline(FlatMap(fn, workers, executor, ordered, name=name))
 
 
@@ -54,10 +62,10 @@ class FlatMap(FunctionStage):
         return {}
 
     def build(self, context: StageContext) -> list[Step]:
-        offer_function_advice(context, self.fn, ordered=self.ordered)
+        offer_function_advice(context, self.fn)
         # An iterator can't leave another process, so there all of an item's outputs come at once.
         work = _AsyncExpand(self.fn) if self.awaited else _Expand(self.fn, self.executor in ("thread", "inline"))
-        return [*keep_facts(context.input), self.in_workers(context, work, _FlatStep), *keep_facts(context.input)]
+        return attached(context.input, self.in_workers(context, work, _FlatStep))
 
 
 class _Rest(NamedTuple):
@@ -134,19 +142,14 @@ class _FlatStep(WorkerStep):
         if parent.kind is not VALUE or job.outcome is None:
             return super()._hand_on(job, chunk)
         part: _Part = job.outcome.value
-        if parent.stand_in:
-            parent.kind = VALUE if part.items else HOLE
-            chunk.append(parent.carry(part.items[0] if part.items else None))
-            return True
+        sample = parent.sample._replace(seed=None, affinity=None, row=None if parent.members else parent.sample.row)
         for item in part.items:
             job.outputs += 1
             if job.outputs > self._to_skip:
-                child = Envelope(item, 0, parent.arrival).carry(item)
+                number = [parent.key, self._number, job.outputs - 1]
+                child = Envelope(item, 0, parent.arrival, sample._replace(number=number)).carry(item)
                 child.start = [parent.start, self._number, job.outputs - 1]
-                child.end, child.lane = [parent.start, self._number, job.outputs], parent.lane
-                child.number, child.turn = [parent.key, self._number, job.outputs - 1], parent.turn
-                child.facts = None if parent.members else parent.facts
-                child.receipts = parent.receipts
+                child.end = [parent.start, self._number, job.outputs]
                 chunk.append(child)
         if part.rest is not None:
             job.task, job.outcome, job.ready, job.held = Task(part.rest), None, False, 0

@@ -1,6 +1,5 @@
 """The user's own stages: `map` and `filter`."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import HOLE, VALUE, Envelope
+from streamflow.engine.envelope import VALUE, Envelope
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import ITEM_ERRORS, Apply, Operator, Step
@@ -18,11 +17,10 @@ from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
-from streamflow.items import Batch, blank_like, copy_arrays, split_rows
-from streamflow.stages.batch.collate import without_rows
-from streamflow.stages.padding import OfferStandIn, in_place_of
+from streamflow.items import rejoin_twins, twins_of
+from streamflow.stages.padding import make_hole
 from streamflow.stages.user.advice import offer_function_advice
-from streamflow.stages.user.facts import keep_facts
+from streamflow.stages.user.attach import attached
 from streamflow.stages.user.skipping import (
     AsyncSkippingWork,
     OnError,
@@ -31,7 +29,6 @@ from streamflow.stages.user.skipping import (
     check_on_error,
     describe_skips,
 )
-from streamflow.video.request import ClipRequest
 
 Function = Callable[[Any], Any]
 
@@ -45,9 +42,21 @@ def map(
     on_error: OnError = "raise",
     name: str | None = None,
 ) -> Pipeline:
-    """Replace each item by `fn(item)`. `fn` may be `async`; `executor="inline"` runs a cheap one on the event loop.
+    """Replace each item by `fn(item)`.
 
-    With `on_error="skip"` an item on which it raises is counted, logged and left out. A dataset's clip becomes padding.
+    Before `batch`, the function is never given padding. A clip's `meta`, `geometry` and `rng`, and the extras that
+    stages gave it, outlive the function, even one that returns bare frames or a new `Clip`.
+
+    Args:
+        fn: A function of one item. It may be `async`, and then runs on the event loop.
+        workers: How many calls run at once, or "auto" for the fewest that keep up with your loop.
+        executor: "thread"; "process" or "ray" for code that holds the GIL; "inline" for a cheap function, on the
+            event loop; or a `concurrent.futures.Executor` of your own.
+        ordered: False passes each result on as soon as it is ready. The pipeline then has no state to save.
+        on_error: With "skip", an item on which `fn` raises is counted, logged and left out, and so is one that kills
+            its process twice. A dataset's clip becomes padding. If `fn` raises on a batch, each row is tried alone
+            and then the good rows together, so it may see a row three times. If those fail too, all are skipped.
+        name: The name in stats and errors.
     """
     return Pipeline(Map(fn, workers, executor, ordered, check_on_error(on_error), name=name))
 
@@ -55,7 +64,18 @@ def map(
 def filter(
     fn: Function, workers: Workers = 1, executor: Executor = "thread", ordered: bool = True, *, name: str | None = None
 ) -> Pipeline:
-    """Keep the items for which `fn(item)` is true. When sharded, the others become padding, so ranks stay in step."""
+    """Keep the items for which `fn(item)` is true.
+
+    On one rank the pipeline then has no `len`. Several ranks must stay in step, so there a rejected item counts as
+    missing, as `batch` describes. In `serve` its answer is None.
+
+    Args:
+        fn: A function of one item. It may be `async`.
+        workers: How many calls run at once, or "auto" for the fewest that keep up with your loop.
+        executor: Where they run, as in `map`.
+        ordered: False passes each item on as soon as it is judged. The pipeline then has no state to save.
+        name: The name in stats and errors.
+    """
     return Pipeline(Filter(fn, workers, executor, ordered, name=name))
 
 
@@ -64,6 +84,15 @@ def is_async(fn: Any) -> bool:
         fn = fn.func
     forms = (fn, type(fn).__call__)
     return any(inspect.iscoroutinefunction(form) or inspect.isasyncgenfunction(form) for form in forms)
+
+
+def call_on(fn: Function, item: Any) -> Any:
+    """Return `fn(item)`, in which the first camera is still `frames`, whichever of the two the function assigns to."""
+    if not (twins := twins_of(item)):
+        return fn(item)
+    frames = item.frames
+    rejoin_twins(result := fn(item), twins, frames)
+    return result
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,11 +130,13 @@ class FunctionStage(Stage):
     def describe_errors(self, spec: Spec) -> Spec:
         return describe_skips(spec, self.title) if self.skips else spec
 
-    def in_workers(self, context: StageContext, work: Work, step: type[WorkerStep] = WorkerStep) -> WorkerStep:
+    def in_workers(
+        self, context: StageContext, work: Work, step: type[WorkerStep] = WorkerStep, **more: Any
+    ) -> WorkerStep:
         options = {"workers": self.workers, "executor": self.executor, "ordered": self.ordered, "awaited": self.awaited}
         if self.skips:
             work = (AsyncSkippingWork if self.awaited else SkippingWork)(work, context.input)
-        return step(context, work, **options)  # type: ignore[arg-type]
+        return step(context, work, **options, **more)  # type: ignore[arg-type]
 
 
 class FunctionWork(Work):
@@ -116,7 +147,7 @@ class FunctionWork(Work):
         self.label = f"the function {getattr(fn, '__qualname__', type(fn).__qualname__)}"
 
     def run(self, task: Task) -> Any:
-        return self.fn(task.value)
+        return call_on(self.fn, task.value)
 
 
 class Map(FunctionStage):
@@ -126,13 +157,13 @@ class Map(FunctionStage):
         return self.describe_errors(self.describe_order(spec)).without_form()
 
     def build(self, context: StageContext) -> list[Step]:
-        offer_function_advice(context, self.fn, ordered=self.ordered)
+        offer_function_advice(context, self.fn)
         step: Step
         if self.inline and not self.skips:
-            step = Apply(context.counters, self.fn)
+            step = Apply(context.counters, functools.partial(call_on, self.fn))
         else:
             step = self.in_workers(context, FunctionWork(self.fn), SkippingStep if self.skips else WorkerStep)
-        return [*keep_facts(context.input), step, *keep_facts(context.input)]
+        return attached(context.input, step)
 
 
 class Filter(FunctionStage):
@@ -148,14 +179,13 @@ class Filter(FunctionStage):
         return {}
 
     def build(self, context: StageContext) -> list[Step]:
-        offer_function_advice(context, self.fn, ordered=self.ordered)
+        offer_function_advice(context, self.fn)
         step = (
             _InlineFilter(context, self.fn)
             if self.inline
             else self.in_workers(context, FunctionWork(self.fn), _FilterStep)
         )
-        steps = [step, *keep_facts(context.input, new_rng=True)]
-        return [*steps, OfferStandIn(context)] if context.input.ranks > 1 else steps
+        return attached(context.input, step, new_rng=True)
 
 
 def _keeps_places(spec: Spec) -> bool:
@@ -163,40 +193,7 @@ def _keeps_places(spec: Spec) -> bool:
 
 
 def _reject(envelope: Envelope, spec: Spec) -> list[Envelope]:
-    if not _keeps_places(spec):
-        return []
-    if not spec.serving:
-        envelope.rejected = _copy_of(envelope)
-        if envelope.members and _empty_batch(envelope, envelope.members):
-            return [envelope]
-    envelope.kind, envelope.frames, envelope.nbytes = HOLE, 0, 0
-    if not isinstance(envelope.value, ClipRequest):
-        envelope.value = in_place_of(envelope.value)
-    return [envelope]
-
-
-def _copy_of(envelope: Envelope) -> Envelope:
-    twin = copy.copy(envelope)
-    twin.members = envelope.members and [_copy_of(member) for member in envelope.members]
-    return twin
-
-
-def _empty_batch(batch: Envelope, members: list[Envelope]) -> bool:
-    """Make every member a hole, and return whether the batch can say so. Later stages then see it like any other."""
-    if isinstance(batch.value, Batch):
-        batch.carry(copy_arrays(in_place_of(batch.value)))  # copied, since later stages may write to it
-    else:
-        with_rows = [member for member in members if not member.rowless]
-        try:
-            rows, empty = split_rows(batch.value, len(with_rows)), without_rows(batch.value, len(with_rows))
-        except ValueError:
-            return False
-        batch.carry(empty)
-        for member, row in zip(with_rows, rows, strict=True):
-            member.value, member.rowless = blank_like(row), True
-    for member in members:
-        member.kind = HOLE
-    return True
+    return [make_hole(envelope)] if _keeps_places(spec) else []
 
 
 class _InlineFilter(Operator):
@@ -211,7 +208,7 @@ class _InlineFilter(Operator):
         passed = []
         for envelope in chunk:
             try:
-                kept = envelope.kind is not VALUE or envelope.stand_in or bool(self._fn(envelope.value))
+                kept = envelope.kind is not VALUE or bool(self._fn(envelope.value))
             except ITEM_ERRORS as error:
                 self.stage.errors += 1
                 kept = bool(envelope.fail(error, self.stage.name))
@@ -231,7 +228,6 @@ class _FilterStep(WorkerStep):
         return int(job.outcome.value)
 
     def _hand_on(self, job: Job, chunk: list[Envelope]) -> bool:
-        judged = job.envelope.kind is VALUE and not job.envelope.stand_in
-        kept = not judged or (job.outcome is not None and job.outcome.value)
+        kept = job.envelope.kind is not VALUE or (job.outcome is not None and job.outcome.value)
         chunk += [job.envelope] if kept else _reject(job.envelope, self._spec)
         return True

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from streamflow.items import BLANK_SEED, IGNORED_LABEL, Batch, blank_like, is_array, rebuild_tuple
+from streamflow.items import BLANK_SEED, IGNORED_LABEL, Batch, blank_like, is_array, is_pad_flag, rebuild_tuple
 
-Rows = Sequence[int | None]  # None stands for a blank row
+Rows = Sequence[int | None]  # None stands for a row of padding, in a `Batch`
 
 
 def take_rows(batched: Any, rows: Rows, count: int) -> Any:
@@ -14,7 +14,7 @@ def take_rows(batched: Any, rows: Rows, count: int) -> Any:
     if isinstance(batched, Batch) and len(batched) == count:
         return _take_clips(batched, rows)
     if isinstance(batched, Mapping):
-        return {key: _take_column(column, rows, count) for key, column in batched.items()}
+        return {key: _take_column(column, rows, count, key) for key, column in batched.items()}
     if isinstance(batched, tuple):
         return rebuild_tuple(batched, [_take_column(column, rows, count) for column in batched])
     if isinstance(batched, list) and len(batched) == count:
@@ -25,8 +25,10 @@ def take_rows(batched: Any, rows: Rows, count: int) -> Any:
     raise ValueError(f"a {type(batched).__name__} does not have the {count} rows of its batch")
 
 
-def _take_column(column: Any, rows: Rows, count: int) -> Any:
+def _take_column(column: Any, rows: Rows, count: int, key: Any = None) -> Any:
     """What has no rows, such as a setting, is for all of them."""
+    if is_pad_flag(key) and is_array(column) and column.shape[:1] == (count,):
+        return _take_array(column, rows, True)
     try:
         return take_rows(column, rows, count)
     except ValueError:
@@ -47,7 +49,7 @@ def _take_clips(batch: Batch, rows: Rows) -> Batch:
     extras = {
         key: (frames if column is batch.frames else _take_array(column, rows, 0, axis))
         if key in batch.pathways
-        else _take_column(column, rows, count)
+        else _take_column(column, rows, count, key)
         for key, column in batch.extras.items()
     }
 
@@ -71,4 +73,5 @@ def _take_clips(batch: Batch, rows: Rows) -> Batch:
         captured_at=None if batch.captured_at is None else _take_array(batch.captured_at, rows, math.nan),
         _draws=listed(batch._draws, BLANK_SEED),
         _geometry=listed(batch._geometry, None),
+        _geometries=listed(batch._geometries, None),
     )

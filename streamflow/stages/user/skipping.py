@@ -9,21 +9,19 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import HOLE, VALUE, Envelope
+from streamflow.engine.envelope import HOLE, PADDING, VALUE, Envelope
 from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.spec import Spec
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Outcome, Task, Work
 from streamflow.errors import WorkerError, check_choice, redact
 from streamflow.items import Batch, Clip, copy_arrays
-from streamflow.stages.padding import SKIPPED, in_place_of
-from streamflow.stages.user.facts import SAMPLE
+from streamflow.stages.padding import make_hole
 from streamflow.stages.user.rows import take_rows
 from streamflow.video.request import ClipRequest
 
 OnError = Literal["raise", "skip"]
 
-_ROWS = "rows"  # among a task's facts: how many its batch has
 _QUIET_S = 60.0  # between two reports of one fault
 _MOST_FAULTS = 16  # that are told apart
 
@@ -43,19 +41,19 @@ def describe_skips(spec: Spec, title: str) -> Spec:
 
 def _keeps_places(spec: Spec) -> bool:
     """A dataset's clips become padding, as in `decode`. Other items go, unless something relies on their places."""
-    of_videos = SAMPLE in spec.facts or spec.item in (ClipRequest, Clip, Batch)
+    of_videos = spec.decoded or spec.item in (ClipRequest, Clip, Batch)
     return spec.ranks > 1 or spec.serving or bool(spec.slots) or (of_videos and spec.count is not None)
 
 
 def rows_of(task: Task) -> int | None:
-    """Return how many rows the task's batch has, or None if it is no batch. It needs a `SkippingStep`."""
-    return task.facts[_ROWS] if task.facts else None
+    return task.rows
 
 
 class Fault(NamedTuple):
     """An error as text, which can leave any process and holds no frames."""
 
-    origin: str  # its type, and where it was raised
+    kind: str  # the name of its type
+    place: str  # where it was raised
     report: str
 
     @classmethod
@@ -64,7 +62,7 @@ class Fault(NamedTuple):
         paths = item.paths if isinstance(item, Batch) else [item.path] if isinstance(item, Clip | ClipRequest) else []
         subject = f"It was of {', '.join(map(repr, dict.fromkeys(paths)))}.\n" if paths else ""
         report = redact(subject + "".join(traceback.format_exception(error)).rstrip())
-        return cls(f"{type(error).__name__} {places[-1:]}", report)
+        return cls(type(error).__name__, "".join(places[-1:]), report)
 
 
 @dataclass
@@ -74,6 +72,7 @@ class Spoiled:
     faults: dict[int | None, Fault]  # by row. None is the whole item
     result: Any = None  # of the other rows
     padded: bool = False  # the result has blank rows in the place of the bad ones
+    timed_out: bool = False
 
     def __measure__(self, measure: Callable[[Any], tuple[int, int]]) -> tuple[int, int]:
         return measure(self.result)
@@ -91,7 +90,7 @@ class SkippingWork(Work):
         self.always_returns, self.stateful = inner.always_returns, inner.stateful
         self._inner = inner
         self._pads = _keeps_places(spec) and not spec.serving
-        self._slots = bool(spec.slots)
+        self._slots = bool(spec.slots) and spec.batch is not None and spec.batch.members.batch is None
 
     def run(self, task: Task) -> Any:
         attempts = self._attempts(task)
@@ -112,7 +111,7 @@ class SkippingWork(Work):
         return None if self.stateful else Outcome(Spoiled({None: Fault.of(error, task.value)}))
 
     def _attempts(self, task: Task) -> _Attempts:
-        batch, count = task.value, rows_of(task) or 1
+        batch, count = task.value, task.rows or 1
         try:
             # The function may change its input before it raises, and the rows must be tried again as they were.
             return (yield task._replace(value=copy_arrays(batch)) if count > 1 else task)
@@ -128,16 +127,20 @@ class SkippingWork(Work):
         for row in range(count):
             alone = take_rows(batch, [row], count)
             try:
-                yield Task(alone, facts={_ROWS: 1})
+                yield Task(alone, rows=1)
             except Exception as error:
                 faults[row] = Fault.of(error, alone)
         if not (good := [row for row in range(count) if row not in faults]):
             return None
-        spoiled = Spoiled(faults, (yield Task(take_rows(batch, good, count), facts={_ROWS: len(good)})))
-        if faults and self._pads and (self._slots or isinstance(spoiled.result, Batch)):
-            with contextlib.suppress(ValueError):  # one figure for the whole batch has no rows to pad
-                spoiled.result, spoiled.padded = _in_their_places(spoiled.result, good, batch, count), True
-        return spoiled
+        if faults and self._slots:  # rows must keep their slots, which only clips can do
+            if not isinstance(batch, Batch):
+                return None
+            padded = _in_their_places(take_rows(batch, good, count), good, batch, count)
+            return Spoiled(faults, (yield Task(padded, rows=count)), padded=True)
+        result = yield Task(take_rows(batch, good, count), rows=len(good))
+        if faults and self._pads and isinstance(result, Batch) and len(result) == len(good):
+            return Spoiled(faults, _in_their_places(result, good, batch, count), padded=True)
+        return Spoiled(faults, result)
 
 
 class AsyncSkippingWork(SkippingWork):
@@ -165,9 +168,9 @@ def _as_ordinary(error: Exception) -> Exception:
     return ordinary
 
 
-def _in_their_places(result: Any, good: list[int], batch: Any, count: int) -> Any:
+def _in_their_places(result: Batch, good: list[int], batch: Any, count: int) -> Any:
     padded = take_rows(result, [good.index(row) if row in good else None for row in range(count)], len(good))
-    if isinstance(padded, Batch) and isinstance(batch, Batch) and result.paths == [batch.paths[row] for row in good]:
+    if isinstance(batch, Batch) and result.paths == [batch.paths[row] for row in good]:
         # A recurrent model must still learn that a slot's video has changed.
         padded.paths, padded.video_ids = batch.paths, batch.video_ids
         padded.first, padded.last = batch.first, batch.last
@@ -182,7 +185,9 @@ class FaultLog:
         self._known: dict[str, tuple[float, int]] = {}  # when it was last logged, and how often it has come since
 
     def note(self, fault: Fault, what: str) -> None:
-        origin = fault.origin if fault.origin in self._known or len(self._known) < _MOST_FAULTS else "any other"
+        origin = f"{fault.kind} {fault.place}"
+        if origin not in self._known and len(self._known) >= _MOST_FAULTS:
+            origin = "any other"
         now = time.monotonic()
         logged_at, unreported = self._known.get(origin, (None, 0))
         if logged_at is not None and now - logged_at < _QUIET_S:
@@ -194,18 +199,12 @@ class FaultLog:
 
 
 class SkippingStep(WorkerStep):
-    """Tells its work how many rows a batch has, and leaves out or pads what a `SkippingWork` says has failed."""
+    """Leaves out or pads what a `SkippingWork` says has failed."""
 
     def __init__(self, context: StageContext, *args: Any, **options: Any) -> None:
         super().__init__(context, *args, **options)
         self._keeps_places = _keeps_places(context.input)
         self._faults = context.run.resources.keep(f"faults of {context.name}", lambda: FaultLog(context.name))
-
-    def _make_job(self, envelope: Envelope) -> Job:
-        job = super()._make_job(envelope)
-        if envelope.members:
-            job.task = job.task._replace(facts={_ROWS: sum(not member.rowless for member in envelope.members)})
-        return job
 
     def _count_items(self, job: Job) -> int:
         assert job.outcome is not None
@@ -219,32 +218,23 @@ class SkippingStep(WorkerStep):
             self._skip_rows(envelope, spoiled)
             outcome.value = spoiled.result
             return super()._hand_on(job, chunk)
+        self.stages[0].timeouts += spoiled.timed_out
         for each in envelope.members or [envelope]:
-            self._skip(each, spoiled.faults[None], counted=not envelope.stand_in)
-        if self._keeps_places or envelope.stand_in:
-            _make_hole(envelope)
-            if not isinstance(envelope.value, ClipRequest):
-                envelope.value = in_place_of(envelope.value)
-            chunk.append(envelope)
+            self._note_skip(each, spoiled.faults[None])
+        if self._keeps_places:
+            chunk.append(make_hole(envelope))
         return True
 
     def _skip_rows(self, batch: Envelope, spoiled: Spoiled) -> None:
-        assert batch.members is not None
-        for row, member in enumerate([member for member in batch.members if not member.rowless]):
+        for row, member in enumerate(batch.rows):
             if row in spoiled.faults:
-                self._skip(member, spoiled.faults[row], counted=not batch.stand_in)
-                member.rowless = not spoiled.padded
-                if not self._keeps_places:
-                    batch.members.remove(member)
-        batch.receipts = tuple(receipt for member in batch.members for receipt in member.receipts)
+                self._note_skip(member, spoiled.faults[row])
+                member.kind = PADDING if spoiled.padded else HOLE
+        receipts = [receipt for member in batch.rows for receipt in member.sample.receipts]
+        batch.sample = batch.sample._replace(receipts=tuple(receipts))
 
-    def _skip(self, envelope: Envelope, fault: Fault, *, counted: bool) -> None:
-        if counted and envelope.kind is VALUE:  # padding that fails is no loss
+    def _note_skip(self, envelope: Envelope, fault: Fault) -> None:
+        if envelope.kind is VALUE:  # padding that fails is no loss
             self.stages[0].skips += 1
+            self.stages[0].last_error = fault.kind
             self._faults.note(fault, f"skipped item {envelope.position}")
-        _make_hole(envelope)
-
-
-def _make_hole(envelope: Envelope) -> None:
-    envelope.kind, envelope.frames, envelope.nbytes = HOLE, 0, 0
-    envelope.facts = (envelope.facts or {}) | {SKIPPED: True}

@@ -180,8 +180,10 @@ class ProcessBackend(Backend):
     sticky = True
     call_cost_s = 200e-6
 
-    def __init__(self, work: Work, context: StageContext) -> None:
+    def __init__(self, work: Work, context: StageContext, *, start_together: int) -> None:
+        """So many workers start at the first call. The others start each at its own."""
         super().__init__(work)
+        self._start_together = start_together
         if not hasattr(os, "killpg"):
             raise refusal(context.name, 'executor="process" needs Linux or macOS. Use "thread" here')
         self._resources = context.run.resources
@@ -214,6 +216,11 @@ class ProcessBackend(Backend):
         for member in self._members():
             member.kill()
 
+    def kill(self, worker: int) -> bool:
+        if self._processes is not None and (member := self._processes.members.get(worker)):
+            member.kill()
+        return True
+
     def finish(self) -> None:
         for member in self._members():
             member.has_work = False
@@ -241,7 +248,7 @@ class ProcessBackend(Backend):
                     ) from error
                 buffers = self.row_buffers()
                 self._processes = self._resources.keep(f"processes of {self._stage}", lambda: StageProcesses(buffers))
-                for member in [self._processes.member(worker) for worker in range(self.start_together)]:
+                for member in [self._processes.member(worker) for worker in range(self._start_together)]:
                     member.tell("import", self._pickled)
             return self._processes
 
