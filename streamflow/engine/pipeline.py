@@ -15,7 +15,7 @@ from streamflow.engine.runtime import reading
 from streamflow.engine.session import Session
 from streamflow.engine.stats.counters import PipelineCounters
 from streamflow.engine.stats.snapshot import Stats
-from streamflow.errors import UsageError, check_count
+from streamflow.errors import UsageError, check_count, check_positive
 
 
 class Pipeline:
@@ -43,12 +43,25 @@ class Pipeline:
         """Run one epoch on the caller's event loop: `async with pipeline.open() as items: async for item in items`."""
         return reading.open_epoch(self._session)
 
-    def serve(self, *, max_pending: int = 256) -> AbstractAsyncContextManager[Callable[[Any], Awaitable[Any]]]:
+    def serve(
+        self, *, max_pending: int = 256, timeout_s: float | None = None
+    ) -> AbstractAsyncContextManager[Callable[[Any], Awaitable[Any]]]:
         """Answer requests with stages that have no source: `async with stages.serve() as infer: await infer(item)`.
 
-        With `max_pending` requests unanswered, the next gets an `OverloadedError` at once.
+        Any number of tasks on the serving event loop may call `infer`. Their items share batches, and each gets its
+        own answer, or its own error. If a stage raises on a batch, each of its requests runs again alone, so a stage
+        may see an item twice. An item that is filtered out or skipped is answered with None. No stage starts on a
+        request that was cancelled or is past its deadline. When the block ends, unanswered requests raise
+        `StreamflowError`.
+
+        Args:
+            max_pending: With so many requests unanswered, the next raises `OverloadedError` at once.
+            timeout_s: A request that is unanswered after so long raises `TimeoutError`. One that would be, going by
+                the recent answers and the requests ahead of it, raises `OverloadedError` at once. Without it, once
+                callers start to cancel waiting requests, the newest are served first until none waits.
         """
-        return serving.serve(self._session, check_count("max_pending", max_pending))
+        timeout_s = None if timeout_s is None else check_positive("timeout_s", timeout_s)
+        return serving.serve(self._session, check_count("max_pending", max_pending), timeout_s)
 
     def close(self) -> None:
         """Stop the current iteration and the worker processes. The pipeline can be read again afterwards."""

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 from streamflow.engine.context import RunContext, Settings, StageContext
 from streamflow.engine.runtime.steps import Operator, ScopedOperator, Step
 from streamflow.engine.spec import Spec
+from streamflow.engine.stats.advice import CONSUMER
 from streamflow.engine.stats.counters import StageCounters
-from streamflow.engine.stats.diagnosis import CONSUMER
 from streamflow.errors import UsageError, refusal
 
 

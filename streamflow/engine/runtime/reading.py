@@ -70,7 +70,8 @@ async def running(session: Session, run: Run) -> AsyncIterator[Signal]:
     # A task of its own keeps our cancel scopes and exception groups away from the caller's code.
     task = asyncio.get_running_loop().create_task(run.execute(), name="streamflow")
     try:
-        yield readable
+        with run.context.counters.loop.watching():
+            yield readable
     finally:
         await in_thread(lambda: session.end(run))
         with anyio.CancelScope(shield=True):

@@ -8,7 +8,7 @@ import anyio
 from streamflow.engine.context import RunContext
 from streamflow.engine.runtime.segment import Segment
 from streamflow.engine.runtime.worker_step import WorkerStep
-from streamflow.engine.stats.diagnosis import waits_for_storage
+from streamflow.engine.stats.evidence import waits_for_storage
 from streamflow.engine.stats.snapshot import Stats
 
 _INTERVAL_S = 0.5
