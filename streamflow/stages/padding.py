@@ -72,12 +72,9 @@ class FillHoles(Operator):
             real = self._real_items(envelope)
             if real and not (self._model and isinstance(self._model[0], Clip | Batch)):
                 self._learn(real[-1])
-            if envelope.kind in (VALUE, HOLE, ERROR):
-                self._waiting.append(envelope)
+            (self._waiting if envelope.kind in (VALUE, HOLE, ERROR) else passed).append(envelope)
             if self._model or envelope.kind is ERROR:
                 passed += self._release()
-            if envelope.kind not in (VALUE, HOLE, ERROR):
-                passed.append(envelope)
         return passed
 
     def flush(self) -> list[Envelope]:

@@ -121,7 +121,7 @@ class KeyedStep(SkippingStep):
             if known is not None and kind is LANE_END and known.sample.lane is lane:
                 passed.append(self._open.pop(key))
             elif kind is VALUE:
-                if known is not None and (known.sample.lane is not lane or (is_clip and self._is_new(clip, known))):
+                if known is not None and (known.sample.lane is not lane or (is_clip and self._is_new(envelope, known))):
                     passed.append(self._open.pop(key))
                 if key not in self._open:
                     self._open[key] = _Closing(envelope)
@@ -133,8 +133,13 @@ class KeyedStep(SkippingStep):
             self._open = {}
         return passed
 
-    def _is_new(self, clip: Clip, known: "_Closing") -> bool:
-        return clip.first or (self._by_path and known.sample.lane is None and clip.path != known.path)
+    def _is_new(self, envelope: Envelope, known: "_Closing") -> bool:
+        clip: Clip = envelope.value
+        if not self._by_path:
+            return clip.first
+        # All that `flat_map` has made of a video's first clip may say that it is the first.
+        again = clip.first and envelope.position != known.position
+        return again or (known.sample.lane is None and clip.path != known.path)
 
     def _make_job(self, envelope: Envelope) -> Job:
         job = super()._make_job(envelope)
