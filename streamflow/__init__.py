@@ -27,13 +27,16 @@ from streamflow.stages.user.stateful import stateful
 from streamflow.stages.window import window
 from streamflow.stages.write import write
 from streamflow.trainers import TrainerMixin
-from streamflow.video import Video
+from streamflow.video.header import read_header
+from streamflow.video.sound.sound import Sound
+from streamflow.video.video import Video
 
 __all__ = [
     "Batch",
     "Clip",
     "OverloadedError",
     "Pipeline",
+    "Sound",
     "StreamflowError",
     "TrainerMixin",
     "UsageError",
@@ -57,6 +60,7 @@ __all__ = [
     "normalize",
     "pathway",
     "preview",
+    "read_header",
     "resize",
     "sample_videos",
     "serve_metrics",

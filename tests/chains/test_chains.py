@@ -15,7 +15,7 @@ from tests.chains.inputs import Items  # noqa: E402
 from tests.chains.meanings import pixels, rows, skipping, sources, stages  # noqa: E402
 from tests.chains.meanings.datasets import Videos  # noqa: E402
 
-NOT_STAGES = {"metrics_collector", "preview", "sample_videos", "serve_metrics", "trace"}
+NOT_STAGES = {"metrics_collector", "preview", "read_header", "sample_videos", "serve_metrics", "trace"}
 SET_BY_THE_WAY = {"name", "workers", "executor", "shard"}
 NOT_DRAWN = {
     "live": "its items depend on the clock",
