@@ -5,6 +5,8 @@ import json
 import os
 import re
 import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from streamflow.cli.terminal import counted, in_bytes, positive, say, say_field,
 from streamflow.errors import StreamflowError, UsageError, redact
 from streamflow.sources.dataset.catalog import Catalog, Entry
 from streamflow.sources.dataset.files import is_url
-from streamflow.sources.dataset.formats.manifest import OWN_MANIFEST, UNFINISHED_MANIFEST, manifest_text
+from streamflow.sources.dataset.formats.manifest import OWN_MANIFEST, UNFINISHED_MANIFEST, VERSION_KEY, manifest_text
 from streamflow.video.pixels.deep import DEEP_COLORS
 from streamflow.video.prepare.dataset import PrepareReport, PrepareSettings, measure_speedup, prepare_videos, psnr_db
 from streamflow.video.request import CAMERAS, CameraFile, cameras_of
@@ -23,8 +25,8 @@ JSON_VERSION = 1
 
 def add_command(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Re-encode a dataset at training size, with close keyframes, keeping its frame counts, times, labels and "
-        "segments. The originals are only read. Run it again to go on after an interruption."
+        "Re-encode a dataset at training size, with close keyframes, keeping its frame counts, times, sound, labels "
+        "and segments. The originals are only read. Run it again to go on after an interruption."
     )
     terminal.add_dataset_arguments(parser)
     parser.add_argument("out", metavar="OUT", help="a new folder for the copies and their manifest")
@@ -37,7 +39,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         (parser, "--crf", default.crf, "x264's quality: lower is better and larger"),
     ):
         group.add_argument(flag, type=positive, default=value, metavar="N", help=f"{meaning} (default: {value})")
-    parser.add_argument("--audio", action="store_true", help="keep the sound, which is otherwise left out")
+    parser.add_argument("--audio", action=argparse.BooleanOptionalAction, default=True, help="keep the sound, as AAC")
     parser.set_defaults(run=run)
 
 
@@ -55,23 +57,31 @@ def run(arguments: argparse.Namespace) -> int:
     catalog = terminal.catalog_of(arguments)
     rows = [_Row.of(catalog, number) for number in range(len(catalog.entries))]
     paths = [path for row in rows for path in row.files]
+
+    def manifest_with(copies: dict[str, str]) -> str:
+        listed = [row.with_copies(copies) for row in rows if all(path in copies for path in row.files)]
+        return manifest_text(listed, catalog.classes)
+
+    def begin(earlier: dict[str, str]) -> None:
+        if os.path.lexists(manifest):
+            _check_nothing_is_lost(manifest, manifest_with(earlier))
+        else:  # half a dataset must not pass for a whole one
+            _write(manifest, UNFINISHED_MANIFEST)
+
+    manifest_with(dict(zip(paths, paths, strict=True)))  # refuses a row that can't be kept, before days of encoding
     try:
         with terminal.progress_bar("Encoding") as bar:
 
-            def show_progress(done: int, total: int) -> None:
-                if not done and not os.path.exists(manifest):  # half a dataset must not pass for a whole one
-                    _write(manifest, UNFINISHED_MANIFEST)
+            def show(done: int, total: int) -> None:
                 bar.total = total
                 bar.update(done - bar.n)
 
-            report = prepare_videos(paths, out, settings, workers=arguments.workers, on_progress=show_progress)
+            report = prepare_videos(paths, out, settings, workers=arguments.workers, on_start=begin, on_progress=show)
     except KeyboardInterrupt:
         say("Stopped. Run the same command again to go on.", file=sys.stderr)
         raise
     skip = len(os.path.join(out, ""))
-    copies = {path: copy[skip:] for path, copy in report.outputs.items()}
-    listed = [row.with_copies(copies) for row in rows if all(path in copies for path in row.files)]
-    _write(manifest, manifest_text(listed, catalog.classes))
+    _write(manifest, manifest_with({path: copy[skip:] for path, copy in report.outputs.items()}))
     result = _result(report, manifest)
     if originals := sorted({path for row in rows for path in row.originals}):
         result["warnings"].append(
@@ -103,9 +113,15 @@ class _Row(NamedTuple):
         )
 
     def with_copies(self, copies: dict[str, str]) -> tuple[Any, ...]:
-        cameras = {camera.name: _listed(camera, copies) for camera in cameras_of(self.meta)}
-        path = next(iter(cameras.values()))["path"] if cameras else copies[self.files[0]]
-        return path, *self.entry[1:], self.meta | ({CAMERAS: cameras} if cameras else {}) or None
+        cameras = {camera.name: _path_of(camera, copies) for camera in cameras_of(self.meta)}
+        if not cameras:
+            return _literal(copies[self.files[0]]), *self.entry[1:], self.meta or None
+        given = self.meta[CAMERAS]
+        listed = {
+            name: {**given[name], "path": to} if isinstance(given[name], Mapping) else to
+            for name, to in cameras.items()
+        }
+        return next(iter(cameras.values())), *self.entry[1:], self.meta | {CAMERAS: listed}
 
 
 def _is_copied(camera: CameraFile) -> bool:
@@ -113,10 +129,40 @@ def _is_copied(camera: CameraFile) -> bool:
     return camera.color not in DEEP_COLORS and not camera.stream
 
 
-def _listed(camera: CameraFile, copies: dict[str, str]) -> dict[str, Any]:
+def _path_of(camera: CameraFile, copies: dict[str, str]) -> str:
     path = str(camera.video)
-    path = copies[path] if _is_copied(camera) else path if is_url(path) else os.path.abspath(path)
-    return {"path": path, "start": camera.start_s, "color": camera.color, "stream": camera.stream}
+    return _literal(copies[path]) if _is_copied(camera) else path if is_url(path) else os.path.abspath(path)
+
+
+def _literal(name: str) -> str:
+    """Return a copy's name in a form that can't be taken for a home folder or a URL."""
+    return f"./{name}" if re.match(r"~|[^/]*:", name) else name
+
+
+def _check_nothing_is_lost(manifest: str, planned: str) -> None:
+    """Refuse to replace a manifest that has rows which the planned one lacks, such as those of another split."""
+    try:
+        with open(manifest, encoding="utf-8-sig") as file:
+            lost = _rows_in(file) - _rows_in(planned.splitlines())
+    except (ValueError, AttributeError, TypeError):
+        raise UsageError(f"{manifest}: prepare did not write this file as it is. Move it away first") from None
+    if lost:
+        raise UsageError(
+            f"{manifest}: this run would drop or change {counted(lost.total(), 'row')} of it, such as "
+            f"{next(iter(lost)):.200}. Give each split a folder of its own. To replace the manifest, delete it: "
+            "the copies are kept, and used again"
+        )
+
+
+def _rows_in(lines: Iterable[str]) -> Counter[str]:
+    rows = (json.loads(line) for line in lines if line.strip())
+    return Counter(json.dumps(_comparable(row), sort_keys=True) for row in rows if VERSION_KEY not in row)
+
+
+def _comparable(row: dict[str, Any]) -> dict[str, Any]:
+    """Return a row without the parts that name its copies in more than one way."""
+    meta = {key: value for key, value in row.get("meta", {}).items() if key != CAMERAS}
+    return row | {"path": row.get("path", "").removeprefix("./"), "meta": meta}
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -165,7 +211,14 @@ def _result(report: PrepareReport, manifest: str) -> dict[str, Any]:
             "speedup": after / before,
         }
     result["warnings"] = sorted(text for each in report.encoded.values() for text in each.warnings)
-    result["broken"] = [{"path": error.path, "error": error.cause} for error in report.failures.values()]
+    result["warnings"] += [
+        f"{path} is not as prepare wrote it. It was left alone, and the manifest names a new copy."
+        for path in sorted(report.set_aside)
+    ]
+    result["broken"] = [
+        {"path": error.path, "error": error.cause + " Its earlier copy stays listed." * (source in report.outputs)}
+        for source, error in report.failures.items()
+    ]
     return result
 
 
@@ -180,4 +233,4 @@ def _show(result: dict[str, Any]) -> None:
         say_field("quality", f"{result['psnr_db']:.1f} dB PSNR, and {result['lowest_psnr_db']:.1f} dB at the lowest")
         say_field("speed-up", f"{result['speedup']:.1f}x: {rates}, against {result['clips_per_s_before']:.1f}")
     say_list("Warnings", result["warnings"])
-    say_list("Broken, and left out of the manifest", [f"{file['path']}: {file['error']}" for file in result["broken"]])
+    say_list("Broken, and not copied", [f"{file['path']}: {file['error']}" for file in result["broken"]])

@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 from streamflow.errors import StreamflowError, UsageError
-from streamflow.video import Video, load_index
+from streamflow.video.decode.reader import Reader
+from streamflow.video.index.store import load_index
 from streamflow.video.prepare.dataset import PrepareSettings, measure_speedup, output_names, prepare_videos
+from streamflow.video.prepare.encode import read_rgb
+from streamflow.video.video import Video
 from tests.footage import frame_numbers, make_video
 
 
@@ -38,7 +41,7 @@ def test_a_copy_has_the_same_frames_at_the_same_times_in_square_pixels(tmp_path,
     original, copy = load_index(source), load_index(output)
     assert (copy.height, copy.width, copy.pixel_aspect, copy.codec) == (*size, 1, "h264")
     np.testing.assert_allclose([*copy.times, copy.duration], [*original.times, original.duration], atol=1e-9, rtol=0)
-    assert copy.keyframes.tolist() == [0, 4, 8, 12, 16]
+    assert copy.keyframes.tolist() == [0, 16]
     with av.open(output) as container, Video(source) as video:
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
         colours = video.read(range(20)).mean(axis=(1, 2))
@@ -66,7 +69,7 @@ def test_a_single_frame_can_be_stretched_to_a_size(tmp_path):
 def test_no_two_sources_share_a_name_and_none_leaves_the_folder():
     sources = ["/d/a.avi", "/d/a.mp4", "/d/A.MP4", "/d/a-2.mp4", "/d/b.mkv", "/d/b.mp4/c.mp4", "/d/../.e.mp4"]
     sources += [f"/d/{'é' * 126}{end}.ts" for end in "12"]
-    names = output_names(sources, {"/elsewhere/a.mp4": "a.mp4"})
+    names = output_names(sources, {"/elsewhere/a.mp4": "a.mp4"}, os.path.lexists)
     assert len({name.casefold() for name in names.values()}) == len(sources) + 1
     assert (names["/d/b.mkv"], names["/d/b.mp4/c.mp4"]) == ("b-2.mp4", "b.mp4/c.mp4")
     assert all(part[0] != "." and len(part.encode()) < 240 for name in names.values() for part in name.split("/"))
@@ -126,5 +129,26 @@ def test_a_full_disk_stops_the_run_and_is_not_blamed_on_the_video(tmp_path):
 
 
 def test_the_copy_of_a_member_has_no_name_that_stands_for_a_member():
-    names = output_names(["d/0.tar#a.mp4", "d/1.tar#a.mp4"], {})
+    names = output_names(["d/0.tar#a.mp4", "d/1.tar#a.mp4"], {}, os.path.lexists)
     assert sorted(names.values()) == ["0/a.mp4", "1/a.mp4"]
+
+
+def test_any_frame_of_a_copy_is_exact_and_needs_at_most_three_to_be_decoded(tmp_path):
+    output = prepared(make_video(tmp_path / "a.mp4", 49), tmp_path / "out")
+    with Video(output) as copy:
+        in_order = copy[:]
+    assert frame_numbers(in_order) == list(range(49))
+    for number in range(49):
+        with Reader(output) as reader:
+            assert np.array_equal(read_rgb(reader, [number], (64, 96), final=True)[0], in_order[number])
+            assert reader.decoded <= 3
+
+
+def test_a_copy_of_hdr_looks_as_the_original_is_decoded(tmp_path):
+    def hdr(stream):
+        tags = stream.codec_context
+        tags.color_trc, tags.color_primaries, tags.colorspace = 16, 9, 9
+
+    source = make_video(tmp_path / "a.mp4", 4, pix_fmt="yuv420p10le", configure=hdr)
+    mapped, flat, copy = Video(source)[0], Video(source, hdr="keep")[0], Video(prepared(source, tmp_path / "out"))[0]
+    assert np.abs(copy.astype(int) - mapped).mean() < 5 < np.abs(copy.astype(int) - flat).mean()

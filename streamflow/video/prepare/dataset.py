@@ -1,41 +1,38 @@
 """Re-encoding a dataset into a folder of its own: names, resuming, and what was gained."""
 
 import hashlib
-import json
 import math
 import os
 import random
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
-from typing import Any, TextIO
+from dataclasses import asdict, dataclass, field, replace
 
-from streamflow.errors import StreamflowError, UsageError, VideoError, redact
+from streamflow.errors import UsageError, VideoError, shown_url
 from streamflow.system import usable_cores
 from streamflow.video.decode.reader import Reader
+from streamflow.video.header import header_of
 from streamflow.video.io.inputs import identity, local_path
-from streamflow.video.pixels.convert import Converter
-from streamflow.video.prepare.encode import Encoded, PrepareSettings, encode_video
+from streamflow.video.prepare.encode import Encoded, PrepareSettings, encode_video, read_rgb
+from streamflow.video.prepare.journal import Record, journal_of
 
 __all__ = ["PrepareReport", "PrepareSettings", "measure_speedup", "prepare_videos", "psnr_db"]
 
-JOURNAL = ".prepared.jsonl"
-_JOURNAL_VERSION = 1
 _LONGEST_STEM_BYTES = 200
 _BETWEEN_PARTS = r"[/\\]|\.tar#"  # a shard becomes a folder: at a URL, "0.tar#a.mp4" would name a member
 
 
 @dataclass
 class PrepareReport:
-    """By source path: its copy and what is known of that, or why there is none."""
+    """By source path: its copy and what is known of that, and why it could not be read."""
 
     outputs: dict[str, str] = field(default_factory=dict)
     encoded: dict[str, Encoded] = field(default_factory=dict)  # a file under several paths is here once
     failures: dict[str, VideoError] = field(default_factory=dict)
+    set_aside: set[str] = field(default_factory=set)  # copies that were changed since, and so were left as they are
     reused: int = 0
 
     @property
@@ -63,11 +60,13 @@ def prepare_videos(
     settings: PrepareSettings | None = None,
     *,
     workers: int | None = None,
+    on_start: Callable[[dict[str, str]], object] = lambda earlier: None,
     on_progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> PrepareReport:
     """Write a fast-reading copy of each source into `folder`, except where an earlier run left the same one.
 
-    A source that can't be read is listed in the report, and the others go on.
+    A source that can't be read is listed in the report, and the others go on. `on_start` is given the names that
+    earlier runs gave these sources, before anything is encoded, and may raise.
     """
     settings, folder = settings or PrepareSettings(), os.fspath(folder)
     workers = usable_cores() if workers is None else workers
@@ -82,24 +81,24 @@ def prepare_videos(
 
     report, stop = PrepareReport(), threading.Event()
     threads = max(1, workers // max(1, len(distinct)))
-    with _journal(folder) as (journal, earlier):
-        if earlier and earlier.keys().isdisjoint(distinct):
+    with journal_of(folder) as journal:
+        if journal.names and journal.names.keys().isdisjoint(distinct):
             raise UsageError(f"{folder}: this folder holds the copies of another dataset. Choose another, or delete it")
-        names = output_names(sorted(distinct), {key: record["name"] for key, record in earlier.items()})
-        writing = threading.Lock()
+        on_start({source: journal.names[key] for source, key in keys.items() if key in journal.names})
+        own = {key: name for key, name in journal.names.items() if key not in distinct or not journal.is_foreign(name)}
+        names = output_names(sorted(distinct), own, lambda name: os.path.lexists(os.path.join(folder, name)))
 
         def prepare(key: str) -> tuple[Encoded, bool]:
-            source, output = distinct[key], os.path.join(folder, names[key])
+            source, name = distinct[key], names[key]
+            if (record := journal.record_of(name)) and _is_current(record, source, settings):
+                return Encoded(**record["encoded"]), True
             recipe = f"{identity(source)} {settings}"
-            with suppress(KeyError, TypeError, OSError):
-                encoded = Encoded(**earlier[key]["encoded"])
-                if earlier[key]["recipe"] == recipe and earlier[key]["stamp"] == _stamp(output):
-                    return encoded, True
-            encoded = encode_video(source, output, settings, threads=threads, stop=stop)
-            record = {"source": key, "name": names[key], "recipe": recipe, "stamp": _stamp(output)}
-            with writing:
-                print(json.dumps({**record, "encoded": asdict(encoded)}), file=journal, flush=True)
-            return encoded, False
+            with encode_video(source, os.path.join(folder, name), settings, threads=threads, stop=stop) as (
+                draft,
+                made,
+            ):
+                journal.add(draft, {"source": key, "name": name, "recipe": recipe, "encoded": asdict(made)})
+            return made, False
 
         on_progress(0, len(distinct))
         failures = {}
@@ -118,13 +117,34 @@ def prepare_videos(
             stop.set()
             pool.shutdown(cancel_futures=True)
 
-    report.failures = {source: failures[key] for source, key in keys.items() if key in failures}
-    report.outputs = {source: os.path.join(folder, names[key]) for source, key in keys.items() if key not in failures}
+        kept = {key for key in failures if journal.record_of(names[key])}  # its original is away, or broken since
+
+    for source, key in keys.items():
+        if key in failures:
+            report.failures[source] = failures[key]
+        if key in kept or key not in failures:
+            report.outputs[source] = os.path.join(folder, names[key])
+        if key in journal.names and key not in own:
+            report.set_aside.add(os.path.join(folder, journal.names[key]))
     return report
 
 
-def output_names(sources: Sequence[str], earlier: dict[str, str]) -> dict[str, str]:
-    """Return a relative name for each source that mirrors its folders, and that no other source has or had."""
+def _is_current(record: Record, source: str, settings: PrepareSettings) -> bool:
+    """Return whether a copy was made of the source as it is now, with settings that are as good as these."""
+    made_of, _, recipe = record["recipe"].partition(" ")
+    if made_of != identity(source):
+        return False
+    if recipe == str(settings):
+        return not any("not tone-mapped" in warning for warning in record["encoded"]["warnings"])
+    # Other defaults give a copy of the same quality, which is not worth days of encoding again.
+    alike = [settings, *[replace(settings, keyframe_every=4, crf=22)] * settings.has_default_quality]
+    with Reader(source) as reader:
+        sounds = (settings.audio,) if header_of(reader.storage).best_sound is not None else (False, True)
+        return not reader.tone_curve and any(recipe == str(replace(each, audio=on)) for each in alike for on in sounds)
+
+
+def output_names(sources: Sequence[str], earlier: dict[str, str], exists: Callable[[str], bool]) -> dict[str, str]:
+    """Return a relative name for each source that mirrors its folders, and that no other source or file has."""
     trees = {source: [_safe(part) for part in re.split(_BETWEEN_PARTS, source) if part] for source in sources}
     shared = 0
     for level in zip(*(tree[:-1] for tree in trees.values()), strict=False):
@@ -140,7 +160,7 @@ def output_names(sources: Sequence[str], earlier: dict[str, str]) -> dict[str, s
         if source not in names:
             stem = "/".join([*tree[shared:-1], os.path.splitext(tree[-1])[0]])
             name, count = f"{stem}.mp4", 1
-            while name.casefold() in taken:
+            while name.casefold() in taken or exists(name):
                 count += 1
                 name = f"{stem}-{count}.mp4"
             names[source] = name
@@ -150,7 +170,7 @@ def output_names(sources: Sequence[str], earlier: dict[str, str]) -> dict[str, s
 
 def measure_speedup(report: PrepareReport, *, seconds: float = 2.0) -> tuple[float, float]:
     """Return the random clips a second (8 frames at stride 8, 224×224) that one core reads, before and after."""
-    draw, converter = random.Random(0), Converter()
+    draw = random.Random(0)
     sources = draw.sample(sorted(report.encoded), min(8, len(report.encoded)))
     spent, clips = [0.0, 0.0], -len(sources)
     while clips < len(sources) or (sum(spent) < seconds and clips < 50 * len(sources)):
@@ -160,8 +180,7 @@ def measure_speedup(report: PrepareReport, *, seconds: float = 2.0) -> tuple[flo
         for side, path in enumerate((source, report.outputs[source])):
             began = time.perf_counter()
             with Reader(path) as reader:
-                for picture in reader.pictures(numbers if clips >= 0 else [0], final=True):
-                    converter.convert(picture, size=(224, 224))
+                read_rgb(reader, numbers if clips >= 0 else [0], (224, 224), final=True)
             if clips >= 0:  # the first round only loads the indexes
                 spent[side] += time.perf_counter() - began
         clips += 1
@@ -172,55 +191,15 @@ def _key(source: str) -> str:
     """Return what stands for a source from one run to the next. A URL's password and query are left out."""
     if local_path(source):
         return os.path.abspath(source) if ".." not in source else os.path.realpath(source)
-    address, _, query = source.partition("?")
-    address = re.sub(r"(?<=://)[^/]*@", "", redact(address))
-    if not query:
+    address = shown_url(source).replace("://***@", "://")
+    if not address.endswith("***"):
         return address
-    stem, extension = os.path.splitext(address)
-    return f"{stem}-{hashlib.sha256(query.encode()).hexdigest()[:12]}{extension}"
+    hidden = source.partition("?")[2] if address.endswith("?***") else source
+    stem, extension = os.path.splitext(address.removesuffix("***").removesuffix("?"))
+    return f"{stem}-{hashlib.sha256(hidden.encode()).hexdigest()[:12]}{extension}"
 
 
 def _safe(part: str) -> str:
     """Return a file or folder name that is visible, stays in its folder and leaves room for a suffix."""
     part = re.sub(r"^\.|:$", "_", part)
     return os.fsencode(part)[:_LONGEST_STEM_BYTES].decode(errors="ignore") or "_"
-
-
-def _stamp(path: str) -> list[int]:
-    status = os.stat(path)
-    return [status.st_size, int(status.st_mtime)]
-
-
-@contextmanager
-def _journal(folder: str) -> Iterator[tuple[TextIO, dict[str, dict[str, Any]]]]:
-    """Hold the folder's journal open and locked, with the last record of each source that it names."""
-    path = os.path.join(folder, JOURNAL)
-    try:
-        os.makedirs(folder, exist_ok=True)
-        if not os.path.exists(path) and any(name[0] != "." and name != "lost+found" for name in os.listdir(folder)):
-            raise UsageError(f"{folder}: this folder holds files that prepare did not write. Choose a new or empty one")
-        with open(path, "a+", encoding="ascii", errors="replace") as journal:
-            _lock(journal, folder)
-            journal.seek(0)
-            records = {}
-            for line in journal:
-                with suppress(json.JSONDecodeError, KeyError, TypeError):  # a line that a kill cut short
-                    record = json.loads(line)
-                    if record.get("version", _JOURNAL_VERSION) != _JOURNAL_VERSION:
-                        raise UsageError(f"{folder}: another version of streamflow wrote this folder. Choose a new one")
-                    if not os.path.isabs(record["name"]) and ".." not in record["name"].split("/"):
-                        records[record["source"]] = record
-            print("\n" + json.dumps({"version": _JOURNAL_VERSION}), file=journal, flush=True)
-            yield journal, records
-    except OSError as error:
-        raise StreamflowError(f"{error.filename or folder}: can't be written: {error.strerror}") from None
-
-
-def _lock(journal: TextIO, folder: str) -> None:
-    with suppress(ImportError, OSError):  # not every system or network disk has locks
-        import fcntl
-
-        try:
-            fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"{folder}: another prepare is writing to this folder") from None

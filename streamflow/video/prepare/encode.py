@@ -4,8 +4,8 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -17,22 +17,28 @@ from numpy.typing import NDArray
 
 from streamflow.errors import StreamflowError, UsageError, VideoError
 from streamflow.forks import ForkGuard
+from streamflow.video.decode.output import Output
 from streamflow.video.decode.reader import Reader
+from streamflow.video.header import header_of
 from streamflow.video.index.model import VideoIndex
-from streamflow.video.pixels.convert import Converter
-from streamflow.video.pixels.deep import ToneCurve, is_deep_gray
-from streamflow.video.pixels.picture import Picture
+from streamflow.video.pixels.deep import is_deep_gray
+from streamflow.video.pixels.geometry import Scale
+from streamflow.video.pixels.viewport import Viewport
 from streamflow.video.sound.reading import SoundFormat
+from streamflow.video.write.sound import SoundTrack, aac_rate
 
 _FINEST_CLOCK = 1_000_000
 _QUALITY_FRAMES = 12
 _BT709 = 1
-_AAC_RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
 _SOUND_AT_ONCE_S = 8  # the muxer waits no longer than 10 s for a stream
 _TO_YUV = int(Interpolation.AREA) | int(Interpolation.ACCURATE_RND) | int(Interpolation.FULL_CHR_H_INP)
-# Without CABAC, the loop filter or B-frames, a frame costs little and needs none that comes after it.
+# Without CABAC or the loop filter, a frame costs little.
 _X264 = {"preset": "veryfast", "tune": "fastdecode"}
-_X264_PARAMS = "scenecut=0:bframes=0:ref=1:psy=0"
+_X264_PARAMS = "scenecut=0:ref=1:psy=0"
+# Each B-frame refers to the keyframes on both sides and nothing refers to it, so no unwanted one is decoded.
+_BETWEEN_KEYFRAMES = "bframes=15:b-adapt=0:b-pyramid=none:open-gop=1:partitions=i8x8:aq-mode=0:subme=6"
+_B_FRAMES_FROM = 8  # frames between keyframes. With fewer, two keyframes cost more than the frames that they save
+_FRAMES_AT_ONCE = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,12 +47,16 @@ class PrepareSettings:
 
     short_side: int = 256
     size: tuple[int, int] | None = None
-    keyframe_every: int = 4
-    crf: int = 22
-    audio: bool = field(default=False, repr=False)  # keep the sound, as AAC
+    keyframe_every: int = 16
+    crf: int = 20
+    audio: bool = field(default=True, repr=False)  # keep the sound, as AAC
 
     def __str__(self) -> str:
         return repr(self) + " with sound" * self.audio  # stored with each copy, so without sound it must stay as it is
+
+    @property
+    def has_default_quality(self) -> bool:
+        return (self.keyframe_every, self.crf) == (PrepareSettings.keyframe_every, PrepareSettings.crf)
 
     def __post_init__(self) -> None:
         if self.short_side < 2 or self.short_side % 2:
@@ -82,37 +92,41 @@ class Stopped(Exception):
     """The caller asked for the work to end."""
 
 
+@contextmanager
 def encode_video(
     source: str, output: str, settings: PrepareSettings, *, threads: int = 1, stop: threading.Event | None = None
-) -> Encoded:
-    """Write the copy of `source` to `output`, whole or not at all, and check its frame count and times."""
+) -> Iterator[tuple[str, Encoded]]:
+    """Give a draft of the copy of `source`, beside `output`, whose frame count and times have been checked."""
     folder, name = os.path.split(output)
-    draft = os.path.join(folder, f".{name}.part")
-    with Reader(source, threads=threads) as reader:
-        try:
-            os.makedirs(folder or ".", exist_ok=True)
-            with open(draft, "wb"):  # FFmpeg would report a folder that can't be written only at the first packet
-                pass
-            samples, losses = _encode(reader, os.path.abspath(draft), settings, threads, stop)
-            with open(draft, "rb") as file:
-                os.fsync(file.fileno())
-            os.replace(draft, output)
-        except OSError as error:
-            raise StreamflowError(f"{output}: can't be written: {error.strerror}") from None
-        except av.FFmpegError as error:
-            raise VideoError(source, f"it can't be encoded as H.264 ({error.strerror}).") from None
-        finally:
-            with suppress(OSError):
-                os.unlink(draft)
-        index, warnings = reader.index, (*reader.take_warnings(), *(f"{reader.name}: {loss}." for loss in losses))
-
+    draft = os.path.abspath(os.path.join(folder, f".{name}.part"))
     try:
-        squared_error = _compare(source, index, output, samples)
-    except VideoError:
-        os.unlink(output)
-        raise
-    source_bytes = os.path.getsize(source) if os.path.isfile(source) else int(index.packets.sizes.sum())
-    return Encoded(len(index), source_bytes, os.path.getsize(output), squared_error, warnings)
+        with Reader(source, threads=threads) as reader:
+            os.makedirs(folder or ".", exist_ok=True)
+            with open(draft, "wb") as file:  # FFmpeg would tell of a folder that can't be written only at a packet
+                samples = _encode(reader, draft, settings, threads, stop)
+                os.fsync(file.fileno())
+            index, warnings = reader.index, reader.take_warnings()
+        if is_deep_gray(index.decoder.pix_fmt):
+            warnings.append(f"{reader.name}: its gray values have more than 8 bits. Read depth from the original.")
+        source_bytes = os.path.getsize(source) if os.path.isfile(source) else int(index.packets.sizes.sum())
+        squared_error = _compare(source, index, draft, samples)
+        yield draft, Encoded(len(index), source_bytes, os.path.getsize(draft), squared_error, tuple(warnings))
+    except OSError as error:
+        raise StreamflowError(f"{output}: can't be written: {error.strerror}") from None
+    except av.FFmpegError as error:
+        raise VideoError(source, f"it can't be encoded as H.264 ({error.strerror}).") from None
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+
+
+def read_rgb(reader: Reader, numbers: Sequence[int], size: tuple[int, int], *, final: bool) -> NDArray[np.uint8]:
+    """Return the frames that `decode() | resize(*size)` gives."""
+    whole = Viewport.whole(reader.index.height, reader.index.width)
+    frames = np.empty((len(numbers), *size, 3), np.uint8)
+    viewport = whole.then(Scale(size, "area")) or whole
+    reader.read_into([Output(np.array(numbers, np.int64), viewport, "rgb", frames)], final=final)
+    return frames
 
 
 def clock_for(times: NDArray[np.float64]) -> int:
@@ -129,8 +143,8 @@ def clock_for(times: NDArray[np.float64]) -> int:
 
 def _encode(
     reader: Reader, draft: str, settings: PrepareSettings, threads: int, stop: threading.Event | None
-) -> tuple[dict[int, NDArray[np.uint8]], list[str]]:
-    """Encode every frame. Return a few as they went in, and what is lost."""
+) -> dict[int, NDArray[np.uint8]]:
+    """Encode every frame, and return a few as they went in."""
     index = reader.index
     size = settings.size_for(index)
     edges = np.append(index.times, index.duration)
@@ -139,12 +153,15 @@ def _encode(
     ticks = (np.maximum.accumulate(np.rint(edges * clock).astype(np.int64) - order) + order).tolist()  # no two alike
     lengths = dict(zip(ticks, np.diff(ticks).tolist(), strict=False))
     sampled = set(np.random.default_rng(0).permutation(len(index))[:_QUALITY_FRAMES].tolist())
-    samples, losses = {}, []
-    converter, to_yuv = Converter(), VideoReformatter()
+    samples, to_yuv = {}, VideoReformatter()
+    runs = (range(len(index))[first : first + _FRAMES_AT_ONCE] for first in range(0, len(index), _FRAMES_AT_ONCE))
+    pictures = (pixels for run in runs for pixels in read_rgb(reader, run, size, final=run[-1] == len(index) - 1))
+    between = _BETWEEN_KEYFRAMES if settings.keyframe_every >= _B_FRAMES_FROM else "bframes=0"
+    parameters = f"keyint={settings.keyframe_every}:{_X264_PARAMS}:{between}"
 
     muxing = {"movflags": "+faststart", "video_track_timescale": str(clock), "movie_timescale": str(clock)}
     with av.open(f"file:{draft}", "w", format="mp4", container_options=muxing) as container:
-        options = {**_X264, "crf": str(settings.crf), "x264-params": f"keyint={settings.keyframe_every}:{_X264_PARAMS}"}
+        options = {**_X264, "crf": str(settings.crf), "x264-params": parameters}
         stream = container.add_stream("libx264", rate=Fraction(index.rate).limit_denominator(1001), options=options)
         encoder = stream.codec_context
         _guard = ForkGuard(encoder)
@@ -154,7 +171,7 @@ def _encode(
         encoder.time_base = stream.time_base = Fraction(1, clock)
         encoder.thread_count, encoder.thread_type = threads, "FRAME"  # slices would be slower to decode
 
-        sound = _write_sound(reader, container) if settings.audio and reader.clock.sound else iter(())
+        sound = _write_sound(reader, container) if settings.audio else iter(())
         sound_s = next(sound, math.inf)
 
         def write(frame: av.VideoFrame | None) -> None:
@@ -162,14 +179,11 @@ def _encode(
                 packet.duration = lengths[packet.pts]
                 container.mux(packet)
 
-        for number, picture in enumerate(reader.pictures(range(len(index)), final=True)):
+        for number, pixels in enumerate(pictures):
             if stop and stop.is_set():
                 raise Stopped
-            if not number:
-                losses = _losses(picture)
-            pixels = converter.convert(picture, size=size)
             if number in sampled:
-                samples[number] = pixels
+                samples[number] = pixels.copy()
             frame = to_yuv.reformat(
                 av.VideoFrame.from_ndarray(pixels, format="rgb24"),
                 format="yuv420p",
@@ -178,13 +192,15 @@ def _encode(
                 interpolation=_TO_YUV,
                 threads=1,
             )
-            frame.pts, frame.time_base, frame.pict_type = ticks[number], encoder.time_base, PictureType.NONE
+            frame.pts, frame.time_base = ticks[number], encoder.time_base
+            # An MP4 knows how long its last frame lasts only if that is decoded last too.
+            frame.pict_type = PictureType.P if number >= len(index) - 2 else PictureType.NONE
             write(frame)
             while sound_s < index.times[number]:
                 sound_s = next(sound, math.inf)
         write(None)
         deque(sound, maxlen=0)
-    return samples, losses
+    return samples
 
 
 def _write_sound(reader: Reader, container: av.container.OutputContainer) -> Iterator[float]:
@@ -192,50 +208,25 @@ def _write_sound(reader: Reader, container: av.container.OutputContainer) -> Ite
 
     It starts and ends where the original's does, so that `audio_valid` doesn't take added silence for sound.
     """
-    rate, channels = reader.clock.sound or (0, 0)
-    format = SoundFormat(rate if rate in _AAC_RATES else _AAC_RATES[-1], 1 if channels == 1 else 2)
-    layout, total = "mono" if format.channels == 1 else "stereo", round(reader.index.duration * format.rate)
-    stream = container.add_stream("aac", rate=format.rate, layout=layout)
-    stream.bit_rate = min(64_000, 3 * format.rate) * format.channels
-
-    def write(samples: NDArray[np.float32], at: int) -> None:
-        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), format="fltp", layout=layout)
-        frame.sample_rate, frame.pts, frame.time_base = format.rate, at, Fraction(1, format.rate)
-        container.mux(stream.encode(frame))
-
-    written = None  # up to which sample
+    original = next((stream for stream in header_of(reader.storage).streams if stream.kind == "audio"), None)
+    if original is None:
+        return
+    format = SoundFormat(aac_rate(int(original.rate or 48_000)), 1 if original.channels == 1 else 2)
+    track, total = SoundTrack(container, *format), round(reader.index.duration * format.rate)
     for first in range(0, total, count := _SOUND_AT_ONCE_S * format.rate):
         yield first / format.rate
         samples, valid, _ = reader.sound(first / format.rate, min(count, total - first), format)
-        if not len(heard := first + np.flatnonzero(valid)):
-            continue
-        start, end = int(heard[0]) if written is None else written, int(heard[-1]) + 1
-        for gap in range(start, first, count):
-            write(np.zeros((format.channels, min(count, first - gap)), np.float32), gap)
-        write(samples[:, max(0, start - first) : end - first], max(start, first))
-        written = end
-    container.mux(stream.encode(None))
+        if len(heard := np.flatnonzero(valid)):
+            track.add(samples[:, heard[0] : heard[-1] + 1], first + int(heard[0]))
+    track.close()
 
 
-def _losses(picture: Picture) -> list[str]:
-    """Say what the copy of a video that starts with `picture` can no longer give."""
-    if is_deep_gray(picture.frame.format.name):
-        return ["its gray values have more than 8 bits, and the copy's have 8. Read depth from the original"]
-    if ToneCurve.of(picture):
-        return ['it is HDR, and its copy is not tone-mapped, nor can decode(hdr="tonemap") do that later']
-    return []
-
-
-def _compare(source: str, index: VideoIndex, output: str, samples: dict[int, NDArray[np.uint8]]) -> float:
-    with Reader(output) as copy:
+def _compare(source: str, index: VideoIndex, draft: str, samples: dict[int, NDArray[np.uint8]]) -> float:
+    with open(draft, "rb") as file, Reader(file) as copy:  # by its name, it would leave a stored index behind
         if len(copy.index) != len(index):
             raise VideoError(source, f"its copy came out with {len(copy.index)} frames in place of {len(index)}.")
         if (drift := np.abs(copy.index.times - index.times).max()) > 1e-4:
             raise VideoError(source, f"the frames of its copy came out up to {drift:.4f} s off their times.")
-        converter = Converter()
-        pictures = copy.pictures(list(samples), final=True)
-        errors = [
-            np.square(converter.convert(picture).astype(np.float32) - wanted).mean()
-            for picture, wanted in zip(pictures, samples.values(), strict=True)
-        ]
-    return float(np.mean(errors))
+        wanted = np.stack(list(samples.values()))
+        frames = read_rgb(copy, list(samples), wanted.shape[1:3], final=True)
+    return float(np.square(frames.astype(np.float32) - wanted).mean())
