@@ -4,7 +4,7 @@ import threading
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 
 from streamflow.errors import StreamflowError, UsageError
 from streamflow.video.pixels import kernels
@@ -20,6 +20,7 @@ from streamflow.video.pixels.planes import (
     planar_layout,
     view,
 )
+from streamflow.video.pixels.swscale import scaled
 
 COLORS = {"rgb": "rgb24", "bgr": "bgr24", "gray": "gray"}
 INTERPOLATIONS = {
@@ -138,8 +139,7 @@ class Converter:
                 for number, plane in enumerate(planes)
             ]
             frame = frame_over(planes, "yuv422p" if half_chroma else f"yuv444p{layout.depth}", frame)
-        scaled = self._scale(frame, size, "yuv422p" if half_chroma else "gbrp", flags)
-        return self._to_format(scaled, size)
+        return self._to_format(self._scale(frame, size, "yuv422p" if half_chroma else "gbrp", flags), size)
 
     def _resize(self, pixels: Pixels, size: tuple[int, int], flags: int) -> Pixels:
         """Resize each channel by itself: swscale would take RGB through YUV, and round it on the way."""
@@ -163,11 +163,8 @@ class Converter:
         if len(self._scalers) > _KEPT_SCALERS:
             del self._scalers[next(iter(self._scalers))]
         height, width = size
-        color_range = ColorRange.JPEG if format.startswith("gray") else None
         try:
-            return scaler.reformat(
-                frame, width, height, format, interpolation=flags, dst_color_range=color_range, threads=1
-            )
+            return scaled(scaler, frame, size, format, flags)
         except av.FFmpegError as error:
             raise StreamflowError(
                 f"A {frame.format.name} frame of {frame.width}×{frame.height} can't be converted to "

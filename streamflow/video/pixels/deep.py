@@ -6,18 +6,19 @@ from typing import Any
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Interpolation
+from av.video.reformatter import ColorRange
 
 from streamflow.video.pixels.convert import INTERPOLATIONS, Converter
 from streamflow.video.pixels.hdr import ToneCurve
 from streamflow.video.pixels.picture import Picture
 from streamflow.video.pixels.planes import Region, crop_planes, frame_over, planar_layout, view
+from streamflow.video.pixels.swscale import ACCURATE_ROUNDING, FULL_CHROMA_OUT
 from streamflow.video.pixels.viewport import Viewport
 
 DEEP_COLORS = {"rgb16": "rgb48le", "gray16": "gray16le"}
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # of red, green and blue, by BT.601
 
-_EXACT = int(Interpolation.ACCURATE_RND) | int(Interpolation.FULL_CHR_H_INT)
+_EXACT = ACCURATE_ROUNDING | FULL_CHROMA_OUT
 
 _per_thread = threading.local()
 

@@ -10,6 +10,7 @@ from streamflow.video.pixels.geometry import Size
 from streamflow.video.pixels.hdr import ToneCurve
 from streamflow.video.pixels.picture import Orientation, Picture
 from streamflow.video.pixels.planes import Pixels, view
+from streamflow.video.pixels.swscale import ONE_THREAD
 from streamflow.video.pixels.viewport import Viewport
 
 Axis = tuple[int, int, int, int, int]  # the frame's length; the region's start and length; scaled; the window's start
@@ -104,4 +105,6 @@ def _colors_as_swscale() -> bool:
     frame = av.VideoFrame.from_ndarray((np.arange(6 * 64).reshape(6, 64) * 37).astype(np.uint8), "yuv420p")
     ours = np.empty((4, 64, 3), np.uint8)
     _convert(frame, ((4, 0, 4, 4, 0), (64, 0, 64, 64, 0), False, b""), ours)
-    return np.array_equal(ours, view(frame.reformat(format="rgb24", interpolation="BICUBIC", threads=1).planes[0], 3))
+    return np.array_equal(
+        ours, view(frame.reformat(format="rgb24", interpolation="BICUBIC", **ONE_THREAD).planes[0], 3)
+    )

@@ -5,6 +5,8 @@ from typing import NamedTuple, Self
 
 import av
 
+from streamflow.video.pixels.swscale import FRAMES_HAVE_TAGS
+
 UNSPECIFIED = 2
 # FFmpeg 8's swscale refuses every other colour matrix. Earlier releases took BT.2020's constant-luminance form for
 # its usual one, and the others for BT.601, as we do.
@@ -41,9 +43,11 @@ class Picture:
     def __init__(
         self, frame: av.VideoFrame, orientation: Orientation, height: int, width: int, pixel_aspect: float
     ) -> None:
-        self.transfer, self.primaries = frame.color_trc, frame.color_primaries
-        # PyAV clears these two during a conversion and then restores them, which races between two threads.
-        frame.color_trc = frame.color_primaries = UNSPECIFIED
+        self.transfer = self.primaries = UNSPECIFIED
+        if FRAMES_HAVE_TAGS:
+            self.transfer, self.primaries = frame.color_trc, frame.color_primaries
+            # PyAV clears these two during a conversion and then restores them, which races between two threads.
+            frame.color_trc = frame.color_primaries = UNSPECIFIED
         frame.colorspace = _KNOWN_MATRICES.get(frame.colorspace, UNSPECIFIED)
         self.frame = frame
         self.orientation = orientation

@@ -11,6 +11,7 @@ from av.video.reformatter import ColorRange
 from numpy.typing import NDArray
 
 from streamflow.errors import UsageError
+from streamflow.video.pixels.swscale import FRAMES_SHARE_PLANES
 
 Pixels = NDArray[np.uint8]
 Region = tuple[int, int, int, int]  # top, left, height, width
@@ -60,11 +61,18 @@ def crop_planes(frame: av.VideoFrame, layout: PlanarLayout, region: Region) -> S
 
 
 def frame_over(planes: Sequence[Any], format: str, colors_of: av.VideoFrame | None = None) -> av.VideoFrame:
-    """Return a frame that shares `planes`. It has no tags but colour matrix and range.
+    """Return a frame that shares `planes`, if PyAV can. It has no tags but colour matrix and range.
 
     Given a frame's other tags, swscale would take fields apart and move chroma, unlike the ffmpeg command.
     """
-    frame = av.VideoFrame.from_dlpack(tuple(planes), format=format)
+    if FRAMES_SHARE_PLANES:
+        frame = av.VideoFrame.from_dlpack(tuple(planes), format=format)
+    else:
+        dtype = np.uint16 if format.endswith("le") else np.uint8
+        arrays = [plane if isinstance(plane, np.ndarray) else view(plane, 1, dtype)[..., 0] for plane in planes]
+        frame = av.VideoFrame(arrays[0].shape[1], arrays[0].shape[0], format)
+        for plane, array in zip(frame.planes, arrays, strict=True):
+            view(plane, 1, dtype)[..., 0] = array
     if colors_of is not None:
         frame.colorspace, frame.color_range = colors_of.colorspace, colors_of.color_range
     return frame
