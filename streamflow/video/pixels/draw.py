@@ -1,6 +1,7 @@
 """Drawing one decoded picture: with the native kernels where they take it, and else with swscale."""
 
 from streamflow.video.pixels import kernels
+from streamflow.video.pixels.chain import draw_filtered
 from streamflow.video.pixels.convert import thread_converter
 from streamflow.video.pixels.deep import DEEP_COLORS, draw_deep
 from streamflow.video.pixels.hdr import ToneCurve
@@ -14,6 +15,9 @@ def draw(
 ) -> None:
     """Write the viewport's window into one of `rows` [T, H, W, C]. Any bars around it are left as they are."""
     out = viewport.inside(rows[row : row + 1])
+    if viewport.filters:
+        draw_filtered(picture, viewport.filters, color, out[0], curve)
+        return
     if not out.size or kernels.convert(picture, viewport, color, out, curve):
         return
     if curve is not None or color in DEEP_COLORS:

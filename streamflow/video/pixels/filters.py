@@ -1,11 +1,22 @@
 """FFmpeg's filters, on one frame."""
 
+from collections.abc import Iterable
+
 import av
 import av.filter
 
 
 def filtered(frame: av.VideoFrame, name: str, arguments: str | None = None) -> av.VideoFrame:
     """Return `frame` after a filter, with all its tags."""
+    graph = graph_for(frame, [f"{name}={arguments}" if arguments else name])
+    graph.push(frame)
+    result = graph.pull()
+    assert isinstance(result, av.VideoFrame)
+    return result
+
+
+def graph_for(frame: av.VideoFrame, filters: Iterable[str]) -> av.filter.Graph:
+    """Return a graph for frames like this one, of filters that are each written as "name=arguments"."""
     graph = av.filter.Graph()
     graph.threads = 1
     source = graph.add(
@@ -16,8 +27,6 @@ def filtered(frame: av.VideoFrame, name: str, arguments: str | None = None) -> a
         colorspace=str(frame.colorspace),
         range=str(frame.color_range),
     )
-    graph.link_nodes(source, graph.add(name, arguments), graph.add("buffersink")).configure()
-    graph.push(frame)
-    result = graph.pull()
-    assert isinstance(result, av.VideoFrame)
-    return result
+    chain = [graph.add(*each.split("=", 1)) for each in filters]
+    graph.link_nodes(source, *chain, graph.add("buffersink")).configure()
+    return graph

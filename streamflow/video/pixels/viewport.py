@@ -21,6 +21,7 @@ class Viewport(NamedTuple):
     mirrored: bool
     offset: tuple[int, int]
     result: Size
+    filters: tuple[str, ...] = ()  # FFmpeg's, which then do all of this
 
     @classmethod
     def whole(cls, height: int, width: int) -> Self:
