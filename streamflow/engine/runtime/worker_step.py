@@ -13,6 +13,7 @@ import anyio.abc
 
 from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import HOLE, ROUND, VALUE, Envelope
+from streamflow.engine.runtime.buffers import Buffers
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.steps import Head, StepLoad
 from streamflow.engine.stats.counters import State
@@ -61,6 +62,7 @@ class WorkerStep(Head):
         remarks: Sequence[str] = (),  # for `explain`
         on_skip: Callable[[str, str], Exception | None] | None = None,  # may turn a skip into an error
         is_cheap: Callable[[Envelope], bool] | None = None,  # not worth the trip to an idle worker
+        rows: Callable[[Buffers | None], list[Any]] | None = None,  # gives the rows of a new batch, to write into
     ) -> None:
         super().__init__(context.counters, *context.fused)
         run, spec = context.run, context.input
@@ -74,7 +76,9 @@ class WorkerStep(Head):
         self.remarks = list(remarks)
         self.on_skip = on_skip
         self._is_cheap = is_cheap
-        self.reserve_row: Callable[[], Any] | None = None
+        self._new_rows = rows
+        self._free_rows: list[Any] = []
+        self.reserve_row: Callable[[], Any] | None = rows and self._reserve_row
         self.backend = _make_backend(context, work, executor, workers)
         self.stages[0].executor = "async" if awaited else "inline" if executor == "inline" else self.backend.label
         limit = self.backend.default_workers() if workers == "auto" else workers
@@ -176,12 +180,16 @@ class WorkerStep(Head):
         self.pool.finish()
         # A run is full of cycles, so the frames in it would otherwise wait for the garbage collector.
         self._window.clear()
-        self._staged, self.reserve_row = [], None
+        self._staged, self._free_rows, self.reserve_row = [], [], None
 
     def _next_ready(self) -> Job | None:
         if self._ordered:
             return self._window[0] if self._window[0].ready else None
         return next((job for job in self._window if job.ready), None)
+
+    def _reserve_row(self) -> Any:
+        self._free_rows = self._free_rows or self._new_rows(self.backend.row_buffers())[::-1]
+        return self._free_rows.pop()
 
     def _make_pool(self, limit: int, max_bytes: int) -> Pool:
         return ThreadPool(self.stages[0].name, self.backend, limit, max_bytes)

@@ -1,11 +1,11 @@
 """Batches that are allocated ahead, so that each decoding worker writes straight into its row."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamflow.engine.envelope import PADDING, VALUE, Envelope
+from streamflow.engine.runtime.buffers import Buffers
 from streamflow.engine.runtime.steps import Operator
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.items import Array, arrange
@@ -23,14 +23,20 @@ class ReservedRow(NamedTuple):
 
 
 class RowSupply:
-    def __init__(self, batch: BatchShape, allocate: Callable[[tuple[int, ...]], Array]) -> None:
+    def __init__(self, batch: BatchShape, dtype: Any, buffers: Buffers | None = None) -> None:
         self._batch = batch
-        self._allocate = allocate
+        self._dtype = dtype
+        self._buffers = buffers
         self._free: list[ReservedRow] = []
+
+    def __call__(self, shared: Buffers | None) -> list[ReservedRow]:
+        """Return the rows of a new batch, in the `shared` memory if the workers need one."""
+        frames = (shared or self._buffers).empty(self._batch.shape, self._dtype)
+        return [ReservedRow(frames, row) for row in arrange(frames, self._batch.layout)]
 
     def reserve(self) -> ReservedRow:
         if not self._free:
-            frames = self._allocate(self._batch.shape)
+            frames = self._dtype(self._batch.shape)
             self._free = [ReservedRow(frames, row) for row in arrange(frames, self._batch.layout)][::-1]
         return self._free.pop()
 
