@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import streamflow as sf
-from streamflow.video.prepare.encode import PrepareSettings, encode_video
+from streamflow.video.prepare.dataset import prepare_videos
 from tests.conftest import need_module
 from tests.footage import make_video
 from tests.forks.children import in_child, needs_fork
@@ -31,10 +31,9 @@ def assert_a_child_can_collect_the_error(fail, match):
 @needs_full_disk
 def test_of_preparing_a_video(tmp_path):
     source = str(make_video(tmp_path / "a.mp4"))
-    (tmp_path / ".b.mp4.part").symlink_to("/dev/full")
-    assert_a_child_can_collect_the_error(
-        lambda: encode_video(source, str(tmp_path / "b.mp4"), PrepareSettings(), threads=2), "No space left"
-    )
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/.a.mp4.part").symlink_to("/dev/full")
+    assert_a_child_can_collect_the_error(lambda: prepare_videos([source], tmp_path / "out", workers=2), "No space left")
 
 
 def test_of_writing_a_video(tmp_path, monkeypatch):
