@@ -36,25 +36,40 @@ class PendingClip:
         self.clip = clip
         self.nbytes = 0
         self._channels, self._dtype = settings.channels, settings.dtype
+        self._results: list[tuple[PixelPlan, Pixels, Pixels]] = []  # the frames after each plan's first pass, and last
+        self.outputs: list[Output] = []
+        views = settings.of_views
+        settings = next(iter(views.values()), settings)
         self.to_cache, self.plan = settings.plans(canvas, seed)
-        clip.frames = self._allocate(self.plan.result[:2]) if out is None else out
+        clip.frames = self._add_result(self.plan, settings.color, out)
         clip._geometry = self.to_cache.geometry.then(self.plan.geometry) if self.to_cache else self.plan.geometry
         if settings.records_placement:
             clip.extras.update(self.plan.placement(self.to_cache.placement({}) if self.to_cache else {}))
-        self.outputs: list[Output] = []
-        if self.to_cache is None:
-            rows = self._allocate(self.plan.first_pass.result) if self.plan.second_pass else clip.frames
-            self.outputs.append(Output(clip.indices, self.plan.first_pass, settings.color, rows))
+        if views:
+            clip.pathways, clip._geometries = tuple(views), {}
+            for name, own in views.items():
+                plan = self.plan if own is settings else own.plans(canvas, seed)[1]
+                clip.extras[name] = clip.frames if own is settings else self._add_result(plan, own.color, None)
+                clip._geometries[name] = plan.geometry
         if settings.keeps_original:
             original = clip.extras[ORIGINAL] = self._allocate(canvas[:2], np.zeros)
             self.outputs.append(Output(clip.indices, Viewport.whole(*canvas[:2]), settings.color, original))
 
     def finish(self, seconds: Seconds) -> None:
         """Take the steps that remain once `outputs` are filled."""
-        if self.outputs and self.plan.second_pass:
-            self.plan.finish(self.outputs[0].rows, self.clip.frames, seconds)
-        if self.clip.indices[-1] < 0:  # blank rows come last
-            self.clip.frames[self.clip.indices < 0] = 0
+        for plan, drawn, frames in self._results:
+            if drawn is not frames:
+                plan.finish(drawn, frames, seconds)
+            if self.clip.indices[-1] < 0:  # blank rows come last
+                frames[self.clip.indices < 0] = 0
+
+    def _add_result(self, plan: PixelPlan, color: str, out: Pixels | None) -> Pixels:
+        drawn = frames = self._allocate(plan.result[:2]) if out is None else out
+        if self.to_cache is None:
+            drawn = self._allocate(plan.first_pass.result) if plan.second_pass else frames
+            self.outputs.append(Output(self.clip.indices, plan.first_pass, color, drawn))
+        self._results.append((plan, drawn, frames))
+        return frames
 
     def _allocate(self, size: Size, make: Callable[..., Pixels] = np.empty) -> Pixels:
         check_clip_size(self.clip.path, shape := (len(self.clip.valid), *size, self._channels))
@@ -103,7 +118,7 @@ class ClipReader:
         canvas = Canvas(index.height, index.width, index.pixel_aspect, request.view or 0)
         if request.sampler and (count := request.sampler.least_frames or request.sampler.frames) > len(index):
             # even its frame numbers may be too many
-            size = self._settings.plans(canvas, seed)[1].result[:2]
+            size = next(iter(self._settings.of_views.values()), self._settings).plans(canvas, seed)[1].result[:2]
             check_clip_size(request.path, (count, *size, self._settings.channels))
         numbers, real = request.resolve(index, seed)
         pending = PendingClip(request.clip(index, numbers, real, seed), canvas, self._settings, seed, out)

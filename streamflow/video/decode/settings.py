@@ -1,6 +1,7 @@
 """What the frames of every clip should look like."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ class FrameSettings:
     cached_stages: int = 0
     records_placement: bool = False
     keeps_original: bool = False
+    views: tuple[tuple[str, tuple[PixelStage, ...]], ...] = ()  # by name, the stages of each after `stages`. No cache
     _fixed_plans: dict[Canvas, tuple[PixelPlan | None, PixelPlan]] = field(default_factory=dict, init=False, repr=False)
     _of_cameras: dict[Any, "FrameSettings"] = field(default_factory=dict, init=False, repr=False)
 
@@ -54,6 +56,15 @@ class FrameSettings:
             "audio=": self.audio,
         }
         return next((option for option, used in uses.items() if used), None)
+
+    @cached_property
+    def of_views(self) -> dict[str, "FrameSettings"]:
+        """The settings that make each view. Only the first gives the clip more than frames."""
+        settings: dict[str, FrameSettings] = {}
+        for name, stages in self.views:
+            own = replace(self, stages=(*self.stages, *(stage._replace(view=f"/{name}") for stage in stages)), views=())
+            settings[name] = replace(own, records_placement=False, keeps_original=False) if settings else own
+        return settings
 
     def for_camera(self, color: str | None, stream: int | None) -> "FrameSettings":
         """Return the settings for a sample's further camera, which gives frames alone."""

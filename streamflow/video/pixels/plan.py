@@ -24,6 +24,7 @@ class PixelStage(NamedTuple):
     name: str
     transform: Transform
     salt: int  # keeps the draws of two random stages apart
+    view: str = ""  # and those of two views, as "/name"
 
 
 class PixelPlan:
@@ -38,8 +39,8 @@ class PixelPlan:
         self.first_pass = Viewport.whole(canvas.height, canvas.width)
         self.scaling_stage: str | None = None  # the stage that the time of the first pass is counted for
         self.second_pass: list[tuple[str, Step]] = []
-        for name, transform, salt in stages:
-            for step in transform.steps(canvas, f"{seed}/{transform.kind}/{salt}"):
+        for name, transform, salt, view in stages:
+            for step in transform.steps(canvas, f"{seed}{view}/{transform.kind}/{salt}"):
                 self._add(name, step)
                 canvas = after(canvas, step)
         self.result = canvas
