@@ -1,12 +1,9 @@
 """`decode`."""
 
-import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
-
-import numpy as np
 
 from streamflow.engine.context import StageContext
 from streamflow.engine.pipeline import Pipeline
@@ -18,16 +15,14 @@ from streamflow.engine.spec import Spec
 from streamflow.engine.stats.counters import MAX_REMEMBERED_FILES, PipelineCounters
 from streamflow.engine.stats.figures import StageStats
 from streamflow.errors import UsageError, VideoError, check_choice, check_count
-from streamflow.items import AUDIO, AUDIO_VALID, Clip
+from streamflow.items import Clip
 from streamflow.stages.batch.rows import BatchShape, RowSupply
 from streamflow.stages.decode.advice import DecodeAdvice
 from streamflow.stages.decode.fetch import fetching_step
-from streamflow.stages.decode.work import DECODED_BY, DecodeWork, Parallelism
-from streamflow.stages.user.facts import SAMPLE
+from streamflow.stages.decode.work import DECODED_BY, DecodeWork
 from streamflow.video import native
 from streamflow.video.decode.file_decoder import BACKENDS
 from streamflow.video.decode.reader import QUALITIES
-from streamflow.video.decode.reader_pool import ReaderPool
 from streamflow.video.decode.settings import ALL_COLORS, FrameSettings
 from streamflow.video.io.remote.session import RemoteSession
 from streamflow.video.pixels.hdr import HDR_CHOICES, Hdr
@@ -90,17 +85,6 @@ def _sound_format(rate: int | None, channels: int) -> SoundFormat | None:
     return SoundFormat(int(rate), int(channels))
 
 
-def _in_form(frames: FrameSettings, blank: Clip) -> Clip:
-    """Give padding the form of these settings' clips, for a run that has no real one."""
-    blank = blank.replace(frames=np.broadcast_to(frames.dtype(0), blank.frames.shape))
-    if frames.audio is not None:
-        blank.extras = blank.extras | {
-            AUDIO: np.zeros((frames.audio.channels, 1), np.float32),
-            AUDIO_VALID: np.zeros(1, bool),
-        }
-    return blank
-
-
 @dataclass(frozen=True, eq=False)
 class Decode(Stage):
     kind = "decode"
@@ -117,16 +101,12 @@ class Decode(Stage):
             raise self.refuse("its input is decoded already")
         if spec.item is DecodedClip and self.executor not in ("thread", "inline"):
             raise self.refuse('a live source decodes in this process, so the executor must be "thread"')
-        if self.frames.only_for_files:
-            if spec.item is DecodedClip:
-                raise self.refuse(f"{self.frames.only_for_files} is for files, and not for a live source")
-            spec = spec.converted_by(functools.partial(_in_form, self.frames))
+        if self.frames.only_for_files and spec.item is DecodedClip:
+            raise self.refuse(f"{self.frames.only_for_files} is for files, and not for a live source")
         shape = spec.shape[0] if spec.shape else None, None, None, self.frames.channels
         sound = self.frames.audio and (self.frames.audio.rate, self.frames.audio.channels)
         spec = spec.but(color=self.frames.color, sound=sound)
-        return spec.but(
-            item=Clip, shape=shape, facts=spec.facts | {SAMPLE}, holes=spec.holes or self.max_skips is not None
-        )
+        return spec.but(item=Clip, shape=shape, decoded=True, holes=spec.holes or self.max_skips is not None)
 
     def identity(self, output: Spec) -> dict[str, Any]:
         frames = self.frames
@@ -146,23 +126,20 @@ class Decode(Stage):
         context.counters.lanes = None if scheduling.in_runs else scheduling.parallel_inputs
         # A request to `serve` may name a file that has just been replaced.
         session = run.shared.keep("remote session", lambda: RemoteSession(remembers=not spec.serving))
-        work = DecodeWork(self.frames, session, skips=self.max_skips is not None)
-        each = max(_JOBS_PER_WORKER, scheduling.items_per_worker)
-        step = WorkerStep(context, work, workers=self.workers, executor=self.executor, jobs_per_worker=each)
-        step.follows_affinity, step.lookahead = True, scheduling.lookahead
-
-        work.parallelism = Parallelism.of(step.workers, scheduling, run.max_bytes)
-        work.readers = ReaderPool((spec.slots or 0) + 2 * step.workers)
-        if self.max_skips is not None:
-            step.on_skip = _SkipBudget(run.counters, None if spec.serving else self.max_skips).spend
-        if self.rows is not None:
-            own, backend = run.resources.keep("batch buffers", self.buffers), step.backend
-            dtype = self.frames.dtype
-            step.reserve_row = RowSupply(
-                self.rows, lambda shape: (backend.row_buffers() or own).empty(shape, dtype)
-            ).reserve
-            step.remarks.append("writes into the batch")
-        step.remarks.append(native.describe())
+        skips = self.max_skips is not None
+        buffers = run.resources.keep("batch buffers", self.buffers)
+        step = WorkerStep(
+            context,
+            DecodeWork(self.frames, session, spec, run.max_bytes, skips=skips),
+            workers=self.workers,
+            executor=self.executor,
+            jobs_per_worker=max(_JOBS_PER_WORKER, scheduling.items_per_worker),
+            follows_affinity=True,
+            lookahead=scheduling.lookahead,
+            remarks=[*["writes into the batch"] * bool(self.rows), native.describe()],
+            on_skip=_SkipBudget(run.counters, None if spec.serving else self.max_skips).spend,
+            rows=self.rows and RowSupply(self.rows, self.frames.dtype, buffers),
+        )
         if not spec.remote or self.executor == "ray":  # a cluster's bytes must not all pass through this process
             return [step]
         return [fetching_step(context, session, packets=self.frames.cache is None), step]

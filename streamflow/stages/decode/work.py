@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from streamflow.engine.spec import Scheduling
+from streamflow.engine.spec import Scheduling, Spec
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.items import Clip, is_array, seed_of
 from streamflow.stages.decode.cameras import read_cameras
 from streamflow.stages.decode.fetch import FetchedRequest
 from streamflow.stages.pixels.work import transform_item
-from streamflow.stages.user.facts import extras_among
+from streamflow.stages.user.attach import clip_of
 from streamflow.video.decode.clip_reader import ClipReader, convert_clip
 from streamflow.video.decode.reader import Reader
 from streamflow.video.decode.reader_pool import ReaderPool
@@ -48,13 +48,20 @@ class DecodeWork(Work):
     label = "decoding"
     random = True
 
-    def __init__(self, settings: FrameSettings, session: RemoteSession, *, skips: bool) -> None:
+    def __init__(
+        self, settings: FrameSettings, session: RemoteSession, spec: Spec, max_bytes: int, *, skips: bool
+    ) -> None:
         self.settings = settings
         self.parallelism = Parallelism()
         self.readers = ReaderPool(0)
         self._session = session
         self._skips = skips
+        self._scheduling, self._slots, self._max_bytes = spec.scheduling, spec.slots or 0, max_bytes
         self._interrupted = False
+
+    def fit(self, workers: int, window: int) -> None:
+        self.parallelism = Parallelism.of(workers, self._scheduling, self._max_bytes)
+        self.readers = ReaderPool(self._slots + 2 * workers)
 
     def run_many(self, tasks: list[Task]) -> Outcomes:
         seconds: Seconds = defaultdict(float)
@@ -111,10 +118,10 @@ class DecodeWork(Work):
             if settings.only_for_files:
                 raise UsageError(f"{settings.only_for_files} of decode() is for videos, and these are frames already")
             if not isinstance(item, Clip):
-                item = Clip(np.asarray(item if item.ndim == 4 else item[None]), extras=extras_among(task.facts))
+                item = clip_of(np.asarray(item if item.ndim == 4 else item[None]), task.row)
             if not seed_of(item._draws):
                 item = item.replace(_draws=task.seed)
-            return Outcome(transform_item(_in_color(item, settings), settings, task, seconds))
+            return transform_item(_in_color(item, settings), settings, task, seconds)
         except Exception as error:
             return Outcome(error=error)
 

@@ -11,10 +11,11 @@ from streamflow.engine.context import StageContext
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Step
+from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError, check_choice, check_count
 from streamflow.stages.checks import need_decoded
-from streamflow.stages.pixels.work import PixelStep, PixelWork
+from streamflow.stages.pixels.work import PixelWork
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.limits import MAX_FRAME_PIXELS
 from streamflow.video.pixels.convert import INTERPOLATIONS
@@ -130,7 +131,7 @@ class PixelTransform(Stage):
                 raise self.refuse('mode="three" works once in a pipeline, and only on clips() of a dataset')
             spec = spec.but(repeatable=False)
         if self.keeps_original or (isinstance(self.transform, Resize) and self.transform.fit == "pad"):
-            spec = spec.but(facts=spec.facts | {SCALE, OFFSET})
+            spec = spec.but(extras=spec.extras | {SCALE, OFFSET})
         frames, height, width, channels = spec.shape or (None,) * 4
         return spec.but(shape=(frames, *self.transform.output_size((height, width)), channels))
 
@@ -141,7 +142,7 @@ class PixelTransform(Stage):
         return settings
 
     def build(self, context: StageContext) -> list[Step]:
-        return [PixelStep(context, PixelWork(self.frames), workers="auto")]
+        return [WorkerStep(context, PixelWork(self.frames), workers="auto")]
 
 
 def _method(interpolation: Interpolation | None) -> str:

@@ -1,40 +1,21 @@
 """Pixel stages on frames that are converted already, as after a stage of the user's."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from streamflow.engine.envelope import Envelope
-from streamflow.engine.runtime.worker_step import WorkerStep
-from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import UsageError
 from streamflow.geometry import ClipGeometry
 from streamflow.items import ORIGINAL, Array, Clip, is_array, lost_geometry
-from streamflow.stages.user.facts import SAMPLE, extras_among
+from streamflow.stages.user.attach import clip_of
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.limits import check_clip_size
 from streamflow.video.pixels.deep import is_gray16
 from streamflow.video.pixels.geometry import Canvas
 from streamflow.video.pixels.plan import PixelPlan, PixelStage, Seconds
 from streamflow.video.request import VIEW
-
-
-class _Moved(NamedTuple):
-    """Bare frames of a sample, and the geometry that its envelope must remember for them."""
-
-    frames: Array
-    geometry: ClipGeometry | str
-
-
-class PixelStep(WorkerStep):
-    def _hand_on(self, job: Job, chunk: list[Envelope]) -> bool:
-        if job.outcome is not None and isinstance(moved := job.outcome.value, _Moved):
-            facts = job.envelope.facts or {}
-            job.envelope.facts = facts | {SAMPLE: facts[SAMPLE] | {"_geometry": moved.geometry}}
-            job.outcome.value = moved.frames
-        return super()._hand_on(job, chunk)
 
 
 class PixelWork(Work):
@@ -46,21 +27,21 @@ class PixelWork(Work):
 
     def run_many(self, tasks: list[Task]) -> Outcomes:
         seconds: Seconds = defaultdict(float)
-        result = transform_item(tasks[0].value, self._settings, tasks[0], seconds)
+        outcome = transform_item(tasks[0].value, self._settings, tasks[0], seconds)
         seconds.pop(self._settings.stages[0].name, None)  # the first stage of a call gets the rest of its time
-        return [Outcome(result, shares=seconds), *[None] * (len(tasks) - 1)]
+        outcome.shares = seconds
+        return [outcome, *[None] * (len(tasks) - 1)]
 
 
-def transform_item(item: Any, settings: FrameSettings, task: Task, seconds: Seconds) -> Any:
-    """Return a clip, or an array of one frame or several, as the same kind. Only a clip can hold extras."""
+def transform_item(item: Any, settings: FrameSettings, task: Task, seconds: Seconds) -> Outcome:
+    """Give a clip, or an array of one frame or several, as the same kind. Only a clip can hold extras."""
     frames = item.frames if isinstance(item, Clip) else item
     if not is_array(frames) or frames.ndim not in (3, 4) or not 1 <= frames.shape[-1] <= 4 or 0 in frames.shape:
         found = f"an array of {list(frames.shape)}" if is_array(frames) else f"a {type(frames).__name__}"
         raise UsageError(f"pixel stages take a Clip, or an array [T, H, W, C] or [H, W, C], not {found}")
     single = frames.ndim == 3
     frames = np.asarray(frames[None] if single else frames)
-    known = (task.facts or {}).get(SAMPLE, {})
-    clip = item if isinstance(item, Clip) else Clip(frames, extras=extras_among(task.facts), **known)
+    clip = item if isinstance(item, Clip) else clip_of(frames, task.row)
     stages = settings.stages_for_depth() if is_gray16(frames) else settings.stages
     way = clip._geometry
     pixel_aspect = way.pixel_aspect if isinstance(way, ClipGeometry) and way.size == frames.shape[1:3] else 1.0
@@ -70,7 +51,7 @@ def transform_item(item: Any, settings: FrameSettings, task: Task, seconds: Seco
         extras[ORIGINAL] = frames
     geometry = _followed(clip._geometry, plan.geometry)
     if clip is not item and not extras:
-        return _Moved(result[0] if single else result, geometry) if known else result[0] if single else result
+        return Outcome(result[0] if single else result, row=task.row and task.row.moved(geometry))
     for key in clip.pathways:
         if (pathway := clip.extras.get(key)) is clip.frames:
             extras[key] = result
@@ -81,7 +62,7 @@ def transform_item(item: Any, settings: FrameSettings, task: Task, seconds: Seco
                 own = settings.stages_for_depth(beside_color=not is_gray16(frames))
             aspect = pixel_aspect if pathway.shape[1:3] == frames.shape[1:3] else 1.0
             extras[key] = _transform(pathway, clip, own, task.seed, seconds, aspect)[0]
-    return clip.replace(frames=result, extras=clip.extras | extras, _geometry=geometry)
+    return Outcome(clip.replace(frames=result, extras=clip.extras | extras, _geometry=geometry))
 
 
 def _transform(
