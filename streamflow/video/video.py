@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable
 from fractions import Fraction
 from functools import cached_property, partial
-from typing import Any, Literal, Self, TypeGuard
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,12 @@ from streamflow.items import Array, is_array
 from streamflow.video.decode.output import Output
 from streamflow.video.decode.reader import Reader
 from streamflow.video.decode.settings import ALL_COLORS, FrameSettings
+from streamflow.video.decode.splitting import Threads
 from streamflow.video.header import FileHeader, StreamHeader, header_of
 from streamflow.video.io.inputs import VideoInput
 from streamflow.video.limits import check_clip_size
 from streamflow.video.pixels.geometry import Scale
+from streamflow.video.pixels.hdr import Hdr
 from streamflow.video.pixels.viewport import Viewport
 from streamflow.video.request import bytes_in
 from streamflow.video.sampling import MissingFrame, checked_numbers, nearest_frames
@@ -43,7 +45,9 @@ class Video:
 
     Args:
         source: A path, a URL, bytes (also as a flat uint8 array or tensor) or a binary file.
-        threads: How many threads decode one read.
+        threads: How many threads share one read, which is split at keyframes. "auto" takes the cores that other
+            readers in this process leave free, and only one in a worker process, such as a DataLoader's. The frames
+            are the same with any number. A URL is read on one.
         stream: Which of the file's video streams to read, from 0. Cover art doesn't count.
         hdr: As for `decode`.
 
@@ -52,12 +56,11 @@ class Video:
     """
 
     def __init__(
-        self, source: VideoInput | Array, *, threads: int = 1, stream: int = 0, hdr: Literal["keep", "tonemap"] = "keep"
+        self, source: VideoInput | Array, *, threads: Threads = "auto", stream: int = 0, hdr: Hdr = "auto"
     ) -> None:
-        check_choice("hdr", hdr, ("keep", "tonemap"))
         source = source if (content := bytes_in(source)) is None else content
         stream = self._stream = check_count("stream", stream, least=0)
-        self._reader = Reader(source, threads=threads, stream=stream, tonemap=hdr == "tonemap")
+        self._reader = Reader(source, threads=threads, stream=stream, hdr=hdr)
         self._reopen = partial(Video, source, threads=threads, stream=stream, hdr=hdr)
         self._lock = ForkSafeLock()
         self._warned = False
@@ -142,7 +145,7 @@ class Video:
     def file_header(self) -> FileHeader:
         """What the header says of the file and all its streams."""
         with self._lock:
-            return header_of(self._reader._storage)
+            return header_of(self._reader.storage)
 
     @property
     def header(self) -> StreamHeader:
@@ -228,7 +231,8 @@ class Video:
         if size is not None:
             if np.shape(size) != (2,):
                 raise UsageError(f"size must be (height, width), not {size!r}")
-            scale = Scale((check_count("the height", size[0]), check_count("the width", size[1])), "area")
+            size = check_count("the height", size[0]), check_count("the width", size[1])
+            scale = Scale(size, "nearest" if color == "gray16" else "area")  # a blend of two depths is no depth
             viewport = viewport.then(scale) or viewport
         numbers, count = self._frame_numbers(indices), len(self)
         shape = (len(numbers), *viewport.result, settings.channels)

@@ -3,7 +3,6 @@ import pytest
 
 import streamflow as sf
 from streamflow.cli import main
-from streamflow.video.prepare.encode import PrepareSettings, encode_video
 from tests.footage import make_video
 from tests.samples.media import RATE, beep_time, make_talkie
 
@@ -65,7 +64,7 @@ def test_sound_ends_with_its_segment_and_is_the_same_in_a_process_and_from_the_c
 @pytest.mark.parametrize("starts", [{"sound_from_s": 1.3}, {"picture_from_s": 1.52}])
 def test_the_prepare_command_adds_no_sound_and_loses_none(starts, tmp_path):
     files = [make_talkie(tmp_path / "a.mkv", codec="flac", **starts), make_video(tmp_path / "mute.mp4")]
-    assert main(["prepare", *map(str, files), str(tmp_path / "out"), "--audio"]) == 0
+    assert main(["prepare", *map(str, files), str(tmp_path / "out")]) == 0
     copies = [video.path for video in sf.clips(tmp_path / "out").videos]
     talkie, _, copy, mute = (clip.extras for clip in sf.source(files + copies) | sf.decode(audio=48000))
     assert not mute["audio_valid"].any() and not talkie["audio_valid"].all()
@@ -76,8 +75,7 @@ def test_the_prepare_command_adds_no_sound_and_loses_none(starts, tmp_path):
 
 
 def test_prepare_keeps_the_sound_in_step(tmp_path):
-    source, copy = make_talkie(tmp_path / "a.ts", picture_from_s=0.52, seconds=10), tmp_path / "copy.mp4"
-    encode_video(str(source), str(copy), PrepareSettings(audio=True))
+    source, copy = make_talkie(tmp_path / "a.ts", picture_from_s=0.52, seconds=10), tmp_path / "out" / "a.mp4"
+    assert main(["prepare", str(source), str(copy.parent)]) == 0
     errors = list(misalignments(copy))
     assert len(errors) == 9 and max(errors) < 0.001  # the sound ends before the tenth flash
-    assert str(PrepareSettings()) == "PrepareSettings(short_side=256, size=None, keyframe_every=4, crf=22)"

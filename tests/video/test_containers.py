@@ -2,14 +2,17 @@
 
 import random
 import struct
+from types import SimpleNamespace
 
 import av
 import numpy as np
 import pytest
 
 from streamflow.errors import VideoError, VideoWarning
-from streamflow.video import Video, load_index
+from streamflow.video.index.containers.check import structure_fault
 from streamflow.video.index.containers.chunked import _ogg_checksum
+from streamflow.video.index.store import load_index
+from streamflow.video.video import Video
 from tests.footage import frame_numbers, make_video
 from tests.video.kinds import FRAMES, KINDS, encoded, remux
 
@@ -66,6 +69,31 @@ def test_a_cut_exactly_between_two_frames_brings_a_warning(name, file_of_kind):
 def test_bytes_after_the_end_are_no_damage(name, file_of_kind):
     index = load_index(file_of_kind(name).read_bytes() + bytes(700))
     assert (len(index), index.losses) == (FRAMES, ())
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "options"),
+    [
+        ("ivf", "libvpx", {}),
+        ("nut", "libx264", {"write_index": "0"}),
+        *((format, "libx264", {}) for format in ("nut", "avi", "flv", "matroska", "mpegts")),
+        *((format, "mpeg2video", {}) for format in ("mxf", "asf", "vob")),
+    ],
+)
+def test_a_whole_file_that_was_written_to_a_pipe_has_lost_nothing(format, codec, options, tmp_path):
+    piped = []
+    pipe = SimpleNamespace(write=lambda data: piped.append(bytes(data)) or len(data))
+    remux(make_video(tmp_path / "a.nut", FRAMES, codec=codec), pipe, format=format, options=options)
+    index = load_index(b"".join(piped))
+    assert (len(index), index.losses) == (FRAMES, ())
+
+
+@pytest.mark.parametrize("name", ["mpeg2.mxf", "vp8.ivf"])
+def test_a_rare_container_that_is_as_long_as_it_states_is_walked_only_to_probe_it(name, tmp_path):
+    whole = CONTAINERS[name].make(tmp_path / name).read_bytes()
+    spoilt = whole[:-30] if name.endswith("mxf") else whole + bytes(5)
+    assert load_index(spoilt).losses == () and structure_fault(whole) is None
+    assert "cut short" in structure_fault(spoilt)
 
 
 def test_frames_that_an_mp4_lists_with_no_data_bring_a_warning(file_of_kind):

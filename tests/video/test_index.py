@@ -12,14 +12,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from streamflow.video import Video, identity, load_index
-from streamflow.video.index import file_format
+from streamflow.video.index import file_format, listing
 from streamflow.video.index import store as index_store
 from streamflow.video.index.scan import build_index
+from streamflow.video.index.store import load_index
 from streamflow.video.index.timing import display_order, mended_stamps, reorder_depth
+from streamflow.video.io.inputs import identity
 from streamflow.video.io.storage import LocalFile
+from streamflow.video.video import Video
 from tests.footage import frame_numbers, make_video
-from tests.video.kinds import PADDED
+from tests.video.kinds import PADDED, X265
 
 NAN = float("nan")
 
@@ -29,7 +31,7 @@ def scans(tmp_path, monkeypatch):
     """The files that were scanned, starting from empty caches."""
     names = []
     monkeypatch.setenv("STREAMFLOW_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(index_store, "_memory", index_store._Memory())
+    as_a_new_process()
     monkeypatch.setattr(
         index_store, "build_index", lambda file, **more: names.append(file.name) or build_index(file, **more)
     )
@@ -37,7 +39,7 @@ def scans(tmp_path, monkeypatch):
 
 
 def as_a_new_process():
-    index_store._memory = index_store._Memory()
+    index_store._memory.clear()
 
 
 def entries(tmp_path):
@@ -82,9 +84,9 @@ def test_a_spoilt_entry_is_rebuilt(spoil, tmp_path, scans):
 
 def store(path, index, version):
     data = file_format.to_bytes(index, identity(path))
-    index_store._path(identity(path)).write_bytes(
-        data.replace(b"index %d" % file_format.FORMAT_VERSION, b"index %d" % version, 1)
-    )
+    data = data.replace(b"index %d" % file_format.FORMAT_VERSION, b"index %d" % version, 1)
+    with closing(LocalFile(str(path))) as file:
+        index_store.kept_index(file).write([data])
     as_a_new_process()
 
 
@@ -215,7 +217,7 @@ def test_a_cache_folder_that_cannot_be_written_costs_only_a_scan(tmp_path, scans
 
 
 def test_memory_is_bounded_and_bytes_leave_nothing_on_disk(tmp_path, scans, monkeypatch):
-    monkeypatch.setattr(index_store, "MEMORY_BYTES", 1)
+    monkeypatch.setattr(index_store._memory, "_most", 1)
     first, second = (make_video(tmp_path / "a.mp4", frames).read_bytes() for frames in (5, 6))
     for source in (first, first, second, first):
         load_index(source)
@@ -235,6 +237,29 @@ def test_an_mp4_is_indexed_from_its_own_tables(tmp_path):
     with closing(Counting(str(path))) as storage:
         assert build_index(storage).keyframes.tolist() == [0, 100, 200]
         assert storage.total < storage.size / 3
+
+
+PLAIN = ["h264.mp4", "h264.mkv", "hevc.mp4", "av1.mp4", "vp8.webm", "vp9.webm", "open_gop.mp4", "yuv420p10le.mp4"]
+PLAIN += ["variable_rate.mp4", "edit_list.mp4", "intra_refresh.mp4", "all_keyframes.mp4"]
+TAGGED = {
+    "hlg": {"options": {"x264-params": "transfer=arib-std-b67:colorprim=bt2020:sar=5/7:fullrange=on:cqm=jvt"}},
+    "buffered": {"options": {"crf": "-1", "x264-params": "bitrate=90:nal-hrd=vbr:vbv-maxrate=99:vbv-bufsize=99"}},
+    "cropped": {"size": (50, 100), "container_options": {"movflags": "negative_cts_offsets"}},
+    "turned": {"configure": lambda stream: stream.set_display_rotation(90)},
+    "pq": {"codec": "libx265", "options": {"x265-params": X265 + "transfer=smpte2084:sar=2"}},
+}
+
+
+@pytest.mark.parametrize("name", [*PLAIN, *TAGGED])
+def test_a_plain_file_is_indexed_without_decoding_as_it_would_be_with(name, file_of_kind, tmp_path, monkeypatch):
+    path = make_video(tmp_path / "a.mp4", 9, **TAGGED[name]) if name in TAGGED else file_of_kind(name)
+    with closing(LocalFile(str(path))) as storage:
+        with monkeypatch.context() as patch:
+            patch.setattr(listing, "_decode", None)
+            quick = build_index(storage)
+        monkeypatch.setattr(listing, "form_by_headers", lambda *_: None)
+        monkeypatch.setattr(listing, "sample_table", lambda *_: None)
+        assert file_format.to_bytes(quick, "") == file_format.to_bytes(build_index(storage), "")
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,20 @@
 """The few facts that an index needs from inside packets, read without decoding them."""
 
+import io
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
+
+from streamflow.video.index.codecs.parameter_sets import Bits
 
 NAL_CODECS = ("h264", "hevc")
 _START_CODE = re.compile(b"\x00\x00\x01")
 _X264_BUILD = re.compile(rb"x264 - core (\d+)")
 _H264_IDR, _H264_SEI, _H264_RECOVERY_POINT = 5, 6, 6
 _B_SLICE, _I_SLICE = 1, 2
-_HEVC_SPS = 33
+_HEVC_SPS, _HEVC_SEI = 33, 39
+_SLICE_START_BYTES = 24
 
 
 class PacketHead(NamedTuple):
@@ -18,7 +23,8 @@ class PacketHead(NamedTuple):
     has_picture: bool
     starts_clean: bool  # decoding can start here, which an intra refresh's "keyframe" does not allow
     reordered: bool  # it may be shown before a frame that was decoded earlier
-    parameter_sets: bytes
+    parameter_sets: tuple[bytes, ...]
+    slice_start: bytes = b""  # enough of its header to place it in display order
 
 
 class NalParser:
@@ -30,20 +36,51 @@ class NalParser:
         self._length_bytes = (extradata[length_at] & 3) + 1 if prefixed else 0
 
     def head(self, data: bytes | memoryview) -> PacketHead:
-        parameter_sets, recovery = b"", False
+        parameter_sets: tuple[bytes, ...] = ()
+        recovery = False
         for unit in self._units(memoryview(data)):
             kind = unit[0] >> 1 & 63 if self._hevc else unit[0] & 31
             if self._hevc and kind < 32:
-                return PacketHead(True, 16 <= kind <= 21, not 16 <= kind <= 21, parameter_sets)
+                return PacketHead(
+                    True, 16 <= kind <= 21, not 16 <= kind <= 21, parameter_sets, bytes(unit[:_SLICE_START_BYTES])
+                )
             if not self._hevc and 1 <= kind <= _H264_IDR:
                 slice_type = _h264_slice_type(unit)
                 clean = kind == _H264_IDR or (recovery and slice_type == _I_SLICE)
-                return PacketHead(True, clean, slice_type == _B_SLICE, parameter_sets)
+                return PacketHead(True, clean, slice_type == _B_SLICE, parameter_sets, bytes(unit[:_SLICE_START_BYTES]))
             if kind in ((32, 33, 34) if self._hevc else (7, 8)):
-                parameter_sets += bytes(unit).rstrip(b"\0")
+                parameter_sets += (bytes(unit).rstrip(b"\0") or b"\0",)
             elif not self._hevc and kind == _H264_SEI:
                 recovery = recovery or _H264_RECOVERY_POINT in _sei_types(bytes(unit))
         return PacketHead(False, False, False, parameter_sets)
+
+    @cached_property
+    def parameter_sets(self) -> tuple[bytes, ...]:
+        """Those in the container's header."""
+        if not self._length_bytes:
+            return self.head(self._extradata).parameter_sets
+        data, units = io.BytesIO(self._extradata[22 if self._hevc else 5 :]), []
+
+        def number(size: int) -> int:
+            return int.from_bytes(data.read(size))
+
+        for _ in range(number(1) if self._hevc else 2):
+            for _ in range(number(3) & 63 if self._hevc else number(1) & 31):
+                units.append(data.read(number(2)).rstrip(b"\0"))
+        return tuple(filter(None, units))
+
+    def is_whole(self, data: bytes) -> bool:
+        """Return whether the lengths in a packet add up to its own."""
+        end = 0
+        while self._length_bytes and end < len(data):
+            end += self._length_bytes + (int.from_bytes(data[end : end + self._length_bytes]) or len(data))
+        return end == len(data)
+
+    def messages(self, data: bytes) -> Iterator[int]:
+        """Yield the type of each supplemental message (SEI) in a packet."""
+        for unit in self._units(memoryview(data)):
+            if unit[0] >> 1 == _HEVC_SEI if self._hevc else unit[0] & 31 == _H264_SEI:
+                yield from _sei_types(bytes(unit[self._hevc :]))
 
     def is_disposable(self, data: memoryview) -> bool:
         """Return whether an H.264 packet is plainly a picture that no other refers to."""
@@ -91,12 +128,10 @@ def is_hidden(codec: str, data: memoryview) -> bool:
 
 
 def _h264_slice_type(unit: memoryview) -> int:
-    bits = f"{int.from_bytes(bytes(unit[1:9]).ljust(8, bytes([255]))):064b}"
-    value = 0
-    for _ in ("first_mb_in_slice", "slice_type"):  # two Exp-Golomb codes
-        length = 2 * max(bits.find("1"), 0) + 1
-        value, bits = int(bits[:length] or "0", 2) - 1, bits[length:]
-    return value % 5
+    try:
+        return Bits(bytes(unit[1:9])).golombs(2)[1] % 5  # after the number of its first macroblock
+    except ValueError:
+        return -1
 
 
 def _sei_types(unit: bytes) -> Iterator[int]:

@@ -33,10 +33,6 @@ def to_bytes(index: VideoIndex, key: str) -> bytes:
     return _header(key) + zlib.compress(body, 1)
 
 
-def from_bytes(stored: bytes, key: str, file_size: int) -> tuple[int, VideoIndex]:
-    return FORMAT_VERSION, load(stored, key, file_size)
-
-
 def load(stored: bytes, key: str, file_size: int) -> VideoIndex:
     """Raise `ValueError` unless it is a sound index, of this version and this file."""
 

@@ -63,11 +63,15 @@ class DecoderSetup:
             decoder.pix_fmt = self.pix_fmt
         decoder.bits_per_coded_sample = self.bits_per_coded_sample
         decoder.colorspace, decoder.color_range = self.colorspace, self.color_range
-        decoder.reorder_depth = self.reorder_depth
         decoder.thread_count = threads
         decoder.thread_type = "AUTO"
-        decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+        decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS), "has_b_frames": str(self.reorder_depth)}
         return decoder
+
+
+def held_back(decoder: av.VideoCodecContext) -> int:
+    """Return how many frames a decoder holds back to reorder them. Older PyAV tells only whether it holds any."""
+    return int(getattr(decoder, "reorder_depth", decoder.has_b_frames))
 
 
 @dataclass(frozen=True, eq=False)

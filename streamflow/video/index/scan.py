@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice
@@ -17,13 +17,13 @@ from streamflow.video.index.containers.mp4 import check_sample_counts
 from streamflow.video.index.decoding import decode_packet, frame_number, is_corrupt, primed_decoder
 from streamflow.video.index.listing import PacketListing, list_packets, list_plain_file, read_heads
 from streamflow.video.index.model import (
-    SMALLEST_CROP,
     DecoderSetup,
-    Margins,
     PacketTable,
     VideoIndex,
     frames_of_packets,
+    held_back,
 )
+from streamflow.video.index.order import may_reorder, order_holds
 from streamflow.video.index.packets import PacketSource
 from streamflow.video.index.timing import (
     MAX_REORDER,
@@ -37,7 +37,7 @@ from streamflow.video.index.validation import check_index
 from streamflow.video.io.container import Packet
 from streamflow.video.io.storage import Storage
 from streamflow.video.limits import MAX_FRAME_PIXELS, check_clip_size, rule_out_low_memory
-from streamflow.video.pixels.picture import UNSPECIFIED, Picture
+from streamflow.video.pixels.picture import UNSPECIFIED
 from streamflow.video.pixels.planes import view
 
 # Codecs in which a packet is one frame, and a keyframe needs nothing from before it.
@@ -47,7 +47,6 @@ _STAMPED_FORMATS = {"mov", "matroska", "mpegts", "flv", "nut", "mxf"}  # they st
 _RESTARTING_FORMATS = {"mpegts", "mpeg"}
 _RESTART_S = 10.0  # the jump at which the ffmpeg command, too, takes such a clock to have restarted
 _EMPTY_MPEG4_BYTES = 16  # a packet this small may be a placeholder that gives no frame
-_SAMPLED_RUNS = 4
 _FRAMES_TO_VERIFY = 4
 
 
@@ -57,7 +56,7 @@ class _Frames(NamedTuple):
     decoder: DecoderSetup
 
 
-def build_index(storage: Storage, unchecked: VideoIndex | None = None) -> VideoIndex:
+def build_index(storage: Storage) -> VideoIndex:
     rule_out_low_memory()  # FFmpeg passes over failures while it probes a file
     try:
         index = _scan(storage)
@@ -77,23 +76,21 @@ def _scan(storage: Storage) -> VideoIndex:
     if found is None or from_timestamps is None:
         found = list_packets(storage)
         from_timestamps = _from_timestamps(found, storage)
-    if found.first_frame is None:
+    if found.first is None:
         rule_out_low_memory(pixels=found.decoder.width * found.decoder.height)
         raise VideoError(
             storage.name,
             f"none of its {found.codec} frames can be decoded: it is damaged or encrypted, "
             f"or its frames are past the limit of {MAX_FRAME_PIXELS:,} pixels.",
         )
-    crop = _crop(found.margins, found.first_frame)
-    first = Picture.from_frame(
-        crop.cut(found.first_frame) if crop else found.first_frame, pixel_aspect=found.pixel_aspect
-    )
-    check_clip_size(storage.name, (1, first.height, first.width, 3))
+    first = found.first
+    width, height = (first.height, first.width) if first.orientation.transpose else (first.width, first.height)
+    check_clip_size(storage.name, (1, height, width, 3))
     stamps = np.array(found.stamps, np.float64)
     table = PacketTable(
         offsets=np.array(found.data_offsets or found.offsets, np.int64),
         sizes=np.array(found.sizes, np.int64),
-        keys=np.isin(np.arange(len(stamps)), found.keys),
+        keys=np.bincount(found.keys, minlength=len(stamps)) > 0,
         stamps=np.nan_to_num(stamps[: 0 if found.data_offsets else None]).astype(np.int64),
         frames=np.empty(0, np.int64),
         direct=bool(found.data_offsets),
@@ -119,39 +116,38 @@ def _scan(storage: Storage) -> VideoIndex:
         times=times,
         duration=float(times[-1]) + (found.durations[frames.packets[-1]] * found.tick_s or 1 / rate),
         keyframes=np.array(keyframes, np.int64),
-        width=first.width,
-        height=first.height,
-        pixel_aspect=first.pixel_aspect,
+        width=width,
+        height=height,
+        pixel_aspect=1 / found.pixel_aspect if first.orientation.transpose else found.pixel_aspect,
         rate=rate,
         codec=found.codec,
         orientation=first.orientation,
-        decoder=replace(frames.decoder, pix_fmt=frames.decoder.pix_fmt or found.first_frame.format.name),
+        decoder=replace(frames.decoder, pix_fmt=frames.decoder.pix_fmt or first.pix_fmt),
         packets=replace(table, frames=numbers),
         frame_packets=frames.packets,
         key_packets=np.array(key_packets, np.int64),
         from_timestamps=from_timestamps is not None,
         losses=tuple(found.losses),
-        crop=crop,
+        crop=first.crop,
         container=found.format,
         time_base=found.time_base,
+        has_strays=not from_timestamps and _was_out_of_order(stamps, frames.packets),
         start_tick=round(shown[0]),
         transfer=found.transfer if first.transfer == UNSPECIFIED else first.transfer,
         primaries=found.primaries if first.transfer == UNSPECIFIED else first.primaries,
     )
 
 
-def _crop(margins: Margins | None, frame: av.VideoFrame) -> Margins | None:
-    if margins is None or not any(margins):
-        return None
-    left_over = min(frame.height - margins.top - margins.bottom, frame.width - margins.left - margins.right)
-    return margins if left_over >= SMALLEST_CROP else None
+def _was_out_of_order(stamps: NDArray[np.float64], frame_packets: NDArray[np.int64]) -> bool:
+    """Return whether stamps that look sound would give these frames in another order."""
+    return display_order(stamps) is not None and bool((np.diff(shown_stamps(stamps, frame_packets)) < 0).any())
 
 
 def _is_one_to_one(found: PacketListing) -> bool:
     """Return whether each packet that isn't hidden should give one frame."""
-    if found.first_frame is None or found.irregular or found.codec not in _ONE_FRAME_A_PACKET:
+    if found.first is None or found.irregular or found.codec not in _ONE_FRAME_A_PACKET:
         return False
-    if found.nal and found.first_frame.interlaced_frame:  # each field may have its own packet
+    if found.nal and found.first.interlaced:  # each field may have its own packet
         return False
     return found.codec != "mpeg4" or not (found.decoder.reorder_depth or min(found.sizes) <= _EMPTY_MPEG4_BYTES)
 
@@ -168,7 +164,9 @@ def _from_timestamps(found: PacketListing, storage: Storage) -> _Frames | None:
     depth = reorder_depth(order)
     if found.format not in _STAMPED_FORMATS and (depth or found.decoder.reorder_depth):
         return None
-    if not depth and _may_reorder(found, storage):  # the stamps may be in decoding order
+    if not depth and may_reorder(found, storage):  # the stamps may be in decoding order
+        return None
+    if depth and not order_holds(found, storage, visible, order):
         return None
 
     # A stream that starts in mid-GOP has packets that give no frame, and the opening shows which.
@@ -176,7 +174,9 @@ def _from_timestamps(found: PacketListing, storage: Storage) -> _Frames | None:
     opening = np.array(found.opening, np.int64)
     if not len(opening) or (np.diff(stamps[opening]) <= 0).any():
         return None
-    packets = packets[np.isin(packets, opening) | (stamps[packets] > stamps[opening[-1]])]
+    shown = stamps > stamps[opening[-1]]
+    shown[opening] = True
+    packets = packets[shown[packets]]
     if not len(packets):
         return None
     if len(packets) < len(visible):
@@ -189,21 +189,10 @@ def _from_timestamps(found: PacketListing, storage: Storage) -> _Frames | None:
 
 
 def _may_skip(found: PacketListing) -> bool:
-    assert found.first_frame
+    assert found.first
     if found.nal:
-        return not found.first_frame.interlaced_frame and not found.nal.has_temporal_layers()
+        return not found.first.interlaced and not found.nal.has_temporal_layers()
     return found.codec in ("mpeg1video", "mpeg2video")
-
-
-def _may_reorder(found: PacketListing, storage: Storage) -> bool:
-    if found.codec != "h264":
-        return found.codec == "hevc" and found.decoder.reorder_depth > 0
-    # Many encoders allow B-frames in their header and then use none, and a few do the opposite.
-    unseen: Sequence[int] = range(found.inspected, len(found.sizes))
-    if not found.decoder.reorder_depth:
-        places = range(0, len(unseen), len(unseen) // _SAMPLED_RUNS + 1)
-        unseen = [number for place in places for number in unseen[place : place + MAX_REORDER]]
-    return found.reordered or any(head.reordered for head in read_heads(found, storage, unseen))
 
 
 def _seek_points(found: PacketListing, storage: Storage) -> tuple[list[int], DecoderSetup]:
@@ -213,11 +202,11 @@ def _seek_points(found: PacketListing, storage: Storage) -> tuple[list[int], Dec
     if not found.nal:
         return found.keys, setup
     key_heads = dict(zip(found.keys, read_heads(found, storage, found.keys), strict=True))
-    keys, opening_sets, changed = [], b"", False
-    for number, head in sorted((found.heads | key_heads).items()):
-        if head.parameter_sets:
-            opening_sets = head.parameter_sets if number == 0 else opening_sets
-            changed = changed or head.parameter_sets != opening_sets
+    opening_sets = found.heads[0].parameter_sets
+    keys, changed = [], False
+    heads = {number: head for number, head in enumerate(found.heads) if head.parameter_sets} | key_heads
+    for number, head in sorted(heads.items()):
+        changed = changed or head.parameter_sets not in ((), opening_sets)
         if number in key_heads and head.starts_clean and (head.parameter_sets or not changed):
             keys.append(number)
             primed = primed or (bool(opening_sets) and not head.parameter_sets)
@@ -249,7 +238,7 @@ def _by_decoding(found: PacketListing, storage: Storage, table: PacketTable) -> 
         setup = replace(
             setup,
             stateless=False,
-            reorder_depth=decoder.reorder_depth,
+            reorder_depth=max(held_back(decoder), reorder_depth(np.array(packets))),
             may_skip=_may_skip(found) and not found.irregular and len(set(packets)) == len(packets),
         )
         frame_packets = np.array(packets, np.int64)

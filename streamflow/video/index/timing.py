@@ -19,8 +19,8 @@ def display_order(stamps: NDArray[np.float64]) -> NDArray[np.int64] | None:
 
 def reorder_depth(order: NDArray[np.int64]) -> int:
     """Return how many frames a decoder must hold back to give its packets out in `order`."""
-    overtaken = np.zeros(len(order), np.int64)
-    for distance in range(1, min(MAX_REORDER + 1, len(order))):
+    overtaken, furthest = np.zeros(len(order), np.int64), int(np.abs(order - np.arange(len(order))).max(initial=0))
+    for distance in range(1, min(MAX_REORDER + 1, len(order), 2 * furthest + 1)):
         overtaken[:-distance] += order[distance:] < order[:-distance]
     return min(int(overtaken.max(initial=0)), 16)
 

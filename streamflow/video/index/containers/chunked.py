@@ -3,8 +3,20 @@
 import re
 import struct
 import zlib
+from contextlib import closing, suppress
 
-from streamflow.video.index.containers.walk import CUT_SHORT, FileBytes, StreamNumbers, StructureError, Walk, broken_at
+import av
+
+from streamflow.video.index.containers.walk import (
+    CUT_SHORT,
+    FileBytes,
+    Overlaid,
+    StreamNumbers,
+    StructureError,
+    Walk,
+    broken_at,
+)
+from streamflow.video.io.container import Container
 from streamflow.video.io.storage import Storage
 
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
@@ -112,7 +124,8 @@ def ivf(file: FileBytes, stream: StreamNumbers) -> Walk:
         offset, count = offset + 12 + size, count + 1
     file.must_reach(offset)
     # The header holds the count or the duration, which are the same where the clock counts frames.
-    return int.from_bytes(file.at(24, 4), "little") if stamp == count - 1 else 0
+    stated = int.from_bytes(file.at(24, 4), "little", signed=True)  # -1 from a pipe
+    return stated if stamp == count - 1 else 0
 
 
 def gif(file: FileBytes, stream: StreamNumbers) -> Walk:
@@ -134,9 +147,19 @@ def gif(file: FileBytes, stream: StreamNumbers) -> Walk:
 
 
 def nut(file: FileBytes, stream: StreamNumbers) -> Walk:
-    """Frame headers can't be told apart without decoding them, but a whole file ends with the way to its index."""
+    """Frame headers can't be told apart without decoding them, but a file ends with its index or a whole frame."""
     yield file.size
     index = file.size - int.from_bytes(file.at(max(file.size - 12, 0), 8))
     if index < 0 or file.at(index, 2) != b"NX":
-        raise StructureError(CUT_SHORT)
+        longer = Overlaid(file.storage, file.size, bytes(64))  # which only a frame that was cut reaches into
+        if _packed_bytes(longer) != _packed_bytes(file.storage):
+            raise StructureError(CUT_SHORT)
     return 0
+
+
+def _packed_bytes(storage: Storage) -> int:
+    total = 0
+    with closing(Container(storage, probe=False)) as file, suppress(av.FFmpegError):
+        for packet in file.container.demux():
+            total += packet.size
+    return total

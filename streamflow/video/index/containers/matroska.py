@@ -7,11 +7,13 @@ from typing import NamedTuple
 from streamflow.video.index.containers.walk import FileBytes, Overlaid, StreamNumbers, StructureError, Walk, broken_at
 from streamflow.video.index.model import Margins
 from streamflow.video.io.storage import Storage
+from streamflow.video.pixels.picture import Orientation
 
 SIGNATURE = b"\x1a\x45\xdf\xa3"
 
 _SEGMENT, _CLUSTER, _BLOCK_GROUP, _BLOCK, _SIMPLE_BLOCK = 0x18538067, 0x1F43B675, 0xA0, 0xA1, 0xA3
 _TRACKS, _TRACK, _TRACK_NUMBER, _VIDEO = 0x1654AE6B, 0xAE, 0xD7, 0xE0
+_ENCODINGS, _PROJECTION = 0x6D80, 0x7670
 _CROPS = (0x54BB, 0x54AA, 0x54CC, 0x54DD)  # top, bottom, left, right
 # All else that may stand among clusters and blocks, apart from the top level's elements, whose names are 4 bytes.
 _PASSED_OVER = {0xEC, 0xBF, 0xE7, 0xA7, 0xAB, 0xAF, 0x5854, 0xA2, 0x75A1, 0x9B, 0xFA, 0xFB, 0xFD, 0xA4, 0x75A2, 0x8E}
@@ -62,6 +64,14 @@ def margins(file: FileBytes, track_id: int) -> Margins | None:
     for track in _video_track(file):
         settings = {each.name: each for each in _children(file, track[_VIDEO])}
         return Margins(*(_number(file, settings.get(name)) for name in _CROPS))
+    return None
+
+
+def orientation(file: FileBytes, track_id: int) -> Orientation | None:
+    """Return None if the video track may be turned, or its packets are packed or encrypted."""
+    for track in _video_track(file):
+        if _ENCODINGS not in track and all(each.name != _PROJECTION for each in _children(file, track[_VIDEO])):
+            return Orientation()
     return None
 
 

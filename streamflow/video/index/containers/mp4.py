@@ -4,15 +4,17 @@ import struct
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from streamflow.errors import VideoError
 from streamflow.video.index.containers.walk import FileBytes, StreamNumbers, Walk, broken_at
 from streamflow.video.index.model import Margins
 from streamflow.video.io.storage import Storage
+from streamflow.video.pixels.picture import Orientation
 
 _SAMPLE_ENTRY_BYTES = 78  # of a video's, before the boxes in it
 _FIRST_FRAGMENT_WITHIN = 16  # boxes
+_UNCHANGED = struct.pack(">9i", 2**16, 0, 0, 0, 2**16, 0, 0, 0, 2**30)  # a display matrix
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip")
 _MOST_MISSING_SAMPLES = 2**22  # a file that was cut short lists more than it holds, and is still read
 
@@ -39,13 +41,18 @@ def boxes(file: FileBytes, start: int, end: int) -> Iterator[Box]:
 
 def find(file: FileBytes, within: Box | None, *path: bytes) -> Iterator[Box]:
     """Yield the boxes at the end of `path`, which starts in a box or at the top of the file."""
-    start, end = (within.start, within.end) if within else (0, file.size)
-    for box in boxes(file, start, end):
+    for box in children(file, within):
         if box.kind == path[0]:
-            box = box._replace(end=min(box.end, end))
             yield from find(file, box, *path[1:]) if path[1:] else [box]
-            if box.kind == b"moov":
-                return
+
+
+def children(file: FileBytes, within: Box | None) -> list[Box]:
+    """Return the boxes in a box, cut to its end. Of those at the top of the file, return only the first movie."""
+    if within not in file.parsed:
+        start, end = (within.start, within.end) if within else (0, file.size)
+        found = (box if box.end <= end else box._replace(end=end) for box in boxes(file, start, end))
+        file.parsed[within] = list(found if within else islice((box for box in found if box.kind == b"moov"), 1))
+    return cast(list[Box], file.parsed[within])
 
 
 def check_sample_counts(storage: Storage) -> None:
@@ -100,12 +107,29 @@ def walk(file: FileBytes, stream: StreamNumbers) -> Walk:
     return 0
 
 
-def margins(file: FileBytes, track_id: int) -> Margins | None:
-    """Return what a track's clean aperture cuts off, rounded as FFmpeg rounds it."""
+def find_track(file: FileBytes, track_id: int) -> Iterator[Box]:
     for track in find(file, None, b"moov", b"trak"):
         header = _head(file, track, b"tkhd")
-        if int.from_bytes(header[20:24] if header[:1] == b"\1" else header[12:16]) != track_id:
-            continue
+        if int.from_bytes(header[20:24] if header[:1] == b"\1" else header[12:16]) == track_id:
+            yield track
+
+
+def orientation(file: FileBytes, track_id: int) -> Orientation | None:
+    """Return how a track is turned, or None if the whole movie is too, or the track is encrypted."""
+    for track in find_track(file, track_id):
+        movie, own = (
+            next((file.at(box.start + at + 12 * any(file.at(box.start, 1)), 36) for box in found), b"")
+            for found, at in ((find(file, None, b"moov", b"mvhd"), 36), (find(file, track, b"tkhd"), 40))
+        )
+        entries = find(file, track, b"mdia", b"minf", b"stbl", b"stsd")
+        if movie == _UNCHANGED and len(own) == 36 and all(file.at(box.start + 12, 4) != b"encv" for box in entries):
+            return Orientation.of_matrix(struct.unpack_from(">5i", own))
+    return None
+
+
+def margins(file: FileBytes, track_id: int) -> Margins | None:
+    """Return what a track's clean aperture cuts off, rounded as FFmpeg rounds it."""
+    for track in find_track(file, track_id):
         for table in find(file, track, b"mdia", b"minf", b"stbl", b"stsd"):
             for entry in islice(boxes(file, table.start + 8, table.end), 1):
                 inside = Box(entry.kind, entry.start + _SAMPLE_ENTRY_BYTES, min(entry.end, table.end))

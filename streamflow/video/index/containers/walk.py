@@ -54,7 +54,8 @@ class FileBytes:
     def __init__(self, storage: Storage) -> None:
         self.size = storage.size
         self.stream = storage.stream  # which of its video streams is meant
-        self._storage = storage
+        self.storage = storage
+        self.parsed: dict[object, object] = {}  # what its reader would rather not parse twice
         self._start, self._window = 0, b""
 
     def at(self, offset: int, count: int) -> bytes:
@@ -63,7 +64,7 @@ class FileBytes:
             return b""
         count = min(count, self.size - offset)
         if offset < self._start or offset + count > self._start + len(self._window):
-            self._start, self._window = offset, self._storage.read(offset, max(count, _WINDOW_BYTES))
+            self._start, self._window = offset, self.storage.read(offset, max(count, _WINDOW_BYTES))
         return self._window[offset - self._start : offset - self._start + count]
 
     def whole(self, offset: int, count: int) -> bytes:
