@@ -1,4 +1,4 @@
-"""The benchmark's own exporter. What Prometheus and --watch see of a run is in prometheus/."""
+"""The benchmark's own exporter."""
 
 import streamflow as sf
 from streamflow.bench.run import metrics

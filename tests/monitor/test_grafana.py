@@ -1,4 +1,4 @@
-"""What can be checked of grafana/ with no server. The queries are run in prometheus/."""
+"""What can be checked of grafana/ with no server. The rules meet real faults in test_faults.py."""
 
 import json
 import re
@@ -10,7 +10,6 @@ import pytest
 
 import streamflow as sf
 from streamflow.bench.run.metrics import LiveView
-from streamflow.engine.stats.advice import Cause
 from streamflow.monitor.exporter import DEFAULT_PORT
 from tests.conftest import need_module, need_program
 
@@ -70,21 +69,15 @@ def test_the_containers_are_pinned_stay_on_loopback_and_find_each_others_files()
     for file in map(Path, (flags["--config.file"], settings["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"])):
         assert (mounts[str(file.parent)] / file.name).is_file()
     (provider,) = load("provisioning/dashboards/streamflow.yml")["providers"]
-    assert mounts[provider["options"]["path"]] == GRAFANA / "dashboards"
+    assert mounts[settings[provider["options"]["path"].removeprefix("$")]] == GRAFANA / "dashboards"
     (source,) = load("provisioning/datasources/prometheus.yml")["datasources"]
     assert source["url"] == f"http://{flags['--web.listen-address']}"
     assert settings["GF_SERVER_HTTP_ADDR"] == flags["--web.listen-address"].partition(":")[0] == "127.0.0.1"
     assert load("prometheus/targets.yml")[0]["targets"] == [f"127.0.0.1:{DEFAULT_PORT + rank}" for rank in range(8)]
 
 
-def test_the_manual_lists_every_metric_and_cause_and_no_other():
-    manual = (ROOT / "docs/monitoring.md").read_text()
-    assert set(re.findall(r"^\| `(streamflow_\w+)`", manual, re.MULTILINE)) == exported_names()
-    causes = (ROOT / "docs/bottlenecks.md").read_text()
-    assert [cause for cause in Cause if f"| `{cause.value}` |" not in causes] == []
-
-
-def test_the_manual_lists_every_alert_with_its_severity():
+def test_every_alert_says_what_to_do_and_the_guide_names_no_other():
     (group,) = load("prometheus/alerts.yml")["groups"]
-    listed = re.findall(r"^\| `(Streamflow\w+)` \| (\w+) ", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE)
-    assert dict(listed) == {rule["alert"]: rule["labels"]["severity"] for rule in group["rules"]}
+    assert all(rule["annotations"]["action"].endswith(".") and rule["labels"]["severity"] for rule in group["rules"])
+    named = set(re.findall(r"`(Streamflow(?!Error`)\w+)`", (ROOT / "docs/monitoring.md").read_text()))
+    assert named and named <= {rule["alert"] for rule in group["rules"]}

@@ -1,11 +1,16 @@
 """Stages with a known cost, and ways to read what the monitor says of them."""
 
+import contextlib
 import hashlib
 import http.client
+import json
+import threading
 import time
 from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
+
+from streamflow import StreamflowError
 
 DELAY_S = 0.02
 ENDLESS = range(10**9)
@@ -86,3 +91,32 @@ def scrape(server):
     status, text = get(server.url)
     assert status == 200
     return Scrape(text)
+
+
+def on_the_page(server, query=""):
+    """Return what the live page is told."""
+    status, text = get(f"{server.page_url}live.json?{query}")
+    assert status == 200
+    return json.loads(text)
+
+
+@contextlib.contextmanager
+def reading(pipeline, *gates):
+    """Read it on a thread. At the end, set the `gates` that its stages may wait at."""
+
+    def read():
+        with contextlib.suppress(StreamflowError):  # it was closed
+            for _ in pipeline:
+                pass
+
+    thread = threading.Thread(target=read, daemon=True)
+    thread.start()
+    wait_until(lambda: pipeline.stats().stages)
+    try:
+        yield pipeline
+    finally:
+        for gate in gates:
+            gate.set()
+        while thread.is_alive():
+            pipeline.close()
+            thread.join(0.1)

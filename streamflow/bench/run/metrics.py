@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import json
 import logging
 import os
 import sys
@@ -18,17 +19,19 @@ from prometheus_client.parser import text_string_to_metric_families
 from streamflow.bench.results import Reading, Row
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.stats.table import align
+from streamflow.monitor.board import Board
 from streamflow.monitor.exporter import LOOPBACK, serve_metrics
 from streamflow.monitor.metrics import family
 from streamflow.monitor.recent import as_label
 from streamflow.monitor.server import MetricsServer
 from streamflow.monitor.terminal import Screen
+from streamflow.monitor.view import Json
 
 log = logging.getLogger("streamflow.bench")
 
 _PORT_FILE = "metrics-port"
 _SCRAPE_TIMEOUT_S = 2.0
-_LAST_SCRAPE_S = 3.0
+_LAST_SCRAPE_S = 7.0
 _SHORTEST_SHOWN_S = 0.5  # a shorter time may hold nothing but a prefetched batch
 _SERIES = (
     ("bench_frames_total", "units", "Frames (in the items workload, items) that the loader gave while it was timed."),
@@ -73,9 +76,12 @@ class LiveView:
         self._lock = threading.Lock()
         self._scraped = threading.Event()
         self._screen = Screen(sys.stderr) if watch else None
-        self._server = None if port is None else MetricsServer({"/metrics": self._page}, host, port)
+        self._stages: tuple[list[Json], Json] = [], {}  # of the last pipeline that had a turn, and its values to chart
+        board = Board(self._read_for_page)
+        self._server = None if port is None else MetricsServer({"/metrics": self._page}, host, port, board=board)
         if self._server:
-            print(f"Metrics are served at {self._server.url}", file=sys.stderr, flush=True)
+            where = f"The race is live at {self._server.page_url} and metrics are served at {self._server.url}"
+            print(where, file=sys.stderr, flush=True)
 
     def __enter__(self) -> Self:
         return self
@@ -95,6 +101,9 @@ class LiveView:
         key = as_label(row.loader), as_label(f"{row.contest} {row.setting}".strip())
         # Scraped even when nobody will read it, since `--opt-in exporter` measures just this.
         stage_series = _fetch(folder, "/metrics", row) if running else b""
+        if self._server and running and (answer := _fetch(folder, "/live.json?own=1&latest=1", row)):
+            (process,) = json.loads(answer)["processes"]
+            self._stages = process["pipelines"], process["points"][-1][1] if process["points"] else {}
         with self._lock:
             runs = self._scores.setdefault(key, _Score(row)).runs
             # CPU time seems to fall when a worker process ends, but a counter may not.
@@ -137,19 +146,32 @@ class LiveView:
             self._scraped.set()
             return generate_latest(self)
 
-    def _standings(self, current: str, workload: str) -> str:
-        rows: list[tuple[str, ...]] = [
-            (workload, "", f"{self._scores[current, workload].row.unit}/s", "wait", "cores", "memory")
-        ]
-        for (loader, other), score in self._scores.items():
-            if other == workload:
+    def _read_for_page(self) -> tuple[Json, Json]:
+        with self._lock:
+            units = {workload: score.row.unit for (_, workload), score in reversed(self._scores.items())}
+            races = [{"name": name, "unit": unit, "loaders": self._loaders(name)} for name, unit in units.items()]
+        pipelines, values = self._stages
+        self._stages = pipelines, {}  # its charts have a gap while others have their turns
+        return {"name": "streamflow bench", "own": True, "races": races, "pipelines": pipelines}, values
+
+    def _loaders(self, workload: str) -> list[Json]:
+        loaders = []
+        for key, score in self._scores.items():
+            if key[1] == workload:
                 units, wait_s, cpu_s, seconds, memory = score.total
-                state = score.row.status if score.row.status != "ok" else "running" * (loader == current)
+                tone, state = ("ok", "running") if key == self._current else ("idle", "")
+                tone, state = (tone, state) if score.row.status == "ok" else ("bad", score.row.status)
                 timed = seconds >= _SHORTEST_SHOWN_S and score.row.status == "ok"
-                figures = (
-                    (f"{units / seconds:,.0f}", f"{wait_s / seconds:.0%}", f"{cpu_s / seconds:.1f}") if timed else "---"
-                )
-                rows.append((loader, state, *figures, f"{memory / 2**20:,.0f} MiB"))
+                totals = {"rate": units, "wait": wait_s, "cores": cpu_s}
+                figures = {name: total / seconds if timed else None for name, total in totals.items()}
+                loaders.append({"name": key[0], "tone": tone, "state": state, "memory_bytes": memory} | figures)
+        return loaders
+
+    def _standings(self, current: str, workload: str) -> str:
+        rows = [[workload, "", f"{self._scores[current, workload].row.unit}/s", "wait", "cores", "memory"]]
+        for each in self._loaders(workload):
+            figures = "---" if each["rate"] is None else "{rate:,.0f} {wait:.0%} {cores:.1f}".format(**each).split()
+            rows.append([each["name"], each["state"], *figures, f"{each['memory_bytes'] / 2**20:,.0f} MiB"])
         return "\n".join(align(rows, left=2))
 
 

@@ -85,7 +85,7 @@ def _blame(stage: StageStats, stats: PipelineFigures) -> Advice:
     overdue = evidence.is_overdue(stage, stage.longest_call_s, max(0.5, 0.25 * stats.elapsed_s))
     if overdue or not evidence.has_worked(stage):
         return Advice(Cause.STUCK, stage.name)
-    if isinstance(advice := stage.advice and stage.advice(stage, stats), Advice):
+    if advice := stage.advice and stage.advice(stage, stats):
         return advice
     if stage is stats.stages[0] and stage.executor != "inline":
         return Advice(Cause.SOURCE, stage.name, _in_a_map(Action.LOAD_IN_MAP, stage.name, stats))

@@ -104,7 +104,7 @@ function showProcess(row, process, current) {
 
 function showRace(section, race) {
   fill(section, { name: race.name, unit: `${race.unit}/s` });
-  const best = Math.max(...race.loaders.map((loader) => loader.rate));
+  const best = Math.max(...race.loaders.map((loader) => loader.rate ?? 0));
   keep($("tbody", section), "loader", race.loaders, (row, loader) => {
     const { name, state, rate, wait, cores, memory_bytes } = loader;
     fill(row, { name, state, rate: count(rate), wait: percent(wait), cores: count(cores) });
