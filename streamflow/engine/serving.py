@@ -14,7 +14,7 @@ import anyio.abc
 
 from streamflow.engine.admission import Forecast
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import ERROR, HOLE, Envelope
+from streamflow.engine.envelope import ERROR, HOLE, Envelope, Sample
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.reading import running
 from streamflow.engine.runtime.run import Run
@@ -43,7 +43,7 @@ class _Request:
 
 @dataclass(frozen=True)
 class Ticket:
-    """An envelope's `reply`: which request, or which part of one, its item answers."""
+    """A sample's `reply`: which request, or which part of one, its item answers."""
 
     request: _Request
     part: int | None = None
@@ -92,7 +92,7 @@ class _Inbox(Head):
         while self.waiting and len(chunk) < most:
             # If not all can go, the newest has the best chance to be answered before its caller gives up.
             crowded = len(self.under_way) + len(self.waiting) > self.limit
-            request = self.waiting[-1 if crowded else 0].reply.request
+            request = self.waiting[-1 if crowded else 0].sample.reply.request
             if len(self.under_way) >= self.limit and request not in self.under_way:
                 break
             chunk.append(self.waiting.pop() if crowded else self.waiting.popleft())
@@ -203,17 +203,17 @@ class _RequestServer:
             request.answer.set_exception(TimeoutError(f"the request was not answered in {self._timeout_s:g} s"))
 
     def _send(self, ticket: Ticket, *, alone: bool = False) -> Envelope:
-        envelope = Envelope(None, ticket.request.number, ticket.request.arrival).carry(ticket.request.item)
-        envelope.reply, envelope.alone = ticket, alone
+        sample = Sample(reply=ticket, alone=alone)
+        envelope = Envelope(None, ticket.request.number, ticket.request.arrival, sample).carry(ticket.request.item)
         self._inbox.waiting.append(envelope)
         self._inbox.wake.set()
         return envelope
 
     def _answer(self, envelope: Envelope) -> None:
         for member in envelope.members or ():
-            if member.rowless:  # a stage has skipped it
-                self._fill(member.reply, None)
-        tickets = [member.reply for member in envelope.members or [envelope] if not member.rowless]
+            if member.kind is HOLE:  # a stage has skipped it
+                self._fill(member.sample.reply, None)
+        tickets = [member.sample.reply for member in (envelope.rows if envelope.members else [envelope])]
         try:
             value = None if envelope.kind is HOLE else self._run.deliver(envelope)
             batch = self._run.plan.spec.batch if envelope.kind is not HOLE else None

@@ -113,7 +113,7 @@ class StageCounters:
         """Add the items that the stage gave out, and the time that it spent on them."""
         items = 0
         for envelope in chunk:
-            if envelope.kind is VALUE and not envelope.stand_in:
+            if envelope.kind is VALUE:
                 items += 1
                 if envelope.nbytes:
                     self.bytes += envelope.nbytes
