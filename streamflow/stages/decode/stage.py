@@ -19,7 +19,8 @@ from streamflow.items import Clip
 from streamflow.stages.batch.rows import BatchShape, RowSupply
 from streamflow.stages.decode.advice import DecodeAdvice
 from streamflow.stages.decode.fetch import fetching_step
-from streamflow.stages.decode.work import DECODED_BY, DecodeWork
+from streamflow.stages.decode.work import DECODED_BY, DecodeWork, Parallelism
+from streamflow.system import usable_cores
 from streamflow.video import native
 from streamflow.video.decode.file_decoder import BACKENDS
 from streamflow.video.decode.reader import QUALITIES
@@ -30,6 +31,7 @@ from streamflow.video.request import DecodedClip
 from streamflow.video.sound.reading import SoundFormat
 
 _JOBS_PER_WORKER = 4
+_FRAMES_PER_SPLITTING_WORKER = 600  # a call takes half of them, which reach to the next keyframe in most files
 
 _log = logging.getLogger("streamflow")
 
@@ -133,7 +135,7 @@ class Decode(Stage):
             DecodeWork(self.frames, session, spec, run.max_bytes, skips=skips),
             workers=self.workers,
             executor=self.executor,
-            jobs_per_worker=max(_JOBS_PER_WORKER, scheduling.items_per_worker),
+            jobs_per_worker=self._jobs_per_worker(spec),
             follows_affinity=True,
             lookahead=scheduling.lookahead,
             remarks=[*["writes into the batch"] * bool(self.rows), native.describe()],
@@ -143,6 +145,12 @@ class Decode(Stage):
         if not spec.remote or self.executor == "ray":  # a cluster's bytes must not all pass through this process
             return [step]
         return [fetching_step(context, session, packets=self.frames.cache is None), step]
+
+    def _jobs_per_worker(self, spec: Spec) -> int:
+        workers, frames = usable_cores() if self.workers == "auto" else self.workers, spec.shape and spec.shape[0]
+        if spec.slots and frames and not spec.remote and Parallelism.of(workers, spec.scheduling, 0).threads > 1:
+            return max(_JOBS_PER_WORKER, _FRAMES_PER_SPLITTING_WORKER // frames)
+        return max(_JOBS_PER_WORKER, spec.scheduling.items_per_worker)
 
 
 class _SkipBudget:

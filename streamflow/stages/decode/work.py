@@ -27,6 +27,7 @@ Tallies = defaultdict[str, float]
 
 DECODED_BY = "decoded by "  # starts the name of a tally
 
+_LONGEST_SPLIT_CALL_S = 1.0  # a call that is to be split must reach over several keyframes
 _SKIP_HINT = 'Pass on_error="skip" to decode() to go on past such files.'
 
 
@@ -57,10 +58,13 @@ class DecodeWork(Work):
         self._session = session
         self._skips = skips
         self._scheduling, self._slots, self._max_bytes = spec.scheduling, spec.slots or 0, max_bytes
+        self._serving = spec.serving
         self._interrupted = False
 
     def fit(self, workers: int, window: int) -> None:
         self.parallelism = Parallelism.of(workers, self._scheduling, self._max_bytes)
+        if self.parallelism.threads > 1:
+            self.longest_call_s = _LONGEST_SPLIT_CALL_S
         self.readers = ReaderPool(self._slots + 2 * workers)
 
     def run_many(self, tasks: list[Task]) -> Outcomes:
@@ -176,6 +180,8 @@ class DecodeWork(Work):
         decoded, read_s = (kept.decoded, kept.read_seconds) if kept else (0, 0.0)
         reader = kept or self._open(request, settings)
         try:
+            if self._serving and (losses := _later_losses(reader)):  # a warning would never reach the caller
+                raise VideoError(reader.name, " ".join(losses))
             clips, outcomes = ClipReader(reader, settings, seconds), {}
             for at, request in requests.items():
                 try:
@@ -221,6 +227,11 @@ class DecodeWork(Work):
     def _check_stop(self) -> None:
         if self._interrupted:
             raise StreamflowError("the pipeline has been closed")
+
+
+def _later_losses(reader: Reader) -> list[str]:
+    """A recording that merely starts between two keyframes is whole from there on."""
+    return [loss for loss in reader.index.losses if not loss.startswith("its first ")]
 
 
 def _in_color(clip: Clip, settings: FrameSettings) -> Clip:
