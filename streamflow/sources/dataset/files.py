@@ -1,6 +1,5 @@
 """The files of a dataset, on a disk or through fsspec: folders, globs and the text of manifests."""
 
-import codecs
 import os
 import re
 from collections.abc import Sequence
@@ -24,7 +23,6 @@ _BRACES = re.compile(r"\{(?:([0-9]{1,9})\.\.([0-9]{1,9})|([^{}]*,[^{}]*))\}")
 _MOST_EXPANDED = 10**6
 _LISTED_AT_ONCE = 8
 _WILDCARD = re.compile(r"\*+|\?|\[!?\]?[^\]/]*\]")
-_INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
 _ARCHIVE_LITTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 
 
@@ -175,28 +173,6 @@ def read_bytes(name: str) -> bytes:
         raise UsageError(f"{error.path}: can't be read: {error.cause}") from None
     except (OSError, ValueError) as error:
         raise UsageError(f"{name:.500}: can't be read: {getattr(error, 'strerror', None) or error}") from None
-
-
-def read_lines(name: str) -> list[str]:
-    """Return the lines of a text file, in whichever encoding and line ending an editor or a spreadsheet left it."""
-    data = read_bytes(name)
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
-    else:
-        encodings = ["utf-8", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            text = text if text.isascii() and "\x1a" not in text else _INVISIBLE.sub("", text)
-            return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    raise UsageError(redact(f"{name}: this is not text in a known encoding. Save it as UTF-8"))
 
 
 def _translate(part: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from streamflow.errors import UsageError, VideoError, redact, shown_url
 from streamflow.sources.dataset.fields import SEGMENT_FIELDS, WHOLE_VIDEO, read_segment
 from streamflow.sources.dataset.files import extension, is_video_name
+from streamflow.sources.dataset.formats.records import _check_depth
 from streamflow.sources.dataset.labels import type_labels
 from streamflow.sources.dataset.listing import Lazy, Listing, Options
 from streamflow.video.io.archive import Contents, contents_of, member_name
@@ -105,9 +106,9 @@ def _texts(sample: Sample) -> dict[str, Any]:
     for ending, (name, text) in sides.items():
         if text is not None and ending.endswith("json"):
             try:
-                value = json.loads(text)
+                _check_depth([value := json.loads(text)])
             except (ValueError, RecursionError) as error:
-                raise UsageError(f"{shown_url(member_name(shard, name))}: this is not JSON ({error})") from None
+                raise UsageError(f"{shown_url(member_name(shard, name))}: it can't be read as JSON ({error})") from None
             cells |= value if isinstance(value, dict) and ending == "json" else {ending: value}
         elif text is not None:
             cells[ending] = text.strip()

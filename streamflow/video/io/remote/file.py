@@ -91,7 +91,7 @@ class RemoteFile(Storage):
         with session.turn(self._url):
             if (version := session.recall(self._url)) is None:
                 version = self._identify(self._ask(self._origin.version))
-                session.remember(self._url, version)
+                session.remember(self._url, version, self._origin.version_holds_s)
         return version
 
     def _identify(self, version: Version) -> Version:

@@ -1,5 +1,6 @@
 """A file on the Hugging Face Hub, read from its HTTP address. The Hub's file system would call its API each time."""
 
+import math
 import threading
 from functools import cached_property
 from typing import Any
@@ -16,15 +17,16 @@ class _Hub:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._system: Any = None
+        self._systems: dict[object, Any] = {}
 
     def resolve(self, url: str) -> tuple[Any, Any]:
         with self._lock:
-            self._system = self._system or file_system(url)[0]
+            own = file_system(url)[0]
+            system = self._systems.setdefault((own.endpoint, own.token), own)
             try:
-                return self._system, self._system.resolve_path(url)
+                return system, system.resolve_path(url)
             except Exception as error:  # the errors of its HTTP client have no base in common with OSError
-                self._system.invalidate_cache()
+                system.invalidate_cache()
                 raise unreadable(url, error) from None
 
     def stop(self) -> None:
@@ -32,18 +34,19 @@ class _Hub:
 
 
 class HubOrigin(HttpOrigin):
+    version_holds_s = math.inf  # the Hub limits how often it is asked
+
     def _address(self) -> tuple[str, str | None]:
         return self._resolved
 
     @cached_property
     def _resolved(self) -> tuple[str, str | None]:
         system, file = current_session().keep(_Hub).resolve(self.url)
-        from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers
 
         if hasattr(file, "bucket_id"):
             url = f"{system.endpoint}/buckets/{file.bucket_id}/resolve/{quote(file.path)}"
         else:
-            where = {"repo_type": file.repo_type, "revision": file.revision, "endpoint": system.endpoint}
-            url = hf_hub_url(file.repo_id, file.path_in_repo, **where)
+            repository = file.repo_id if file.repo_type == "model" else f"{file.repo_type}s/{file.repo_id}"
+            url = f"{system.endpoint}/{repository}/resolve/{quote(file.revision, safe='')}/{quote(file.path_in_repo)}"
         return url, build_hf_headers(token=system.token).get("authorization")

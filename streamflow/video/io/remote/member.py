@@ -13,7 +13,7 @@ class MemberOrigin(Origin):
 
     def __init__(self, archive: Origin, member: str, locate: Callable[[], tuple[Version, ByteSpan]]) -> None:
         super().__init__(member_name(archive.url, member))
-        self._archive = archive
+        self._archive, self.version_holds_s = archive, archive.version_holds_s
         self._locate = locate
 
     def version(self) -> Version:

@@ -9,6 +9,8 @@ from streamflow.video.io.remote.urls import video_name
 class Origin(ABC):
     """Its methods are called from any thread. They try again while a failure may pass, and then raise `VideoError`."""
 
+    version_holds_s = 30.0  # within one epoch. A change is still noticed when bytes are fetched
+
     def __init__(self, url: str) -> None:
         self.url = url
         self.name = video_name(url)

@@ -2,18 +2,19 @@
 
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from streamflow.errors import StreamflowError, VideoError
 from streamflow.forks import ProcessBound
+from streamflow.video.io.recent import RecentlyUsed
 from streamflow.video.io.turns import Turns
 
 T = TypeVar("T")
 
-_REMEMBER_S = 30.0
+_FAILURE_HOLDS_S = 30.0
+_MOST_KNOWN = 2**16
 _AT_ONCE_S = 1.0
 
 
@@ -64,7 +65,7 @@ class RemoteSession(ProcessBound):
         self._stopped = threading.Event()
         self._lock = threading.RLock()  # a finalizer may stop a run from within
         self._kept: dict[Any, Any] = {}
-        self._known: OrderedDict[str, tuple[float, Version | VideoError]] = OrderedDict()
+        self._known: RecentlyUsed[tuple[float, Version | VideoError]] = RecentlyUsed(_MOST_KNOWN)
         self._turns = Turns()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -105,22 +106,19 @@ class RemoteSession(ProcessBound):
 
     def recall(self, url: str) -> Version | None:
         """Return the URL's version if it is known, or raise its failure."""
-        with self._lock:
-            now = time.monotonic()
-            while self._known and next(iter(self._known.values()))[0] <= now:
-                self._known.popitem(last=False)
-            known = self._known[url][1] if url in self._known else None
+        until, known = self._known.get(url) or (0.0, None)
+        if time.monotonic() >= until:
+            return None
         if isinstance(known, VideoError):
             raise VideoError(known.path, known.cause)
         return known
 
-    def remember(self, url: str, known: Version | VideoError | None) -> None:
-        with self._lock:
-            self._known.pop(url, None)
-            if isinstance(known, VideoError):  # without the traceback, and the notes that it is going to get
-                known = VideoError(known.path, known.cause)
-            if known is not None and self._remembers:
-                self._known[url] = time.monotonic() + _REMEMBER_S, known
+    def remember(self, url: str, known: Version | VideoError | None, seconds: float = _FAILURE_HOLDS_S) -> None:
+        self._known.forget(url)
+        if isinstance(known, VideoError):  # without the traceback, and the notes that it is going to get
+            known = VideoError(known.path, known.cause)
+        if known is not None and self._remembers:
+            self._known.put(url, (time.monotonic() + seconds, known))
 
 
 OUTSIDE_PIPELINES = RemoteSession(remembers=False)
