@@ -1,10 +1,12 @@
 import asyncio
+import math
 import threading
 
 import numpy as np
 import pytest
 
 import streamflow as sf
+from streamflow.engine.admission import Forecast
 from tests.footage import frame_numbers, make_video
 from tests.live.watching import until
 
@@ -230,3 +232,115 @@ async def test_misuse_is_refused_and_the_stages_can_be_served_again():
                 await asyncio.to_thread(asyncio.run, infer(1))
             with pytest.raises(sf.UsageError, match="served already"):
                 await stages.serve().__aenter__()
+
+
+@pytest.mark.parametrize("executor", ["thread", "async"])
+async def test_a_request_that_is_cancelled_while_it_waits_never_runs(executor):
+    gate, ran = threading.Event(), []
+
+    def plain(item):
+        ran.append(item)
+        assert gate.wait(30)
+
+    async def awaiting(item):
+        await asyncio.to_thread(plain, item)
+
+    stages = sf.map(abs) | sf.map(awaiting if executor == "async" else plain, name="slow")
+    async with stages.serve() as infer:
+        requests = [asyncio.ensure_future(infer(n)) for n in range(10)]
+        await until(lambda: ran and stages.stats()["map"].items > 4)
+        for request in requests:
+            request.cancel()
+        await asyncio.wait(requests)
+        gate.set()
+        await infer(99)
+    assert ran == [0, 99] and "10 cancelled" in str(stages.stats())
+
+
+async def test_a_cancelled_request_is_taken_out_of_a_batch_that_waits():
+    doubler = Doubler(shut=True)
+    stages = sf.batch(2, timeout_s=60) | sf.map(doubler)
+    async with stages.serve() as infer:
+        requests = [asyncio.ensure_future(infer(n)) for n in range(6)]
+        await until(lambda: doubler.batches and stages.stats()["batch"].items == 3)
+        for request in requests[2:5]:
+            request.cancel()
+        doubler.gate.set()
+        assert await requests[5] == 10
+    assert doubler.batches == [[0, 1], [5]]
+
+
+async def test_a_request_past_its_deadline_times_out_and_never_runs():
+    gate, ran = threading.Event(), []
+    stages = sf.map(lambda item: (ran.append(item), gate.wait(30)))
+    async with stages.serve(timeout_s=0.2) as infer:
+        answers = await asyncio.gather(*map(infer, range(3)), return_exceptions=True)
+        gate.set()
+        await until(lambda: stages.stats()["map"].longest_call_s == 0)
+    assert [type(answer) for answer in answers] == [TimeoutError] * 3
+    assert ran in ([0], []) and stages.stats()["requests"].timeouts == 3
+
+
+async def test_what_would_miss_its_deadline_is_refused_at_once():
+    async def slow(item):
+        await asyncio.sleep(0.2 if item is None else 60)
+
+    async with sf.map(slow).serve(timeout_s=30) as infer:
+        await infer(None)
+        requests = [asyncio.ensure_future(infer(n)) for n in range(200)]  # 40 s of work, at the least
+        await asyncio.sleep(0)
+        refused = [request.done() and request.exception() for request in requests]
+        for request in requests:
+            request.cancel()
+    assert not refused[0] and all(isinstance(error, sf.OverloadedError) for error in refused[120:])
+    assert "would not be answered in 30 s" in str(refused[-1])
+
+
+def test_the_forecast_allows_for_workers_a_slow_first_call_and_requests_that_ran_out_of_time():
+    forecast = Forecast()
+    assert forecast.places(2, width=8) == math.inf
+    forecast.note(10, ahead=0, width=8, answered=True)
+    assert forecast.places(2, width=8) == 8
+    forecast.note(0.5, ahead=0, width=8, answered=True)
+    assert forecast.places(2, width=8) == 25
+    forecast.note(2, ahead=200, width=8, answered=False)
+    assert forecast.places(2, width=8) == 25
+    forecast.note(2, ahead=10, width=8, answered=False)
+    assert forecast.places(2, width=8) < 25
+
+
+async def test_once_callers_give_up_the_newest_request_goes_first_and_none_is_lost():
+    gate, ran = asyncio.Event(), []
+
+    async def slow(item):
+        ran.append(item)
+        await (asyncio.sleep(1) if item == "first" else gate.wait())
+
+    async with sf.map(slow).serve() as infer:
+        await infer("first")
+        early = [asyncio.ensure_future(infer(n)) for n in (0, 1, "impatient")]
+        await asyncio.sleep(0)
+        early.pop().cancel()
+        await until(lambda: 0 in ran)
+        late = [asyncio.ensure_future(infer(n)) for n in range(2, 100)]
+        await asyncio.sleep(0)
+        gate.set()
+        await asyncio.gather(*early, *late)
+    assert sorted(ran[1:]) == list(range(100)) and ran.index(99) < ran.index(50)
+
+
+@pytest.mark.parametrize("sampling", ["uniform", "sequential"])
+@pytest.mark.parametrize("name", ["upload.mkv", "upload.mp4"])
+async def test_an_upload_that_was_cut_short_fails_alone(tmp_path, sampling, name):
+    first = {"movflags": "faststart"} if name.endswith("mp4") else None
+    whole = make_video(tmp_path / name, 96, container_options=first).read_bytes()
+    async with (sf.clips(frames=4, sampling=sampling) | sf.decode()).serve() as infer:
+        good, cut = await asyncio.gather(infer(whole), infer(whole[: len(whole) * 2 // 3]), return_exceptions=True)
+    assert not isinstance(good, Exception)
+    assert isinstance(cut, sf.VideoError) and "cut short" in str(cut)
+
+
+@pytest.mark.parametrize("timeout_s", [0, -1, "2", math.nan])
+def test_a_deadline_must_be_a_time(timeout_s):
+    with pytest.raises(sf.UsageError, match="timeout_s"):
+        sf.map(abs).serve(timeout_s=timeout_s)
