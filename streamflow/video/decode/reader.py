@@ -19,11 +19,9 @@ from streamflow.video.decode.splitting import CheckStop, Threads, readers, share
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import index_of
 from streamflow.video.io.inputs import VideoInput, describe, open_storage
-from streamflow.video.io.storage import Storage
 from streamflow.video.pixels.deep import DEEP_COLORS
 from streamflow.video.pixels.hdr import HDR_CHOICES, HDR_TRANSFERS, ToneCurve, maps_tones
 from streamflow.video.pixels.picture import Picture
-from streamflow.video.sound.clock import FileClock, clock_of
 from streamflow.video.sound.reading import ClipSound, SoundFormat, read_sound
 
 QUALITIES = ("exact", "fast")
@@ -53,9 +51,7 @@ class Reader:
         quality: str = "exact",
         stream: int = 0,
         hdr: str = "auto",
-        tonemap: bool | None = None,
     ) -> None:
-        hdr = hdr if tonemap is None else "tonemap" if tonemap else "keep"
         check_choice("backend", backend, tuple(BACKENDS))
         check_choice("hdr", hdr, HDR_CHOICES)
         self._threads = threads if threads == "auto" else check_count('threads, unless it is "auto",', threads)
@@ -175,17 +171,8 @@ class Reader:
                     decoder.close()
         return sum(seconds) / threads
 
-    @property
-    def _storage(self) -> Storage:
-        return self.storage
-
     def _new_decoder(self) -> FileDecoder:
         return FileDecoder(self.storage, self.index, self._backend, self._quality)
-
-    @property
-    def clock(self) -> FileClock:
-        self._begin_call(ends_pictures=False)
-        return clock_of(self.storage, self.index)
 
     def sound(self, start_s: float, count: int, format: SoundFormat) -> ClipSound:
         """Return `count` samples from `start_s`, which is a time like the frames' own."""
