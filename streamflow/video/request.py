@@ -172,7 +172,7 @@ class ClipRequest:
     @property
     def path(self) -> str:
         video = self.video
-        return video if type(video) is str and "://" not in video else describe(video)
+        return video if type(video) is str and ":" not in video else describe(video)
 
     @property
     def nbytes(self) -> int:
