@@ -1,40 +1,35 @@
 """`write`: encode clips to files or a stream, and pass them on."""
 
-import math
 import os
 import threading
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import Envelope
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.advice import Action, Advice, Cause, Change, give
-from streamflow.engine.stats.counters import StageCounters
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
-from streamflow.engine.workers.pool import Job
 from streamflow.errors import UsageError, check_choice, check_positive
-from streamflow.items import Clip, is_array
 from streamflow.sources.live.mailbox import ARRIVAL
 from streamflow.stages.checks import need_decoded
-from streamflow.stages.user.lanes import LaneStep, LaneWork, MarkLaneEnds
-from streamflow.video.write.encoder import CLOCK, Encoder, EncoderSettings
-from streamflow.video.write.files import FileNames, Mp4File
-from streamflow.video.write.streams import OutgoingStream, OutgoingStreams
+from streamflow.stages.user.keyed import KeyedStep
+from streamflow.stages.user.objects import KeyedWork
+from streamflow.video.write.encoder import Encoder, EncoderSettings
+from streamflow.video.write.streams import OutgoingStreams
+from streamflow.video.write.takes import Destination, Takes
 from streamflow.video.write.target import WriteTarget, parse_target
 
-UNWRITTEN = "unwritten_frames"  # the tally of frames that no server took
+UNWRITTEN = "unwritten_frames"  # the tally of frames that reached no server or file
 
 _FILE_KEYFRAME_S, _STREAM_KEYFRAME_S = 2.0, 1.0  # a viewer, and a new connection, wait for the next one
-_MOST_OVERLAP = 4096  # frames that a clip may share with earlier ones
+_AHEAD = (
+    "write() runs ahead of your loop, so after a resume its files would hold some frames twice. "
+    "Start again with the videos that have no whole file yet"
+)
 
 
 def write(
@@ -42,25 +37,57 @@ def write(
     segment_s: float | None = None,
     *,
     fps: float | None = None,
-    color: Literal["rgb", "bgr"] = "rgb",
+    color: Literal["rgb", "bgr"] | None = None,
+    audio: bool = True,
     options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Pipeline:
     """Encode the clips of each camera or video as H.264, to MP4 files or an RTSP or RTMP server, and pass them on.
 
-    `target` may hold `{camera}`, `{video}` and `{time}`. A new file starts every `segment_s`, and none is overwritten.
-    Frames keep their times, unless `fps` gives them a steady rate, as arrays need. `options` are libx264's.
+    It goes before `batch` or after `unbatch`, and takes clips, or arrays or tensors `[T, H, W, C]` or `[H, W, C]`, of
+    uint8 or uint16 with 1, 3 or 4 channels. The output has 8 bits and 4:2:0 BT.709 colour, and keeps the clips' times
+    and pixel aspect. An odd side grows by one pixel. To keep a camera's own video with no encoding, use `record`.
+
+    Padding is not written. Where clips overlap, each time is written once, with its first picture. A clip that only
+    covers the same times again, such as a second crop, goes to a file of its own. So do frames of another size, and
+    times that go back.
+
+    **Files.** None is ever replaced or deleted: where `a.mp4` exists, the new one is `a_0002.mp4`. Folders are made as
+    needed. A stop or an error completes every file, with all clips that waited here. If the process is killed, every
+    file plays, and the last lacks up to half a second and two frames. Nothing is synced, so a power cut can lose more.
+    A full disk raises `StreamflowError`. If the open file is deleted, a new one begins. A pipeline that writes files
+    has no `state_dict`, since a resume would write frames twice.
+
+    **Streams.** RTSP goes over TCP, and neither it nor RTMP has TLS. While the server is away, or 5 s behind a camera,
+    the pipeline goes on, and `stats()["write"].tallies["unwritten_frames"]` counts what is lost. It connects again at
+    a keyframe, of which there is one a second, after a pause that doubles from 0.25 s to 5 s. A lost camera's stream
+    stays open for 5 s. Frames of files are sent in real time, and videos with one URL follow each other. Two cameras
+    can't share a URL. At a stop, frames that wait get 1 s to go.
+
+    Args:
+        target: A path that ends in `.mp4`, or an `rtsp://` or `rtmp://` URL, in whose password `/`, `?` and `#` are
+            written `%2F`, `%3F` and `%23`. `{camera}` and `{video}` become the camera's name, or the video's without
+            its folder and ending. A character that could lead out of the folder becomes `_`, and the name then ends
+            in a digest. `{time}` becomes when a camera's file starts, in UTC (`2027-01-31_17-05-09.250Z`), or how far
+            into a video (`00-01-30.000`), and `{time:%Y/%m/%d}` takes a `strftime` pattern. Double a brace to keep it.
+        segment_s: Starts a new file after so many seconds of video.
+        fps: Writes the frames at this steady rate, whatever their times. Arrays need it.
+        color: The order of the channels. The default is the one that `decode` gave, or else "rgb".
+        audio: Writes the sound of `decode(audio=)` too, as AAC.
+        options: FFmpeg's options for libx264, such as `{"crf": 28}` or `{"preset": "ultrafast"}`. The defaults are CRF
+            23, `veryfast` and `zerolatency`. There are never B-frames.
+        name: The stage's name in stats and errors.
     """
     parsed = parse_target(target)
-    check_choice("color", color, ("rgb", "bgr"))
+    check_choice("color", color, ("rgb", "bgr", None))
     if segment_s is not None and parsed.scheme:
         raise UsageError("segment_s is for files: a stream has no segments")
     segment_s = None if segment_s is None else check_positive("segment_s", segment_s)
     if fps is not None and (fps := check_positive("fps", fps)) > 1000:
         raise UsageError(f"fps must be at most 1000, not {fps:g}")
     x264 = {str(key): str(value) for key, value in (options or {}).items()}
-    Encoder(EncoderSettings(color, x264, 1, 1, False), 16, 16)  # refuses a wrong option on the user's own line
-    return Pipeline(Write(parsed, segment_s, fps, color, x264, name=name))
+    Encoder(EncoderSettings("rgb", x264, 1, 1, False), 16, 16)  # refuses a wrong option on the user's own line
+    return Pipeline(Write(parsed, segment_s, fps, color, bool(audio), x264, name=name))
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +97,8 @@ class Write(Stage):
     target: WriteTarget
     segment_s: float | None
     fps: float | None
-    color: str
+    color: str | None
+    audio: bool
     options: Mapping[str, str]
 
     def describe(self, spec: Spec) -> Spec:
@@ -79,12 +107,35 @@ class Write(Stage):
             raise self.refuse("it takes one clip at a time: put it before batch(), or after unbatch()")
         if spec.unordered or spec.serving:
             raise self.refuse(f"it needs clips in order, but {spec.unordered or 'requests to serve() have none'}")
-        return spec
+        if spec.sound and self.audio and self.fps is not None:
+            raise self.refuse("fps= gives the frames new times, which their sound can't follow. Pass audio=False")
+        return spec if self.target.scheme else spec.but(unresumable=spec.unresumable or _AHEAD)
 
     def build(self, context: StageContext) -> list[Step]:
         context.counters.advice, context.counters.lanes = self._advise, 1
-        work = _Writing(self, context.counters, is_live=ARRIVAL in context.input.facts)
-        return [MarkLaneEnds(context.input, by_path=True), _WriteStep(context, work, workers="auto")]
+        return [KeyedStep(context, _Writing(self._destination(context)), workers="auto", by_path=True, finishes=True)]
+
+    def _destination(self, context: StageContext) -> Destination:
+        spec, tallies, lock = context.input, context.counters.tallies, threading.Lock()
+
+        def count_unwritten(frames: int) -> None:
+            with lock:
+                tallies[UNWRITTEN] += frames
+
+        count_unwritten(0)
+        is_live, to_server = ARRIVAL in spec.extras, bool(self.target.scheme)
+        color = self.color or ("bgr" if spec.color == "bgr" else "rgb")
+        keyframe_s = _STREAM_KEYFRAME_S if to_server else _FILE_KEYFRAME_S
+        return Destination(
+            self.target,
+            EncoderSettings(color, self.options, keyframe_s, int(is_live), at_once=to_server),
+            self.segment_s,
+            self.fps,
+            spec.sound[0] if spec.sound and self.audio else None,
+            is_live,
+            OutgoingStreams(paced=not spec.live, count_unsent=count_unwritten),
+            count_unwritten,
+        )
 
     def _advise(self, stage: StageStats, stats: PipelineFigures) -> Advice:
         if self.target.scheme and not stats.sources:  # it sends a recording in real time
@@ -93,125 +144,16 @@ class Write(Stage):
         return Advice(Cause.SERIAL, stage.name, (*quicker, Change(Action.SHRINK, stage.name)))
 
 
-class _Writing(LaneWork):
+class _Writing(KeyedWork):
     label = "writing"
     always_returns = True
 
-    def __init__(self, stage: Write, counters: StageCounters, *, is_live: bool) -> None:
-        super().__init__(lambda subject: _Recording(self, subject))
-        self.stage, self.is_live = stage, is_live
-        to_server = bool(stage.target.scheme)
-        keyframe_s = _STREAM_KEYFRAME_S if to_server else _FILE_KEYFRAME_S
-        self.encoding = EncoderSettings(stage.color, stage.options, keyframe_s, int(is_live), at_once=to_server)
-        self.names = FileNames()
-        self.streams = OutgoingStreams(paced=not is_live, count_unsent=self._count_unsent)
-        self._tallies, self._lock = counters.tallies, threading.Lock()
-        self._count_unsent(0)
+    def __init__(self, destination: Destination) -> None:
+        super().__init__(lambda subject: Takes(destination, subject))
+        self._streams = destination.streams
 
-    def _count_unsent(self, frames: int) -> None:
-        with self._lock:
-            self._tallies[UNWRITTEN] += frames
+    def hurry(self) -> None:
+        self._streams.hurry()
 
     def close(self) -> None:
-        self.streams.close()
-
-
-class _WriteStep(LaneStep):
-    work: _Writing
-
-    def _make_job(self, envelope: Envelope) -> Job:
-        job = super()._make_job(envelope)
-        job.ready |= envelope.stand_in
-        return job
-
-    def stop(self) -> None:
-        super().stop()
-        self.work.streams.hurry()
-
-
-class _Recording:
-    """The frames of one visit to a video, or of one connection to a camera."""
-
-    def __init__(self, writing: _Writing, subject: str) -> None:
-        self._writing, self._stage, self._subject = writing, writing.stage, subject
-        self._output: tuple[Encoder, Mp4File | OutgoingStream] | None = None
-        self._shape: tuple[int, ...] = ()
-        self._ticks: deque[int] = deque(maxlen=_MOST_OVERLAP)
-        self._count = 0
-        self._first_tick = 0
-        self._segment_ends = math.inf
-
-    def __call__(self, item: Any) -> Any:
-        for picture, time_s, captured_at in self._timed_pictures(item):
-            tick, ticks = round(time_s * CLOCK), self._ticks
-            goes_back = bool(ticks) and tick <= ticks[-1]
-            if goes_back and tick in ticks:  # clips overlap
-                continue
-            if goes_back or tick >= self._segment_ends or picture.shape[:2] != self._shape:
-                self.close()
-            if goes_back:
-                ticks.clear()
-            if not ticks:
-                self._first_tick = tick
-            encoder, output = self._output or self._open(picture, tick, captured_at)
-            ticks.append(tick)
-            self._count += 1
-            output.add(encoder.encode(picture, tick))
-        return item
-
-    def close(self) -> None:
-        if self._output is not None:
-            (encoder, output), self._output = self._output, None
-            try:
-                output.add(encoder.flush())
-            finally:
-                output.close()
-
-    def _open(
-        self, picture: NDArray[np.uint8], tick: int, captured_at: float | None
-    ) -> tuple[Encoder, Mp4File | OutgoingStream]:
-        writing, target, subject = self._writing, self._stage.target, self._subject
-        where = target.fill(subject, is_camera=writing.is_live, time_s=tick / CLOCK, captured_at=captured_at)
-        encoder, self._shape = Encoder(writing.encoding, *picture.shape[:2]), picture.shape[:2]
-        if self._stage.segment_s is not None:  # counted from the first frame, so that segments don't drift
-            length = max(1, round(self._stage.segment_s * CLOCK))
-            self._segment_ends = tick + length - (tick - self._first_tick) % length
-        output = writing.streams.take(where, subject) if target.scheme else Mp4File(where, subject, writing.names)
-        self._output = encoder, output
-        return self._output
-
-    def _timed_pictures(self, item: Any) -> Iterator[tuple[NDArray[np.uint8], float, float | None]]:
-        """Yield each real frame, its time, and when a camera took it."""
-        clip, fps = item if isinstance(item, Clip) else None, self._stage.fps
-        frames = _as_pictures(item if clip is None else clip.frames)
-        rows = range(len(frames)) if clip is None else np.flatnonzero(_on_host(clip.valid)).tolist()
-        times = np.zeros(len(frames)) if clip is None else _on_host(clip.times)
-        if fps is None and (clip is None or (_is_untimed(clip) and self._count + len(rows) > 1)):
-            raise UsageError("these frames have no times. Keep the clip's, with clip.replace(frames=…), or give fps=")
-        if clip is not None and (len(clip.valid) != len(frames) or len(times) != len(frames)):
-            raise UsageError(f"the clip has {len(frames)} frames, but {len(times)} times and {len(clip.valid)} valid")
-        last_at = None if clip is None else clip.captured_at
-        for row in rows:
-            captured_at = None if last_at is None else last_at + float(times[row] - times[-1])
-            yield frames[row], float(times[row]) if fps is None else self._count / fps, captured_at
-
-
-def _is_untimed(clip: Clip) -> bool:
-    """Return whether it has the times and indices that `Clip(frames)` makes up."""
-    return not _on_host(clip.times).any() and _on_host(clip.indices).tolist() == list(range(len(clip.indices)))
-
-
-def _on_host(array: Any) -> NDArray[Any]:
-    return np.asarray(array.detach().cpu() if hasattr(array, "detach") else array)
-
-
-def _as_pictures(frames: Any) -> NDArray[np.uint8]:
-    if not is_array(frames):
-        raise UsageError(f"write() takes clips or arrays of frames, not a {type(frames).__name__}")
-    if not str(frames.dtype).endswith(("uint8", "uint16")):
-        raise UsageError(f"write() takes uint8 or uint16 frames, not {frames.dtype}: put it before normalize()")
-    given = _on_host(frames)
-    pictures = given[None, ..., None] if given.ndim == 2 else given[None] if given.ndim == 3 else given
-    if pictures.ndim != 4 or pictures.shape[3] not in (1, 3, 4) or 0 in pictures.shape[1:]:
-        raise UsageError(f"write() takes frames [T, H, W, C] with 1, 3 or 4 channels, not {list(given.shape)}")
-    return pictures if pictures.dtype == np.uint8 else (pictures >> 8).astype(np.uint8)
+        self._streams.close()

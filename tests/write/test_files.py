@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import streamflow as sf
-from streamflow.video.write.target import parse_target, shown_url
+from streamflow.video.write.target import parse_target, shown_stream
 from tests.footage import draw_frame, make_video
 from tests.live.watching import read_until
 from tests.write.playing import numbers_in, play
@@ -206,8 +206,10 @@ def test_a_wrong_target_is_refused_at_once_and_never_quoted(target, problem):
 def test_a_url_is_shown_without_its_secrets():
     target = parse_target(" RTSP://me:{se}@cret@127.0.0.1:1/{camera}?jwt=secret\n")
     assert target.fill("a", is_camera=True) == "rtsp://me:{se}@cret@127.0.0.1:1/a?jwt=secret"
-    assert shown_url(target.fill("a", is_camera=True)) == "rtsp://127.0.0.1:1/a" and "cret" not in repr(target)
-    assert [shown_url(f"rtmp://127.0.0.1{path}") for path in ("/live/key", "/key")] == [
+    assert shown_stream(target.fill("a", is_camera=True)) == "rtsp://***@127.0.0.1:1/a?***" and "cret" not in repr(
+        target
+    )
+    assert [shown_stream(f"rtmp://127.0.0.1{path}") for path in ("/live/key", "/key")] == [
         "rtmp://127.0.0.1/live/***",
         "rtmp://127.0.0.1/***",
     ]

@@ -5,15 +5,17 @@ import itertools
 import logging
 import socket
 
+import av
 import numpy as np
 import psutil
 import pytest
 
 import streamflow as sf
-from streamflow.bench.live.cameras import RtspServer, free_port
+from benchmarks.kit.cameras import RtspServer, free_port
 from streamflow.video.write import streams
 from tests.conftest import need_program
 from tests.live.watching import number_of, read, read_until, until
+from tests.samples.media import make_talkie
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
 
@@ -62,7 +64,7 @@ async def test_a_viewer_gets_the_frames_at_their_times_also_after_the_server_was
             before = await read(clips, 40)  # the file starts over meanwhile, and the stream goes on
             assert not any(clip.first for clip in before[1:]) and unwritten(writing) == 0
             commands = [each.as_dict(["cmdline"])["cmdline"] for each in psutil.Process().children()]
-            assert "sending.py" in str(commands) and "secret" not in str(commands)
+            assert "write.sending" in str(commands) and "secret" not in str(commands)
             server.kill()
             await until(lambda: unwritten(writing) > 3)
             await asyncio.to_thread(server.start)
@@ -115,7 +117,27 @@ async def test_a_server_that_never_answers_holds_up_neither_the_frames_nor_the_e
 
 
 def test_two_cameras_cannot_share_one_url(video):
-    with socket.socket() as closed, pytest.raises(sf.UsageError, match=r"would both be sent to rtsp://127.0.0.1"):
+    with socket.socket() as closed, pytest.raises(sf.UsageError, match=r"would both be sent to rtsp://.*127.0.0.1"):
         closed.bind(("127.0.0.1", 0))
         url = f"rtsp://me:secret@127.0.0.1:{closed.getsockname()[1]}/out"
         list(sf.live({"a": video, "b": video}) | sf.decode() | sf.write(url))
+
+
+@pytest.mark.parametrize("scheme", ["rtsp", "rtmp"])
+async def test_a_viewer_hears_the_sound(server, tmp_path, scheme):
+    talkie = make_talkie(tmp_path / "talkie.mp4")
+    writing = sf.clips([talkie] * 30, 25) | sf.decode(audio=48000) | sf.write(server.targets[scheme])
+
+    def listen():
+        with av.open(server.url("out/talkie"), options={"rtsp_transport": "tcp"}, timeout=60) as stream:
+            frames = itertools.islice(stream.decode(audio=0), 100)  # two seconds, so two beeps
+            return max(frame.to_ndarray().max() for frame in frames)
+
+    sending = asyncio.ensure_future(drain(writing))
+    try:
+        async with viewer(server, "out/talkie").open() as clips:
+            await read(clips, 1)
+        assert await asyncio.to_thread(listen) == pytest.approx(0.6, abs=0.1)
+    finally:
+        sending.cancel()
+        await asyncio.wait([sending])

@@ -23,6 +23,7 @@ from streamflow.video.header import header_of
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.pixels.deep import is_deep_gray
 from streamflow.video.pixels.geometry import Scale
+from streamflow.video.pixels.swscale import ACCURATE_ROUNDING, FULL_CHROMA_IN, ONE_THREAD
 from streamflow.video.pixels.viewport import Viewport
 from streamflow.video.sound.reading import SoundFormat
 from streamflow.video.write.sound import SoundTrack, aac_rate
@@ -31,7 +32,7 @@ _FINEST_CLOCK = 1_000_000
 _QUALITY_FRAMES = 12
 _BT709 = 1
 _SOUND_AT_ONCE_S = 8  # the muxer waits no longer than 10 s for a stream
-_TO_YUV = int(Interpolation.AREA) | int(Interpolation.ACCURATE_RND) | int(Interpolation.FULL_CHR_H_INP)
+_TO_YUV = int(Interpolation.AREA) | ACCURATE_ROUNDING | FULL_CHROMA_IN
 # Without CABAC or the loop filter, a frame costs little.
 _X264 = {"preset": "veryfast", "tune": "fastdecode"}
 _X264_PARAMS = "scenecut=0:ref=1:psy=0"
@@ -190,7 +191,7 @@ def _encode(
                 dst_colorspace=Colorspace.ITU709,
                 dst_color_range=ColorRange.MPEG,
                 interpolation=_TO_YUV,
-                threads=1,
+                **ONE_THREAD,
             )
             frame.pts, frame.time_base = ticks[number], encoder.time_base
             # An MP4 knows how long its last frame lasts only if that is decoded last too.

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from streamflow.errors import UsageError
 from streamflow.forks import ProcessBound
+from streamflow.video.pixels.swscale import ONE_THREAD
 
 CLOCK = 90_000  # ticks a second, as in RTP
 USUAL_RATE = 25
@@ -31,24 +32,34 @@ class EncoderSettings:
     at_once: bool  # give each packet with its own frame. Otherwise it comes one later, and its length is known
 
 
+class FrameSound(NamedTuple):
+    """What is heard from one frame's time on."""
+
+    samples: NDArray[np.float32]  # [channels, count]
+    rate: int
+
+
 class EncodedFrame(NamedTuple):
     data: bytes
     tick: int
     is_keyframe: bool
     size: tuple[int, int]  # height and width
+    sound: FrameSound | None
 
 
 class Encoder(ProcessBound):
     """Takes uint8 pictures `[H, W, C]` of one size. An odd side grows by one pixel, as H.264's usual format needs."""
 
-    def __init__(self, settings: EncoderSettings, height: int, width: int) -> None:
+    def __init__(self, settings: EncoderSettings, height: int, width: int, pixel_aspect: float = 1.0) -> None:
         self._settings = settings
         self._size = height + height % 2, width + width % 2
         self._to_yuv = VideoReformatter()
         self._keyframe_due: int | None = None
+        self._sounds: dict[int, FrameSound | None] = {}  # of the frames that x264 still holds, by tick
         codec: Any = av.CodecContext.create("libx264", "w")
         self._codec = codec
         codec.height, codec.width = self._size
+        codec.sample_aspect_ratio = Fraction(pixel_aspect).limit_denominator(1000)
         codec.pix_fmt, codec.color_range = "yuv420p", ColorRange.MPEG
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.time_base, codec.framerate = Fraction(1, CLOCK), Fraction(USUAL_RATE)
@@ -64,7 +75,8 @@ class Encoder(ProcessBound):
         if unknown := codec.options.keys() & settings.options.keys():
             raise UsageError(f"libx264 has no option {min(unknown)!r}")
 
-    def encode(self, picture: NDArray[np.uint8], tick: int) -> list[EncodedFrame]:
+    def encode(self, picture: NDArray[np.uint8], tick: int, sound: FrameSound | None = None) -> list[EncodedFrame]:
+        self._sounds[tick] = sound
         height, width, channels = picture.shape
         picture = np.repeat(picture, 3, 2) if channels == 1 else picture[..., :3]
         if (height, width) != self._size:
@@ -74,7 +86,7 @@ class Encoder(ProcessBound):
             format="yuv420p",
             dst_colorspace=Colorspace.ITU709,
             dst_color_range=ColorRange.MPEG,
-            threads=1,
+            **ONE_THREAD,
         )
         frame.pts, frame.time_base, frame.pict_type = tick, self._codec.time_base, PictureType.NONE
         if self._keyframe_due is None or tick >= self._keyframe_due:
@@ -85,4 +97,7 @@ class Encoder(ProcessBound):
         return self._packets(None)
 
     def _packets(self, frame: av.VideoFrame | None) -> list[EncodedFrame]:
-        return [EncodedFrame(bytes(each), each.pts, each.is_keyframe, self._size) for each in self._codec.encode(frame)]
+        return [
+            EncodedFrame(bytes(each), each.pts, each.is_keyframe, self._size, self._sounds.pop(each.pts))
+            for each in self._codec.encode(frame)
+        ]

@@ -7,16 +7,17 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from fractions import Fraction
 
 import av
 
 from streamflow.errors import StreamflowError
-from streamflow.video.write.encoder import CLOCK, USUAL_RATE, EncodedFrame
+from streamflow.video.write.encoder import CLOCK, EncodedFrame
+from streamflow.video.write.muxer import Muxer
 
 # It is written in fragments, each of which stands by itself. Closing makes an ordinary MP4 of it, in place.
 _MP4 = {
-    "movflags": "hybrid_fragmented+default_base_moof",
+    "movflags": "hybrid_fragmented+default_base_moof+delay_moov",
+    "use_editlist": "1",  # which hides the samples that AAC needs ahead of the first
     "frag_duration": "500000",
     "flush_packets": "1",
     "video_track_timescale": str(CLOCK),
@@ -73,6 +74,10 @@ class _WholeFragments:
     def tell(self) -> int:
         return self._position
 
+    @property
+    def waits(self) -> bool:
+        return bool(self._waiting)
+
     def store(self) -> None:
         waiting, self._waiting = self._waiting, []
         self.file = file = self.file or self._create()
@@ -97,37 +102,34 @@ class Mp4File:
         self._path = path
         self._sink = _WholeFragments(lambda: names.create(path, subject))
         self._container = av.open(self._sink, "w", format="mp4", container_options=_MP4)
-        self._stream: av.stream.Stream | None = None
-        self._first_tick = self._last_tick = 0
-        self._length = CLOCK // USUAL_RATE  # of the last frame, which only the next would tell
+        self._muxer: Muxer | None = None
         self._header_bytes: int | None = None
         self._failed = False
+        self.unstored = 0  # frames that wait for their fragment to be whole
+
+    @property
+    def is_deleted(self) -> bool:
+        return self._sink.file is not None and not os.fstat(self._sink.file.fileno()).st_nlink
 
     def add(self, frames: list[EncodedFrame]) -> None:
         for frame in frames:
-            if self._stream is None:
-                self._stream = self._container.add_mux_stream("h264", height=frame.size[0], width=frame.size[1])
-                self._stream.time_base, self._first_tick = Fraction(1, CLOCK), frame.tick
-            else:
-                self._length = frame.tick - self._last_tick
-            self._last_tick = frame.tick
-            packet = av.Packet(frame.data)
-            packet.stream, packet.time_base, packet.is_keyframe = self._stream, Fraction(1, CLOCK), frame.is_keyframe
-            packet.pts = packet.dts = frame.tick - self._first_tick
-            packet.duration = self._length
             with self._naming_errors():
-                self._container.mux(packet)
+                self._muxer = self._muxer or Muxer(self._container, frame)
+                self._muxer.add(frame)
                 if self._header_bytes is None:
                     self._header_bytes = self._sink.tell()
-                elif self._sink.tell() > self._header_bytes:
+                elif self._sink.tell() > self._header_bytes and self._sink.waits and not self.is_deleted:
                     self._sink.store()
+                    self.unstored = 0
+            self.unstored += 1
 
     def close(self) -> None:
         with self._naming_errors():
             try:
-                self._container.close()
-                if self._stream is not None and not self._failed:
+                (self._muxer or self._container).close()
+                if self._muxer is not None and not self._failed and not self.is_deleted:
                     self._sink.store()
+                    self.unstored = 0
             finally:
                 if self._sink.file is not None:
                     self._sink.file.close()

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ from streamflow.errors import UsageError
 from streamflow.video.live.timing import backoff_s
 from streamflow.video.write import sending
 from streamflow.video.write.encoder import CLOCK, USUAL_RATE, EncodedFrame
-from streamflow.video.write.target import shown_url
+from streamflow.video.write.target import shown_stream
 
 _MOST_BEHIND = 5 * CLOCK  # then a camera's frames are given up
 _MOST_AHEAD = CLOCK // 2  # then a recording waits
@@ -31,21 +32,20 @@ _log = logging.getLogger("streamflow")
 class _SendingProcess:
     def __init__(self, url: str) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", sending.__file__],
+            [sys.executable, "-P", "-m", sending.__name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             start_new_session=True,
         )
-        self._greeting = f"{url}\n".encode()  # not on the command line, where all users could read its password
+        self._greeting = pickle.dumps(url)  # not on the command line, where all users could read its password
 
     def send(self, frame: EncodedFrame) -> str | None:
         """Return why the frame wasn't sent, which is empty if it was, or None if the process has ended."""
         assert self._process.stdin is not None and self._process.stdout is not None
-        header = sending.HEADER.pack(len(frame.data), frame.tick, *frame.size, frame.is_keyframe)
         try:
-            self._process.stdin.write(self._greeting + header + frame.data)
+            self._process.stdin.write(self._greeting + pickle.dumps(frame))
             self._process.stdin.flush()
         except OSError:
             return None
@@ -67,7 +67,7 @@ class OutgoingStream:
     """One URL. It outlasts a camera's connection or a video, and its clock goes on from one to the next."""
 
     def __init__(self, url: str, *, paced: bool, count_unsent: Callable[[int], None]) -> None:
-        self.name = shown_url(url)
+        self.name = shown_stream(url)
         self.subject: str | None = None  # whose frames it takes now
         self._url = url
         self._paced = paced

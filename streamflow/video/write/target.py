@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import PurePath
 from urllib.parse import urlsplit
 
-from streamflow.errors import UsageError
+from streamflow.errors import UsageError, shown_url
 
 _FIELDS = ("camera", "video", "time")
 _SCHEMES = ("rtsp", "rtmp")
@@ -35,10 +35,16 @@ class WriteTarget:
 
     def fill(self, subject: str, *, is_camera: bool, time_s: float = 0.0, captured_at: float | None = None) -> str:
         """Return the path or URL for a camera or a video, from `time_s` into it or from a Unix time."""
-        name = subject if is_camera else PurePath(subject.partition("?")[0] if "://" in subject else subject).stem
+        name = subject if is_camera else _video_name(subject)
         safe = safe_name(name or "video", _UNSAFE_IN_URL if self.scheme else _UNSAFE_IN_FILE)
         filled = self.template.format(camera=safe, video=safe, time=_Moment(time_s, captured_at))
         return self.fixed + filled if self.scheme else os.path.join(self.fixed, filled)
+
+
+def _video_name(path: str) -> str:
+    """Return a file's name without its ending. What follows that, as a table's row or a query's digest does, stays."""
+    path, _, digest = path.partition("?***") if "://" in path else (path, "", "")
+    return re.sub(r"(?<=.)\.\w+$", "", PurePath(path).name) + f"-{digest}" * bool(digest)
 
 
 @dataclass(frozen=True)
@@ -108,11 +114,6 @@ def _check_fields(target: WriteTarget) -> None:
             raise UsageError("a stream has one address for as long as it runs, so its URL can't hold {time}")
 
 
-def shown_url(url: str) -> str:
-    """Return a stream's URL without its user, its query, and for RTMP its key, which follows the application."""
-    found = _URL.match(url)
-    assert found is not None
-    path = re.split("[? ]", found["rest"])[0]
-    if found["scheme"] == "rtmp" and path.strip("/"):
-        path = re.sub(r"^(/[^/]+(?=/.))?.*", r"\1/***", path, count=1)
-    return f"{found['scheme']}://{found['authority'].rpartition('@')[2]}{path}"
+def shown_stream(url: str) -> str:
+    """Return a stream's URL without its login, its query, and for RTMP its key, which follows the application."""
+    return re.sub(r"^(rtmp://[^/]*(?:/[^/ ]+(?=/.))?)/.+", r"\1/***", shown_url(url))
