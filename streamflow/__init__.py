@@ -24,6 +24,7 @@ from streamflow.stages.user.flat_map import flat_map
 from streamflow.stages.user.functions import filter, map
 from streamflow.stages.user.model import model
 from streamflow.stages.user.stateful import stateful
+from streamflow.stages.whole_videos import WholeVideo, whole_videos
 from streamflow.stages.window import window
 from streamflow.stages.write import write
 from streamflow.trainers import TrainerMixin
@@ -43,6 +44,7 @@ __all__ = [
     "Video",
     "VideoError",
     "VideoWarning",
+    "WholeVideo",
     "WorkerError",
     "batch",
     "cache",
@@ -70,6 +72,7 @@ __all__ = [
     "to_device",
     "trace",
     "unbatch",
+    "whole_videos",
     "window",
     "write",
 ]

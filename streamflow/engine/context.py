@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from streamflow.engine.dealing import Past
 from streamflow.engine.envelope import Cursor, Envelope
 from streamflow.engine.resources import Resources
 from streamflow.engine.runtime.queue import Queue
@@ -37,7 +38,9 @@ class Settings:
 class RunContext:
     """What all the steps of one run share."""
 
-    def __init__(self, settings: Settings, counters: PipelineCounters, resources: Resources, cursor: Cursor) -> None:
+    def __init__(
+        self, settings: Settings, counters: PipelineCounters, resources: Resources, cursor: Cursor, past: Past
+    ) -> None:
         self.settings = settings
         self.max_bytes = settings.max_bytes or max(4, usable_cores()) * 64 * 2**20
         self.counters = counters
@@ -45,11 +48,12 @@ class RunContext:
         self.shared = Resources()  # of this run alone, and closed as soon as it is told to stop
         self.busy_lanes = Counter[Hashable]()  # by name, the items that are with keyed workers. Cameras wait for that
         self.wake_source: Callable[[], None] = lambda: None
-        self.numbers_by_rank = False  # as in the epoch of a state that counted each rank's items from 0
+        self.past = past
         self.abort: Callable[[BaseException], None] = lambda error: None  # ends the run ahead of queued items
         self.read_loads: Callable[[], list[StepLoad]] = list  # of the steps after the source
         self.on_delivery: list[Callable[[Any], None]] = []  # called with each item in the consumer's thread
         self.on_handover: list[Callable[[Envelope, float], None]] = []  # the same with its envelope, and the time
+        self.on_exhausted: list[Callable[[], None]] = []  # when the consumer asks for more after the last item
 
         self.outputs_to_skip: dict[int, int] = {}  # on resuming, by the numbers in `Spec.splits`
         while isinstance(cursor, list):

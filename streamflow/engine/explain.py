@@ -1,6 +1,7 @@
 """A plan as text."""
 
 from streamflow.engine.context import RunContext, Settings
+from streamflow.engine.dealing import Past
 from streamflow.engine.plan import Plan
 from streamflow.engine.resources import Resources
 from streamflow.engine.runtime.segment import Segment, cut_into_segments
@@ -15,7 +16,7 @@ class Explanation(str):
 
 
 def explain(plan: Plan, settings: Settings) -> Explanation:
-    unused = RunContext(settings, PipelineCounters(), Resources(), 0)  # so the pipeline's own are not touched
+    unused = RunContext(settings, PipelineCounters(), Resources(), 0, Past())  # none of the pipeline's own
     lines = []
     for number, segment in enumerate(cut_into_segments(plan.build(unused), unused), 1):
         lines.append(f"{number}. {_describe(segment)}")

@@ -126,7 +126,7 @@ class Pipeline:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last item received, as small, plain data."""
-        return copy.deepcopy(self._session.progress.save(self._session.plan()))
+        return copy.deepcopy(self._session.state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from `state`."""

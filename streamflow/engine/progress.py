@@ -2,28 +2,36 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from streamflow.engine.dealing import STATE_VERSION, Deal, Past
 from streamflow.engine.envelope import Cursor
 from streamflow.engine.plan import Plan
 from streamflow.errors import UsageError
 
-STATE_VERSION = 1
-
-_NUMBERING = "numbering"
 _DAMAGED = "this is not a state from Pipeline.state_dict(), or it is damaged"
 
 
 @dataclass(frozen=True)
 class Renamed:
-    """A setting of a stage's identity that an earlier release saved in another form. Both are worked out on demand."""
+    """A setting of a stage's identity that version 1 saved in another form. It may be a function, if it is costly."""
 
-    now: Callable[[], Any]
-    formerly: Callable[[], Any]
+    now: Any
+    accepts: Callable[[Any], bool]  # a value that version 1 saved
 
     def __call__(self) -> Any:
-        return self.now()
+        return self.now
+
+
+@dataclass(frozen=True)
+class Regrouping:
+    """A setting that only groups items. It may change, unless the position lies within one of those groups."""
+
+    now: Any
+
+    def __call__(self) -> Any:
+        return self.now
 
 
 class Progress:
@@ -32,8 +40,9 @@ class Progress:
         self.cursor: Cursor = 0
         self.begun = False  # an iteration has claimed this epoch, so the next one takes the next
         self.epoch_was_set = False
-        self.saved_ranks: int | None = None
-        self.by_rank_in: int | None = None  # the epoch of a restored state that numbered each rank's items from 0
+        self._past = Past()
+        self._dealt: tuple[int, int] | None = None  # the ranks, and the items dealt together, that `cursor` counts by
+        self._first_cursor: Cursor = 0  # for which the restored basis stands
 
     @property
     def next_epoch(self) -> int:
@@ -42,37 +51,67 @@ class Progress:
     @property
     def may_roll_over(self) -> bool:
         """Whether a restored position that turns out to be the end of its epoch leads straight into the next."""
-        return not self.begun and self.cursor != 0 and not self.epoch_was_set
+        return not self.begun and self._is_under_way and not self.epoch_was_set
+
+    @property
+    def _is_under_way(self) -> bool:
+        return self.cursor != 0 or bool(self._past.deals)
+
+    def start_of(self, plan: Plan) -> tuple[Cursor, Past]:
+        """Return where a run of the next epoch starts. On other ranks, it starts a new deal of what is left."""
+        if self.begun:
+            return 0, Past()
+        if self.cursor == 0 or self._dealt is None or self._dealt == _dealt(plan):
+            return self.cursor, self._past
+        (ranks, together), dealing = self._dealt, plan.spec.dealing
+        reason = dealing.fixed
+        if together > 1 and dealing.together == 1:
+            reason = "batches of one were never sorted into buckets"
+        if isinstance(self.cursor, list):
+            reason = "the state was saved between two parts of one item"
+        if reason:
+            is_ranks = ranks != plan.spec.ranks
+            change = ("the number of ranks", ranks, plan.spec.ranks) if is_ranks else ("the batch size", together, 1)
+            raise _mismatch(*change, f", and {reason}. {next_epoch_hint(self.epoch)}")
+        assert isinstance(self.cursor, int)
+        return 0, replace(self._past, deals=(*self._past.deals, Deal(ranks, together, self.cursor)))
 
     def begin(self, plan: Plan) -> None:
-        if not self.begun and self.cursor != 0 and self.saved_ranks not in (None, plan.spec.ranks):
-            raise _other_ranks(self.saved_ranks, plan.spec.ranks, self.epoch)
-        if self.begun:
-            self.cursor = 0
-        self.epoch, self.begun, self.epoch_was_set, self.saved_ranks = plan.spec.epoch, True, False, None
+        self.cursor, self._past = self.start_of(plan)
+        self.epoch, self.begun, self.epoch_was_set = plan.spec.epoch, True, False
+        self._dealt, self._first_cursor = _dealt(plan), self.cursor
 
     def finish(self) -> None:
         self.epoch, self.cursor, self.begun = self.epoch + 1, 0, False
+        self._past, self._dealt, self._first_cursor = Past(), None, 0
 
     def at_epoch(self, epoch: int) -> "Progress":
         moved = Progress()
-        moved.epoch, moved.epoch_was_set, moved.by_rank_in = epoch, True, self.by_rank_in
         if not self.begun and epoch == self.epoch:
-            moved.cursor, moved.saved_ranks = self.cursor, self.saved_ranks
+            vars(moved).update(vars(self))
+        elif epoch == self.epoch:  # from its start, but with the same draws
+            moved._past = replace(self._past, deals=(), basis=None)
+        moved.epoch, moved.epoch_was_set = epoch, True
         return moved
 
     def save(self, plan: Plan) -> dict[str, Any]:
+        """`plan` is that of `self.epoch`."""
         _check_resumable(plan)
-        ranks = self.saved_ranks or plan.spec.ranks
-        numbering = {_NUMBERING: "global"} if ranks > 1 and self.by_rank_in != self.epoch else {}
-        return {
-            "version": STATE_VERSION,
-            "epoch": self.epoch,
-            "position": self.cursor,
-            "ranks": ranks,
-            **numbering,
-            "stages": _identity(plan),
+        past, (ranks, together) = self._past, self._dealt or _dealt(plan)
+        basis = past.basis
+        if self.cursor != self._first_cursor and (basis_at := plan.spec.dealing.basis):
+            basis = basis_at(
+                None if ranks > 1 or past.deals else _position(self.cursor) + isinstance(self.cursor, list)
+            )
+        unusual = {
+            "together": together > 1 and together,
+            "earlier": [list(deal) for deal in past.deals],
+            "basis": basis,
+            "begun_in_version": past.version < STATE_VERSION and past.version,
+            "numbers_by_rank": past.numbers_by_rank,
         }
+        usual = {"version": STATE_VERSION, "epoch": self.epoch, "position": self.cursor, "ranks": ranks}
+        return usual | {key: value for key, value in unusual.items() if value} | {"stages": _identity(plan)}
 
     @classmethod
     def restore(cls, state: Mapping[str, Any], plan: Plan) -> "Progress":
@@ -80,23 +119,52 @@ class Progress:
         version = state.get("version") if isinstance(state, Mapping) else None
         if isinstance(version, int) and version > STATE_VERSION:
             raise UsageError(f"the state has format version {version}, so a newer streamflow saved it: upgrade")
-        if version != STATE_VERSION or not _is_whole(state):
+        if version not in (1, STATE_VERSION) or not _is_whole(state):
             raise UsageError(_DAMAGED)
-        _compare(state["stages"], plan)
+        _compare(state, plan)
         if not set(_splits(state["position"])) <= set(plan.spec.splits):
             raise UsageError(_DAMAGED)
-        # One rank may only mean that torch.distributed is not set up yet, so `begin` checks again.
-        if plan.spec.ranks > 1 and state["position"] != 0 and state["ranks"] != plan.spec.ranks:
-            raise _other_ranks(state["ranks"], plan.spec.ranks, state["epoch"])
+        if version == 1:
+            state = _from_version_1(state, plan)
         progress = cls()
-        progress.epoch, progress.cursor, progress.saved_ranks = state["epoch"], state["position"], state["ranks"]
-        progress.by_rank_in = state["epoch"] if state["ranks"] > 1 and _NUMBERING not in state else None
+        progress.epoch, progress._dealt = state["epoch"], (state["ranks"], state.get("together", 1))
+        progress.cursor = progress._first_cursor = state["position"]
+        progress._past = Past(
+            tuple(Deal(*deal) for deal in state.get("earlier", ())),
+            state.get("basis"),
+            state.get("begun_in_version", STATE_VERSION),
+            bool(state.get("numbers_by_rank")),
+        )
+        if plan.spec.ranks > 1:  # one rank may only mean that torch.distributed is not set up yet
+            progress.start_of(plan)
         return progress
+
+
+def next_epoch_hint(epoch: int) -> str:
+    return f"To go on with the next epoch, leave the state out and call set_epoch({epoch + 1})"
+
+
+def _from_version_1(state: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
+    size = state["stages"].get("batch", {}).get("size", 1)
+    return {
+        **state,
+        "together": size if plan.spec.dealing.together > 1 else 1,
+        "begun_in_version": 1,
+        "numbers_by_rank": state["ranks"] > 1 and "numbering" not in state,
+    }
+
+
+def _dealt(plan: Plan) -> tuple[int, int]:
+    return plan.spec.ranks, plan.spec.dealing.together
 
 
 def _identity(plan: Plan) -> dict[str, Any]:
     """Return the stages' settings as they would come back from JSON, so that they compare equal after that trip."""
     return json.loads(json.dumps(plan.identity(), default=lambda setting: setting()))  # type: ignore[no-any-return]
+
+
+def _position(cursor: Cursor) -> int:
+    return _position(cursor[0]) if isinstance(cursor, list) else cursor
 
 
 def _splits(cursor: Cursor) -> list[int]:
@@ -109,34 +177,34 @@ def _check_resumable(plan: Plan) -> None:
 
 
 def _is_whole(state: Mapping[str, Any]) -> bool:
-    numbers, cursor = [state.get(key) for key in ("version", "epoch", "ranks")], state.get("position")
+    numbers, cursor = [state.get("epoch")], state.get("position")
+    counts = [state.get("version"), state.get("ranks"), state.get("together", 1), state.get("begun_in_version", 1)]
     while isinstance(cursor, list) and len(cursor) == 3:
         cursor, *rest = cursor
         numbers += rest
-    stages = state.get("stages")
+    stages, deals = state.get("stages"), state.get("earlier", [])
     if not isinstance(stages, Mapping) or not all(isinstance(settings, Mapping) for settings in stages.values()):
         return False
-    return all(type(number) is int and number >= 0 for number in [*numbers, cursor]) and state["ranks"] > 0
+    if not isinstance(deals, list) or not all(isinstance(deal, list) and len(deal) == 3 for deal in deals):
+        return False
+    counts += [number for deal in deals for number in deal]
+    return all(type(number) is int and number >= 0 for number in [*numbers, cursor, *counts]) and all(counts)
 
 
-def _compare(saved: Mapping[str, Any], plan: Plan) -> None:
-    own = _identity(plan)
-    if set(saved) != set(own):
+def _compare(state: Mapping[str, Any], plan: Plan) -> None:
+    """Version 1 saved fewer stages and settings, and what it left out is not compared."""
+    saved, own, written, is_old = state["stages"], _identity(plan), plan.identity(), state["version"] == 1
+    if not (saved.keys() <= own.keys() if is_old else saved.keys() == own.keys()):
         raise _mismatch("the line of stages", list(saved), list(own))
-    for stage, settings in own.items():
-        # Settings that an older release did not save are not compared, so that its states still load.
-        for key, value in saved[stage].items():
-            if settings.get(key) == value:
+    for stage, settings in saved.items():
+        for key in settings if is_old else {**own[stage], **settings}:
+            before, now, setting = settings.get(key), own[stage].get(key), written[stage].get(key)
+            if before == now or (isinstance(setting, Regrouping) and not isinstance(state["position"], list)):
                 continue
-            if not isinstance(setting := plan.identity()[stage].get(key), Renamed) or setting.formerly() != value:
-                raise _mismatch(f"{key} of {stage}", value, settings.get(key))
+            if not (is_old and isinstance(setting, Renamed) and setting.accepts(before)):
+                raise _mismatch(f"{key} of {stage}", before, now)
 
 
-def _other_ranks(saved: Any, own: int, epoch: int) -> UsageError:
-    cure = f". To go on with the next epoch, leave the state out and call set_epoch({epoch + 1})"
-    return _mismatch("the number of ranks", saved, own, cure)
-
-
-def _mismatch(what: str, saved: Any, own: Any, cure: str = "") -> UsageError:
+def _mismatch(what: str, saved: Any, own: Any, more: str = "") -> UsageError:
     change = f"{what} was {saved!r}, and is {own!r} now"
-    return UsageError(f"the state is from another dataset or configuration: {change}{cure}")
+    return UsageError(f"the state is from another dataset or configuration: {change}{more}")

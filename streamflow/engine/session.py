@@ -46,14 +46,15 @@ class Session(ProcessBound):
         epoch = self.progress.epoch if self.run else self.progress.next_epoch
         return Plan(self._line(feed), self.settings, epoch=epoch, serving=feed is not None)
 
+    def state(self) -> dict[str, Any]:
+        return self.progress.save(Plan(self._line(None), self.settings, epoch=self.progress.epoch, serving=False))
+
     def begin(self, feed: Stage | None = None) -> Run:
         """Build the next epoch, or with `feed` a run that serves requests."""
         guard.check()
         progress = Progress() if feed else self.progress
         plan = Plan(self._line(feed), self.settings, epoch=progress.next_epoch, serving=feed is not None)
-        cursor = 0 if progress.begun else progress.cursor
-        context = RunContext(self.settings, self.counters, self._resources, cursor)
-        context.numbers_by_rank = progress.by_rank_in == plan.spec.epoch
+        context = RunContext(self.settings, self.counters, self._resources, *progress.start_of(plan))
         run = Run(plan, context)
         progress.begin(plan)
         self.run = run

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from streamflow.engine.dealing import FIXED, Dealing
 from streamflow.engine.workers.scope import Scope
 
 Shape = tuple[int | None, ...]
@@ -64,6 +65,7 @@ class Spec:
     gaps: str | None = None  # why the items of a lane don't go on from each other
     unresumable: str | None = None
     splits: tuple[int, ...] = ()  # the numbers, in a cursor, of the stages that make several items of one
+    dealing: Dealing = FIXED
     scheduling: Scheduling = Scheduling()
     holes: bool = False  # some places may have no item
 

@@ -1,22 +1,24 @@
-"""An epoch of `clips` in another order, in which each batch holds videos that `resize(buckets=)` gives one size."""
+"""An epoch of `clips` in another order, in which each batch holds clips of one length and one size."""
 
-from collections import defaultdict
+import itertools
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import VALUE, Envelope
+from streamflow.engine.dealing import Dealing, Past
+from streamflow.engine.envelope import Envelope, Lane
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Scheduling, Spec
-from streamflow.sources.dataset.sampled import advise_on_indexing
-from streamflow.sources.epoch import Clips, Epoch
-from streamflow.sources.sharding import agree
-from streamflow.video.pixels.geometry import Canvas, ResizeToBucket
+from streamflow.sources.epoch import Clips, Epoch, as_array
+from streamflow.sources.sharding import left_after
+from streamflow.sources.survey import Numbers, basis_of, finish, videos_in
 
-Group = list[Envelope]  # the clips of one batch
+_NO_CLIP = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,73 +29,137 @@ class BucketedClips(Stage):
     is_source = True
 
     source: Clips
-    resize: ResizeToBucket
     size: int
     drop_last: bool
-    _buckets: dict[int, int] = field(default_factory=dict, init=False)  # by video
 
     def describe(self, spec: Spec) -> Spec:
         spec = self.source.describe(spec)
         if self.source.by_video and spec.ranks > 1:
             raise self.refuse('with buckets, ranks take whole batches in turn, so shard_by="video" could not hold')
-
-        def count() -> int:
-            return -(-sum(1 for group in self._groups(spec) if group) // spec.ranks) * self.size
-
-        return spec.but(count=count, holes=True, gaps="buckets change the order of clips", scheduling=Scheduling())
+        epoch = _BucketedEpoch(self, spec)
+        return spec.but(
+            count=epoch.size,
+            holes=True,
+            gaps="buckets change the order of clips",
+            scheduling=Scheduling(),
+            dealing=Dealing(self.size, basis=epoch.basis),
+        )
 
     def build(self, context: StageContext) -> list[Step]:
-        source = self.source
-        source.dataset.check_that_ranks_list_alike(context.output)
-        feed = source.indexing_feed(context, self._envelopes(context.output, context.run.start))
-        feed.specimens = source.dataset.specimens(view=0 if source.views > 1 else None)
-        context.counters.advice = advise_on_indexing
-        return [feed]
+        self.source.dataset.check_that_ranks_list_alike(context.output)
+        epoch = _BucketedEpoch(self, context.output, context.run.past)
+        return [self.source.indexing_feed(context, epoch.chunks(context.run.start))]
 
-    def _envelopes(self, spec: Spec, start: int) -> Iterator[Envelope | None]:
-        turn = 0
-        for group in self._groups(spec):
-            yield from self._placed(group, turn, spec, start) if group and turn % spec.ranks == spec.rank else [None]
-            turn += bool(group)
-        if 0 < turn % spec.ranks <= spec.rank:
-            yield from self._placed([], turn, spec, start)
 
-    def _placed(self, group: Group, turn: int, spec: Spec, start: int) -> Iterator[Envelope]:
-        first = turn // spec.ranks * self.size
-        for row in range(max(0, start - first), self.size):
-            if row >= len(group):
-                yield self.source.dataset.padding(first + row)
-                continue
-            envelope = Envelope(group[row].value, first + row, group[row].arrival)
-            envelope.seed, envelope.number = group[row].seed, turn * self.size + row
-            envelope.lane = group[row].lane
-            envelope.value.reader_key, envelope.value.last = None, True
-            yield envelope
+class _BucketedEpoch:
+    def __init__(self, stage: BucketedClips, spec: Spec, past: Past | None = None) -> None:
+        self._stage = stage
+        self._dataset = stage.source.dataset
+        self._spec = spec
+        self._past = past or Past()
+        self._plain = Epoch(stage.source, spec, past)
 
-    def _groups(self, spec: Spec) -> Iterator[Group]:
-        """Yield the batches of all ranks, and an empty one now and then so that the caller can stop."""
-        dataset = self.source.dataset
-        if spec.ranks > 1:  # a file that one rank alone can't read must not put it out of step
-            for video_id in dataset.opened_ahead(range(len(dataset))):
-                self._bucket(video_id)
-                yield []
-            own = np.array([self._buckets[video_id] for video_id in range(len(dataset))], np.int32).tobytes()
-            subject = f"buckets/{dataset.fingerprint()}/{self.resize.buckets}/{spec.epoch}"
-            self._buckets.update(enumerate(np.frombuffer(agree(lambda: subject, own), np.int32).tolist()))
-            if dataset.sampler.mode == "sequential":
-                dataset.lengths(spec)
-        waiting: defaultdict[int, Group] = defaultdict(list)
-        for envelope in Epoch(self.source, spec.but(rank=0, ranks=1)).envelopes(0):
-            if envelope is None or envelope.kind is not VALUE:
-                yield []
-                continue
-            waiting[bucket := self._bucket(envelope.value.video_id)].append(envelope)
-            yield waiting.pop(bucket) if len(waiting[bucket]) == self.size else []
-        yield from () if self.drop_last else waiting.values()
+    def size(self) -> int:
+        finish(self._dataset.settle(self._plain.survey, self._spec))
+        return -(-len(self._batches(self._members()[:, 0])) // self._spec.ranks) * self._stage.size
 
-    def _bucket(self, video_id: int) -> int:
-        if video_id not in self._buckets:
-            found = self.source.dataset.look_up(video_id)  # `decode` reports a file that can't be read
-            canvas = found and Canvas(found[0].height, found[0].width, found[0].pixel_aspect)
-            self._buckets[video_id] = self.resize.bucket(canvas) if canvas else 0
-        return self._buckets[video_id]
+    def basis(self, position: int | None) -> dict[str, Any]:
+        finish(self._plain.survey.learn(self._spec))
+        return basis_of(self._facts())
+
+    def chunks(self, start: int) -> Iterator[list[Envelope] | None]:
+        plain, spec, size = self._plain, self._spec, self._stage.size
+        yield from self._dataset.settle(plain.survey, spec, again=True)
+        # A state that was saved with batches of one rests on the counts alone.
+        if (basis := self._past.basis) is not None and basis != basis_of(plain.counts(plain.order[: videos_in(basis)])):
+            self._dataset.check_basis(basis, self._facts(), plain.order, plain.survey, spec)
+        members, lanes = self._members(), dict[int, Lane]()
+        batches = self._batches(members[:, 0])
+        batches = np.pad(batches, [(0, -len(batches) % spec.ranks), (0, 0)], constant_values=_NO_CLIP)
+        for turn, numbers in enumerate(batches[spec.rank :: spec.ranks][start // size :], start // size):
+            chunk, now, sampler = list[Envelope](), time.monotonic(), None
+            for position, number in enumerate(numbers.tolist(), turn * size):
+                if number == _NO_CLIP:
+                    chunk.append(self._dataset.padding(position, sampler))
+                    continue
+                visit, in_video, view, ends_video = members[number].tolist()
+                member, video_id = (visit, in_video, view, bool(ends_video)), plain.order[visit]
+                request = plain.request(
+                    member, video_id, self._dataset.parts(video_id), plain.survey.lengths.item(video_id)
+                )
+                sample, sampler = plain.sample(member, request, number, lanes), request.sampler
+                if self._past.version == 1:
+                    sample = sample._replace(number=(turn * spec.ranks + spec.rank) * size + position % size)
+                chunk.append(Envelope(request, position, now, sample))
+            yield chunk[max(0, start - turn * size) :]
+
+    def _members(self) -> Numbers:
+        """Return a row for each clip of the plain epoch."""
+        plain = self._plain
+        total = int(plain.counts(plain.order).sum())
+        if total > len(plain.order):
+            return np.fromiter(itertools.chain.from_iterable(plain.all_members()), np.int64, 4 * total).reshape(-1, 4)
+        members = np.zeros((total, 4), np.int64)
+        members[:, 0], members[:, 3] = np.arange(total), True
+        return members
+
+    def _buckets(self) -> Numbers:
+        """Return the bucket of each video."""
+        survey, lengths = self._plain.survey, len(self._stage.source.lengths) or 1
+        return np.asarray(survey.shapes.astype(np.int64) * lengths + self._plain.length_numbers(survey.lengths))
+
+    def _facts(self) -> Numbers:
+        order = self._plain.order
+        return np.asarray(self._plain.counts(order) * 2**10 + self._buckets()[as_array(order)] + 1)
+
+    def _batches(self, visits: Numbers) -> Numbers:
+        """Return the batches of all ranks, as the numbers of their clips. `visits` has each clip's video's place."""
+        of_videos, weights = self._buckets(), self._dataset.catalog.weights
+        buckets, left = of_videos[as_array(self._plain.order)[visits]], np.arange(len(visits))
+
+        def batched(size: int) -> Numbers:
+            batches = in_batches(left, buckets[left], size, drop_last=self._stage.drop_last)
+            if weights is None or self._plain.in_order or self._past.version == 1:
+                return batches
+            in_use = len(np.unique(of_videos[weights > 0]))
+            return as_many_as_any_draw(batches, len(left), in_use, drop_last=self._stage.drop_last)
+
+        for deal in self._past.deals:
+            if deal.together == 1:
+                runs = left_after([range(len(left))], [deal])
+                left = np.concatenate([left[:0], *(left[run.start : run.stop] for run in runs)])
+            else:
+                left = np.setdiff1d(left, batched(deal.together)[: deal.position // deal.together * deal.ranks])
+        return batched(self._stage.size)
+
+
+def in_batches(numbers: Numbers, buckets: Numbers, size: int, *, drop_last: bool) -> Numbers:
+    """Return batches of one bucket each, in the order in which they become full, and then those that never do."""
+    full, rests = [np.empty((0, size), np.int64)], []
+    for bucket in np.unique(buckets):
+        own = numbers[buckets == bucket]
+        whole = len(own) // size * size
+        full.append(own[:whole].reshape(-1, size))
+        if whole < len(own) and not drop_last:
+            rests.append(own[whole:].tolist())
+    batches = np.concatenate(full)
+    return np.concatenate([batches[batches[:, -1].argsort()], _padded(sorted(rests), size)])
+
+
+def as_many_as_any_draw(batches: Numbers, clips: int, buckets: int, *, drop_last: bool) -> Numbers:
+    """Make the number of batches the same however the clips fall into the buckets, since trainers ask for it once."""
+    size = batches.shape[1]
+    spare = buckets * (size - 1)  # the most clips that are left over, or rows that are left empty
+    if drop_last:
+        return batches[: max(0, -(-(clips - spare) // size))]
+    lacking = min(clips, (clips + spare) // size) - len(batches)
+    kept = max(0, len(batches) - buckets - lacking)
+    last = [[number for number in batch if number != _NO_CLIP] for batch in batches[kept:].tolist()]
+    for _ in range(lacking):  # halving a batch makes no batch of padding alone, whose loss would be NaN
+        at = last.index(fullest := max(reversed(last), key=len))
+        last[at : at + 1] = fullest[: len(fullest) // 2], fullest[len(fullest) // 2 :]
+    return np.concatenate([batches[:kept], _padded(last, size)])
+
+
+def _padded(batches: list[list[int]], size: int) -> Numbers:
+    return np.array([batch + [_NO_CLIP] * (size - len(batch)) for batch in batches], np.int64).reshape(-1, size)

@@ -1,7 +1,7 @@
 """`clips`: independent clips, in an order that is fixed before any is decoded."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 from streamflow.engine.pipeline import Pipeline
@@ -9,9 +9,9 @@ from streamflow.errors import UsageError, check_choice, check_count, check_posit
 from streamflow.sources.dataset.catalog import find_videos
 from streamflow.sources.dataset.choice import Weights, Where
 from streamflow.sources.dataset.labels import Classes
-from streamflow.sources.dataset.sampled import SampledVideos
 from streamflow.sources.each import ClipOfEach, ClipsOfEach
 from streamflow.sources.epoch import Clips
+from streamflow.sources.sampled import SampledVideos, listing_of
 from streamflow.sources.sharding import ShardOption, check_shard
 from streamflow.video.sampling import Chooser, Mode, Sampler, WhenShort
 
@@ -21,13 +21,14 @@ def clips(
     frames: int | tuple[int, int] = 16,
     stride: int = 1,
     *,
+    lengths: Sequence[int] | None = None,
     fps: float | None = None,
     sampling: Mode | Chooser = "sequential",
     tolerance_s: float | None = None,
     step: int | None = None,
     tail: Literal["pad", "drop"] = "pad",
     clips_per_video: int = 1,
-    when_short: WhenShort = "pad",
+    when_short: WhenShort = "repeat",
     shuffle: bool = False,
     group_size: int = 8,
     seed: int = 0,
@@ -55,6 +56,8 @@ def clips(
     check_choice("shard_by", shard_by, ("clip", "video"))
     check_choice("tail", tail, ("pad", "drop"))
     count = check_count("clips_per_video", clips_per_video)
+    choices = _checked_lengths(lengths, frames, sampling, plain=step is None and tail == "pad")
+    frames = choices[-1] if choices else frames
     sampler = _sampler_for(sampling, frames, stride, fps, tolerance_s, clips_per_video=count, when_short=when_short)
     if sampling == "sequential" and count != 1:
         raise UsageError('sampling="sequential" reads every clip: for clips_per_video use "spaced" or "random"')
@@ -63,8 +66,8 @@ def clips(
     seed = check_count("seed", seed, least=0)
     step = sampler.frames * sampler.stride if step is None else check_count("step", step)
     if videos is None:
-        if any(option is not None for option in (columns, root, where, weights)):
-            raise UsageError("columns, root, where and weights are for a dataset, and clips() was given no videos")
+        if any(option is not None for option in (columns, root, where, weights, lengths)):
+            raise UsageError("columns, root, where, weights and lengths are for a dataset, and clips() has no videos")
         if sampling == "sequential" or count != 1:
             return Pipeline(ClipsOfEach(sampler, seed, step, tail == "pad", name=name))
         return Pipeline(ClipOfEach(sampler, seed, name=name))
@@ -84,7 +87,22 @@ def clips(
     )
     if sampler.mode not in ("given", "function"):
         catalog.refuse_unused_frame_columns('To read those frames, pass sampling="given". ')
-    return Pipeline(Clips(SampledVideos(catalog, sampler, origin=videos), *options, by_video, name=name))
+    dataset = SampledVideos(catalog, sampler, listing=listing_of(videos))
+    return Pipeline(Clips(dataset, *options, by_video, choices, name=name))
+
+
+def _checked_lengths(lengths: Any, frames: Any, sampling: Any, *, plain: bool) -> tuple[int, ...]:
+    if lengths is None:
+        return ()
+    if isinstance(lengths, str) or not isinstance(lengths, Iterable) or not (lengths := list(lengths)):
+        raise UsageError("lengths= is a list of numbers of frames, such as [17, 33, 65]")
+    if frames != 16 or callable(sampling) or sampling == "given":
+        raise UsageError(
+            'lengths= says how many frames a clip has, so it can\'t go with frames=, "given" or a function'
+        )
+    if not plain:
+        raise UsageError("with lengths= a video is not read to its end, so clips() takes no step or tail")
+    return tuple(sorted({check_count("each of lengths", length) for length in lengths}))
 
 
 def _sampler_for(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import HOLE, VALUE, Affinity, Envelope
+from streamflow.engine.envelope import VALUE, Affinity, Envelope
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Apply, Step
 from streamflow.engine.runtime.worker_step import WorkerStep
@@ -18,6 +18,7 @@ from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import VideoError
 from streamflow.sources.dataset.indexer import IndexProcesses
+from streamflow.sources.sampled import sampler_identity
 from streamflow.video.index.store import load_index
 from streamflow.video.io.inputs import StoredVideo, open_storage
 from streamflow.video.io.remote.session import RemoteSession
@@ -40,7 +41,7 @@ class ClipOfEach(Stage):
         return spec.but(item=ClipRequest, shape=None, seed=f"{self.seed}/{spec.seed}", gaps=gaps)
 
     def identity(self, output: Spec) -> dict[str, Any]:
-        return {**self.sampler.identity(), "seed": self.seed}
+        return sampler_identity(self.sampler) | {"seed": self.seed}
 
     def build(self, context: StageContext) -> list[Step]:
         return [Apply(context.counters, lambda item: request_for(item, self.sampler) or item)]
@@ -134,10 +135,12 @@ class _TakeTurns(WorkerStep):
             return super()._hand_on(job, chunk)
         measured: _Measured = job.outcome.value
         if measured.tickets is None:
-            measured.tickets, job.affinity = deque(parent.reply.split(measured.count)), Affinity(next(self._keys))
-        if not parent.reply.wanted:  # cancelled, or failed in an earlier clip
-            parent.kind, parent.value = HOLE, None
-            chunk.append(parent)
+            measured.tickets, job.affinity = (
+                deque(parent.sample.reply.split(measured.count)),
+                Affinity(next(self._keys)),
+            )
+        if not parent.sample.reply.wanted:  # cancelled, or failed in an earlier clip
+            chunk.append(parent.empty())
             return True
         for _ in range(min(self._turn_clips, len(measured.tickets))):
             chunk.append(self._clip(job, measured, measured.tickets.popleft()))
@@ -156,7 +159,6 @@ class _TakeTurns(WorkerStep):
             if self._stage.sampler.mode == "sequential":
                 request.place = ClipPlace(number * self._stage.step, measured.length, measured.length)
                 request.first = number == 0
-        child = Envelope(request, parent.position, parent.arrival)
-        child.reply, child.alone, child.affinity = ticket, parent.alone, job.affinity
-        child.seed, child.facts = f"{self._seed}/{parent.key}/{number}", parent.facts
-        return child
+        seed = f"{self._seed}/{parent.key}/{number}"
+        sample = parent.sample._replace(number=None, seed=seed, affinity=job.affinity, reply=ticket)
+        return Envelope(request, parent.position, parent.arrival, sample)

@@ -1,27 +1,47 @@
-"""An epoch of `clips`: which clips come, in which order, and on which rank."""
+"""An epoch of `clips`: which clips come, in which order, and on which rank.
+
+The clips are numbered in one order, whatever the ranks. Each rank reads some runs of those numbers.
+"""
 
 import itertools
 import math
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import Affinity, Envelope, Lane
-from streamflow.engine.runtime.feeds import FiniteFeed, MemoryFeed
+from streamflow.engine.dealing import Dealing, Past
+from streamflow.engine.envelope import Affinity, Envelope, Lane, Sample
+from streamflow.engine.runtime.feeds import MemoryFeed
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Scheduling, Spec
-from streamflow.sources.dataset.sampled import DatasetSource, advise_on_indexing
-from streamflow.sources.sharding import Shard, ShardOption, deal, describe_epoch, permutation, weighted_draws
+from streamflow.sources.dataset.measure import Found
+from streamflow.sources.sampled import DatasetSource, RowParts
+from streamflow.sources.sharding import Shard, ShardOption, deal, describe_epoch, own_runs, permutation, weighted_draws
+from streamflow.sources.survey import UNKNOWN, Numbers, Survey, basis_of, finish, videos_in
 from streamflow.video.request import VIEW, ClipPlace, ClipRequest
+from streamflow.video.sampling import Sampler
 
 _MOST_PLANNED_TOGETHER = 128  # clips
 _RUN_FRAMES = 64, 512  # a worker reads at least the first of these in a row, and has room for the second
 _FRAMES_PER_REPEATED_FRAME = 32  # a new run decodes from the keyframe before it: that may cost this small a share
+
+# One clip: its video's place in the order, its number in that video, its view, and whether it is the video's last.
+Member = tuple[int, int, int, bool]
+
+
+class ClipReceipt(NamedTuple):
+    """Which of a video's items a clip is."""
+
+    video_id: int
+    path: str
+    place: int
+    of: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,87 +54,132 @@ class Clips(DatasetSource):
     group_size: int
     seed: int
     shard: ShardOption
-    by_video: bool = False  # no video is cut between ranks
+    by_video: bool = False  # no video is cut between ranks, nor mixed with another
+    lengths: tuple[int, ...] = ()  # the numbers of frames that a clip may have, from the least
     views: int = 1  # how many times it gives each clip
+    picks: Callable[[Sequence[int], Shard], list[int]] | None = (
+        None  # videos of the order, for a rank that is on its own
+    )
 
     def describe(self, spec: Spec) -> Spec:
         spec = self.dataset.describe(describe_epoch(spec, self.shard, self.seed))
+        if self.picks is not None:
+            spec = spec.but(rank=0, ranks=1, holes=False)
         epoch = Epoch(self, spec)
+        fixed = 'shard_by="video" has given each video to one of those ranks' if self.by_video else None
         return spec.but(
             count=epoch.size,
+            shape=(None,) * 4 if len(self.lengths) > 1 else spec.shape,
             repeatable=True,
-            facts=frozenset([VIEW] * (self.views > 1)),
+            extras=frozenset([VIEW] * (self.views > 1)),
             gaps=epoch.gaps(),
             scheduling=epoch.scheduling(),
+            dealing=Dealing(fixed=fixed, basis=epoch.basis if epoch.in_order else None),
         )
 
     def identity(self, output: Spec) -> dict[str, Any]:
         own = {key: getattr(self, key) for key in ("step", "keep_tail", "shuffle", "seed", "by_video")}
-        return self.dataset.identity() | own | {"group_size": self.group_size if self.shuffle else None}
+        own |= {"group_size": self.group_size if self.shuffle else None, "lengths": self.lengths or None}
+        return self.dataset.identity() | own
 
     def build(self, context: StageContext) -> list[Step]:
         self.dataset.check_that_ranks_list_alike(context.output)
-        epoch = Epoch(self, context.output)
-        envelopes = epoch.envelopes(context.run.start)
-        feed: FiniteFeed
-        if epoch.in_order:
-            feed = self.indexing_feed(context, envelopes)
-        else:
-            feed = MemoryFeed(context, lambda most: list(itertools.islice(filter(None, envelopes), most)))
-        feed.specimens = self.dataset.specimens(view=0 if self.views > 1 else None)
-        context.counters.advice = advise_on_indexing
-        return [feed]
+        epoch = Epoch(self, context.output, context.run.past)
+        if epoch.in_order or self.lengths:
+            return [self.indexing_feed(context, epoch.chunks(context))]
+        envelopes = itertools.chain.from_iterable(filter(None, epoch.chunks(context)))
+        return [MemoryFeed(context, lambda most: list(itertools.islice(envelopes, most)))]
 
 
 class Epoch:
-    def __init__(self, source: Clips, spec: Spec) -> None:
+    def __init__(self, source: Clips, spec: Spec, past: Past | None = None) -> None:
+        """`past` is given for a run, and not for a question such as `len`."""
         self._source = source
         self._dataset = source.dataset
         self._sampler = source.dataset.sampler
         self._spec = spec
+        self._past = past
         self._shard = Shard.of(spec)
-        self._seed = spec.seed
         self._views = source.views
-        self.in_order = self._sampler.mode == "sequential"
-        self._in_runs = self.in_order and not source.shuffle
-        self._group_size = 1 if self._in_runs else source.group_size
+        self._weighted = source.dataset.catalog.weights is not None
+        self._samplers = [replace(self._sampler, frames=frames) for frames in source.lengths]
+        self.in_order = self._sampler.mode == "sequential" and not source.lengths
+        self.in_runs = self.in_order and not source.shuffle
+        self._version_1 = past is not None and past.version == 1
+        self._mixes = source.shuffle and (not source.by_video or self._version_1)
+        self._group_size = 1 if self.in_runs else source.group_size
         self._overlapping = source.views > 1 or source.step < self._sampler.reach
 
-    def total(self) -> int:
-        return sum(self._counts(self._order(mixed=False))) if self.in_order else len(self._dataset) * self._count(0)
+    # What the epoch holds
+
+    @cached_property
+    def survey(self) -> Survey:
+        return self._dataset.survey(self._spec, for_run=self._past is not None)
+
+    @cached_property
+    def order(self) -> Sequence[int]:
+        """The videos, as they are visited."""
+        shuffle, weights = self._source.shuffle, self._dataset.catalog.weights
+        if weights is not None:
+            return weighted_draws(weights, self._spec.seed, shuffle=shuffle)
+        order, picks = permutation(len(self._dataset), self._spec.seed if shuffle else None), self._source.picks
+        return order if picks is None else picks(order, Shard.of(describe_epoch(self._spec, self._source.shard, 0)))
+
+    def counts(self, video_ids: Sequence[int]) -> Numbers:
+        """Return the items that each of these videos gives."""
+        if not self.in_order:
+            return np.broadcast_to(np.int64(self._count(0)), len(video_ids))
+        lengths, which = np.unique(self.survey.lengths.take(as_array(video_ids)), return_inverse=True)
+        return np.array([self._count(length) for length in lengths.tolist()], np.int64)[which]
+
+    def _count(self, length: int) -> int:
+        """A video that can't be read gives one clip, which fails in `decode`."""
+        if not self.in_order:
+            return self._sampler.clips_per_video * self._views
+        clips = self._sampler.count_in_order(max(1, length), step=self._source.step, keep_tail=self._source.keep_tail)
+        return clips * self._views
+
+    def length_numbers(self, lengths: Any) -> Any:
+        """Return which of `lengths=` is the longest that fits. A video too short for any gets the shortest."""
+        return np.searchsorted([sampler.reach for sampler in self._samplers[1:]], lengths, "right")
 
     def size(self) -> int:
         """Return the number of items that every rank gives, padding included."""
-        if not self._source.by_video or self._shard.world == 1:
-            return self._shard.size(self.total())
-        return self._own_videos()[1] if self.in_order else self._shard.size(len(self._dataset)) * self._count(0)
+        if self.in_order:
+            finish(self._dataset.settle(self.survey, self._spec))
+        return self._own_videos()[1] if self._source.by_video else self._shard.size(self._total())
 
-    def _order(self, *, mixed: bool = True) -> Sequence[int]:
-        shuffle, weights = mixed and self._source.shuffle, self._dataset.weights
-        if weights is None:
-            return permutation(len(self._dataset), self._seed if shuffle else None)
-        return weighted_draws(weights, self._seed, shuffle=shuffle)
-
-    def _counts(self, order: Sequence[int]) -> list[int]:
-        lengths, which = np.unique(self._dataset.lengths(self._spec), return_inverse=True)
-        counts = np.array([self._count(length) for length in lengths.tolist()], np.int64)
-        return list(counts[which[np.asarray(order, np.intp)]].tolist())
+    def _total(self) -> int:
+        return int(self.counts(self.order if self.in_order and self._weighted else range(len(self._dataset))).sum())
 
     def _own_videos(self) -> tuple[Sequence[int], int]:
-        order, (rank, world) = self._order(), self._shard
-        return deal(order, self._counts(order), self._shard) if self.in_order else (order[rank::world], self.size())
+        if self.in_order:
+            return deal(self.order, self.counts(self.order).tolist(), self._shard)
+        rank, world = self._shard
+        return self.order[rank::world], self._shard.size(len(self._dataset)) * self._count(0)
+
+    def basis(self, position: int | None) -> dict[str, Any]:
+        """A position counts clips, so it rests on how many each video before it has."""
+        order = self.order
+        if position is not None:
+            groups, at = self._groups_before(order, position - 1)
+            if at < position:  # the group that it lies in
+                groups += 1
+            order = order[: groups * self._group_size]
+        finish(self.survey.learn(self._spec, order))
+        return basis_of(self.counts(order))
 
     def gaps(self) -> str | None:
         if self._views > 1:
             return 'with crop(mode="three") each clip comes three times. Use clips(frames=, step=), which slides'
-        if not self._in_runs or self._source.step != self._sampler.frames * self._sampler.stride:
+        if not self.in_runs or self._source.step != self._sampler.frames * self._sampler.stride:
             return "these clips don't follow each other. Use clips(frames=, step=), which slides by itself"
         return None
 
     def scheduling(self) -> Scheduling:
         files = max(1, len(self._dataset))
         together = _MOST_PLANNED_TOGETHER if self.in_order else self._group_size * self._count(0)
-        if self._in_runs:
+        if self.in_runs:
             frames_per_step = self._source.step * (1 if self._sampler.fps is None else 30 / self._sampler.fps)
             each = min(together, math.ceil(_RUN_FRAMES[1] / frames_per_step) * self._views)
             return Scheduling(items_per_worker=each, in_runs=True, parallel_inputs=files)
@@ -123,94 +188,140 @@ class Epoch:
         lookahead, each = (2 * min(clips, _MOST_PLANNED_TOGETHER) for clips in (together, self._count(0)))
         return Scheduling(lookahead, each, parallel_inputs=files)
 
-    def envelopes(self, start: int) -> Iterator[Envelope | None]:
-        order, part, size = self._order(), range(2**62), 0
-        if self._shard.world > 1:
-            yield from self._dataset.agree_on_lengths(self._spec) if self.in_order else ()
-            if self._source.by_video:
-                order, size = self._own_videos()
-            else:
-                total = self.total()
-                part, size = self._shard.part(total), self._shard.size(total)
-        weighted = self._dataset.weights is not None
-        position, lane, video_id = start, None, None
-        for bunch in self._bunches(order, part.start + start, part.stop):
-            if not bunch:
-                yield None
-            for request, affinity in zip(bunch, self._affinities(bunch), strict=True):
-                envelope = Envelope(request, position, time.monotonic())
-                envelope.seed, envelope.affinity = f"{self._seed}/{request.video_id}/{request.number}", affinity
-                if weighted:  # a video that is drawn twice must give other clips
-                    envelope.seed += f"/{(part.start + position) // self._views}"
-                if self._in_runs:
-                    goes_on = request.video_id == video_id and not (weighted and request.first and not request.view)
-                    lane = envelope.lane = lane if goes_on else Lane(None, request.path)
-                position, video_id = position + 1, request.video_id
-                yield envelope
-        for padded in range(position, size):
-            yield self._dataset.padding(padded)
+    # A rank's part of it
 
-    def _count(self, length: int) -> int:
-        """Return the items that a video gives. One that can't be read gives one clip, which fails in `decode`."""
-        if not self.in_order:
-            return self._sampler.clips_per_video * self._views
-        clips = self._sampler.count_in_order(max(1, length), step=self._source.step, keep_tail=self._source.keep_tail)
-        return clips * self._views
-
-    def _bunches(self, order: Sequence[int], start: int, stop: int) -> Iterator[list[ClipRequest]]:
-        """Yield the epoch's clips from `start` to `stop`, a few that were planned together at a time."""
-        size, dataset = self._group_size, self._dataset
-        if not self.in_order:
-            groups_skipped = start // (size * self._count(0))
-            at = groups_skipped * size * self._count(0)
-        elif self._shard.world > 1:
-            before = np.cumsum([0, *self._counts(order)])[::size]
-            groups_skipped = int(before.searchsorted(start, "right")) - 1
-            at = int(before[groups_skipped])
+    def chunks(self, context: StageContext) -> Iterator[list[Envelope] | None]:
+        """Yield this run's envelopes, and None now and then so that the caller can stop."""
+        start, past, order = context.run.start, context.run.past, self.order
+        alone = self._shard.world == 1 and not past.deals
+        as_reached = self.in_order and alone  # no total is needed, so no file is opened before its turn
+        if (self.in_order and not alone) or self._samplers:
+            yield from self._dataset.settle(self.survey, self._spec, again=True)
+        if past.basis is not None:
+            yield from self.survey.learn(self._spec, before := order[: videos_in(past.basis)])
+            self._dataset.check_basis(past.basis, self.counts(before), order, self.survey, self._spec)
+        if alone:
+            runs, end = [range(start, 2**62)], 0
+        elif self._source.by_video:
+            order, end = self._own_videos()
+            runs = [range(start, end)]
         else:
-            groups_skipped = at = 0
-        opens_each = self.in_order and self._shard.world == 1
-        coming = dataset.opened_ahead(order) if opens_each else iter(order[groups_skipped * size :])
-        for first in range(groups_skipped * size, len(order), size):
-            if at >= stop:
-                return
-            ids = list(itertools.islice(coming, size))
-            fresh = self._shard.world == 1 and at >= start
-            lengths = [dataset.length(video_id, fresh=fresh) if self.in_order else 0 for video_id in ids]
-            count = sum(map(self._count, lengths))
-            if at + count > start:
-                requests = itertools.islice(self._group(ids, lengths, first), max(0, start - at), stop - at)
-                while bunch := list(itertools.islice(requests, _MOST_PLANNED_TOGETHER)):
-                    yield bunch
-            else:
-                yield []
-            at += count
+            runs, end = own_runs(self._total(), context)
+        position = start
+        for run in runs:
+            for chunk in self.envelopes(order, run, position, as_reached=as_reached):
+                position += len(chunk)
+                yield chunk or None
+        yield from ([self._dataset.padding(padded)] for padded in range(position, end))
 
-    def _group(self, ids: Sequence[int], lengths: list[int], first: int) -> Iterator[ClipRequest]:
-        members = [
-            (visit, video_id, length, number)
-            for visit, (video_id, length) in enumerate(zip(ids, lengths, strict=True))
-            for number in range(self._count(length) // self._views)
+    def _groups_before(self, order: Sequence[int], number: int) -> tuple[int, int]:
+        """Return how many groups are known to end before clip `number`, and their clips."""
+        size = self._group_size
+        if number <= 0 or not self.in_order:
+            groups = max(0, number) // (size * self._count(0))
+            return groups, groups * size * self._count(0)
+        known = np.append(self.survey.lengths.take(as_array(order)) == UNKNOWN, True).argmax()
+        starts = np.append(0, self.counts(order[:known]).cumsum())[::size]
+        groups = int(starts.searchsorted(number, "right")) - 1
+        return groups, int(starts[groups])
+
+    def envelopes(
+        self, order: Sequence[int], run: range, position: int, *, as_reached: bool
+    ) -> Iterator[list[Envelope]]:
+        """Yield the clips that have the numbers in `run`, a few that were planned together at a time."""
+        size, (groups, at) = self._group_size, self._groups_before(order, run.start)
+        with closing(self._measured(order[groups * size :], as_reached)) as measured:
+            for first in range(groups * size, len(order), size):
+                if at >= run.stop:
+                    return
+                lengths, found = zip(*itertools.islice(measured, size), strict=True)
+                members = self.members(first, lengths)
+                wanted = range(len(members))[max(0, run.start - at) : run.stop - at]
+                parts = [self._dataset.parts(video_id) for video_id in order[first : first + size]] if wanted else []
+                runs = self._runs(found[0], lengths[0], len(members) // self._views) if self.in_runs else None
+                lanes: dict[int, Lane] = {}
+                for skip in range(0, len(wanted) or 1, _MOST_PLANNED_TOGETHER):
+                    bunch = wanted[skip : skip + _MOST_PLANNED_TOGETHER]
+                    own = members[bunch.start : bunch.stop]
+                    requests = [
+                        self.request(each, order[each[0]], parts[each[0] - first], lengths[each[0] - first], runs)
+                        for each in own
+                    ]
+                    now, rows = time.monotonic(), zip(own, requests, self._affinities(requests), strict=True)
+                    yield [
+                        Envelope(request, position + n, now, self.sample(member, request, at + bunch[n], lanes, hint))
+                        for n, (member, request, hint) in enumerate(rows)
+                    ]
+                    position += len(bunch)
+                at += len(members)
+
+    def _measured(self, order: Sequence[int], as_reached: bool) -> Generator[tuple[int, Found], None, None]:
+        """Yield the length that each video is planned with, and its index where that is of use."""
+        if as_reached:
+            yield from self.survey.as_reached(order)
+        elif self.in_runs:
+            with closing(self._dataset.measurer.ahead(order)) as looked_up:
+                yield from zip(map(self.survey.lengths.item, order), looked_up, strict=True)
+        elif self.in_order or self._samplers:
+            yield from ((self.survey.lengths.item(video_id), None) for video_id in order)
+        else:
+            yield from itertools.repeat((0, None), len(order))
+
+    def members(self, first: int, lengths: Sequence[int]) -> list[Member]:
+        """Return the clips of the group of videos that starts at place `first`, and has these lengths."""
+        if not self.in_order and self._count(0) == 1:
+            return [(visit, 0, 0, True) for visit in range(first, first + len(lengths))]
+        counts = [self._count(length) // self._views for length in lengths]
+        clips = [(visit, number) for visit, count in enumerate(counts, first) for number in range(count)]
+        if self._mixes and len(clips) > len(lengths):
+            clips = [clips[at] for at in permutation(len(clips), f"{self._spec.seed}/group/{first}")]
+        last_of, views = dict(clips), range(self._views)
+        return [
+            (visit, number, view, number == last_of[visit] and view == views[-1])
+            for visit, number in clips
+            for view in views
         ]
-        if self._source.shuffle and len(members) > len(ids):
-            members = [members[at] for at in permutation(len(members), f"{self._seed}/group/{first}")]
-        runs = self._runs(ids[0], lengths[0], len(members)) if self._in_runs else []
-        ends = {member[0]: at for at, member in enumerate(members)} if len(members) > len(ids) else None
-        for at, (visit, video_id, length, number) in enumerate(members):
-            for view in range(self._views) if self._views > 1 else [None]:
-                request = self._dataset.request(video_id, number=number, view=view)
-                if (ends and ends[visit] != at) or view not in (None, self._views - 1):
-                    request.ends_video = False
-                if self.in_order:
-                    request.place, request.first = ClipPlace(number * self._source.step, length, length), number == 0
-                if runs:
-                    request.reader_key = video_id, runs[number]
-                    request.last = runs[number + 1] != runs[number] and view in (None, self._views - 1)
-                yield request
 
-    def _runs(self, video_id: int, length: int, count: int) -> list[int]:
+    def all_members(self) -> Iterator[Member]:
+        lengths, size = self.survey.lengths.take(as_array(self.order)), self._group_size
+        for first in range(0, len(lengths), size):
+            yield from self.members(first, lengths[first : first + size].tolist())
+
+    def sampler_for(self, length: int) -> Sampler:
+        return self._samplers[self.length_numbers(length)] if self._samplers else self._sampler
+
+    def request(
+        self, member: Member, video_id: int, parts: RowParts, length: int, runs: list[int] | None = None
+    ) -> ClipRequest:
+        (_, number, view, ends_video), (video, segment, label, meta) = member, parts
+        sampler = self.sampler_for(length) if self._samplers else self._sampler
+        request = ClipRequest(video, sampler, segment, video_id, label, number=number, meta=meta, ends_video=ends_video)
+        if self._views > 1:
+            request.view = view
+        if sampler.mode == "sequential":
+            request.place, request.first = ClipPlace(number * self._source.step, length, length), number == 0
+        if runs:
+            request.reader_key = video_id, runs[number]
+            request.last = runs[number + 1] != runs[number] and view == self._views - 1
+        return request
+
+    def sample(
+        self, member: Member, request: ClipRequest, number: int, lanes: dict[int, Lane], hint: Affinity | None = None
+    ) -> Sample:
+        """`number` is the clip's in the epoch. `lanes` has those of the visits so far."""
+        seed, lane = f"{self._spec.seed}/{request.video_id}/{request.number}", None
+        if self._weighted:  # a video that is drawn twice must give other clips
+            seed += f"/{number // self._views}"
+        if self.in_runs and (lane := lanes.get(member[0])) is None:
+            lane = lanes[member[0]] = Lane(None, request.path)
+        receipts: tuple[ClipReceipt, ...] = ()
+        if self._source.picks is not None:
+            count = self._count(request.place.length if request.place else 0)
+            receipts = (ClipReceipt(request.video_id, request.path, member[1] * self._views + member[2], count),)
+        return Sample(None if self._version_1 else number, seed, lane, None, hint, receipts)
+
+    def _runs(self, found: Found, length: int, count: int) -> list[int]:
         """Cut a video's clips into runs that workers can read side by side. Return each clip's run, and then -1."""
-        found = self._dataset.look_up(video_id) if length else None
         if found is None or self._sampler.length(found[1]) != length:
             return [*range(count), -1]
         (index, span), runs = found, []
@@ -226,9 +337,16 @@ class Epoch:
     def _affinities(self, bunch: list[ClipRequest]) -> list[Affinity | None]:
         """Keep clips of one file together. Where one pass serves several, hold them back until all are known."""
         keys = [request.reader_key or str(request.video) for request in bunch]
-        if self._in_runs and not self._overlapping:
+        if self.in_runs and not self._overlapping:
             return list(map({key: Affinity(key) for key in set(keys)}.get, keys))
-        uses = Counter(keys)
-        if len(uses) == len(keys) and not self._in_runs:
+        if len(set(keys)) == len(keys) and not self.in_runs:
             return [None] * len(keys)
         return [Affinity(key, merge=True, more=at < len(keys)) for at, key in enumerate(keys, 1)]
+
+
+def as_array(numbers: Sequence[int]) -> Numbers:
+    return (
+        np.arange(numbers.start, numbers.stop, numbers.step)
+        if type(numbers) is range
+        else np.asarray(numbers, np.int64)
+    )

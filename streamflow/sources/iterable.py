@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from streamflow.engine.context import StageContext
+from streamflow.engine.dealing import FIXED, Dealing
 from streamflow.engine.envelope import SCALARS, VALUE, Envelope, Sample, hole
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
@@ -21,7 +22,7 @@ from streamflow.engine.stats.remedies import WorkerAdvice, is_importable
 from streamflow.engine.workers.pool import Job
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
-from streamflow.sources.sharding import Shard, ShardOption, check_shard, describe_epoch, permutation
+from streamflow.sources.sharding import Shard, ShardOption, check_shard, describe_epoch, own_runs, permutation
 
 _IN_MEMORY = (list, tuple, range, np.ndarray)
 _FETCHED_TOGETHER = 32  # by `__getitems__`, where no batch says otherwise
@@ -83,8 +84,8 @@ class Source(Stage):
         spec = describe_epoch(spec, self.shard, self.seed)
         if self._is_async and spec.ranks > 1:
             raise self.refuse("an async iterable can't be sharded: give each rank its own")
-        sized = isinstance(self.items, Sized)
-        return spec.but(count=(lambda: Shard.of(spec).size(len(self.items))) if sized else None)
+        sized, dealing = isinstance(self.items, Sized), FIXED if self._is_async else Dealing()
+        return spec.but(count=(lambda: Shard.of(spec).size(len(self.items))) if sized else None, dealing=dealing)
 
     def identity(self, output: Spec) -> dict[str, Any]:
         return {"length": lambda: _length(self.items), "shuffle": self.shuffle, "seed": self.seed}
@@ -124,17 +125,18 @@ class Source(Stage):
         if shard.world > 1 and isinstance(items, set | frozenset) and not set(map(type, items)) <= SCALARS:
             items = sorted(items, key=repr)  # the order of a set of strings differs from process to process
         iterator, seen, start = iter(items), 0, run.start
+        taken = sum(deal.ranks * deal.position for deal in run.past.deals)  # by the ranks of earlier runs
         try:
             for seen, item in enumerate(iterator, 1):
-                position, rank = divmod(seen - 1, shard.world)
+                position, rank = divmod(seen - 1 - taken, shard.world)
                 mine = rank == shard.rank and position >= start
-                number = position if run.numbers_by_rank else seen - 1
+                number = position if run.past.numbers_by_rank else seen - 1
                 yield _numbered(item, position, number, time.monotonic()) if mine else None
                 del item
         finally:
             if inspect.isgenerator(iterator):
                 iterator.close()
-        position, ranks_served = divmod(seen, shard.world)
+        position, ranks_served = divmod(seen - taken, shard.world)
         if 0 < ranks_served <= shard.rank and position >= start:
             yield hole(position)
 
@@ -155,42 +157,42 @@ class _Indices:
 
     def __init__(self, items: Any, context: StageContext, shuffle: bool) -> None:
         self._items = items
-        self._shard = Shard.of(context.output)
+        self._context = context
         self._seed = context.output.seed if shuffle else None
-        self._position = context.run.start
-        self._by_rank = context.run.numbers_by_rank
-        self._first_number = 0  # of this rank's part, in the epoch of all ranks
-        self._own: Sequence[int] | None = None
+        self._position = self._end = context.run.start
+        self._runs: list[range] | None = None  # of numbers in the epoch of all ranks
+        self._order: Sequence[int] = ()
 
     def take_items(self, most: int) -> list[Envelope]:
-        start, now, items = self._position, time.monotonic(), self._items
-        chunk = [Envelope(items[index], position, now) for position, index in enumerate(self._next(most), start)]
+        start, now, items, (first, indices) = self._position, time.monotonic(), self._items, self._next(most)
+        chunk = [Envelope(items[index], position, now) for position, index in enumerate(indices, start)]
         for envelope in chunk:
             if type(envelope.value) not in SCALARS:
                 envelope.carry(envelope.value)
-        return self._number(chunk) or self._padding()
+        return self._number(chunk, first - start) or self._padding()
 
     def take_groups(self, most: int, size: int) -> list[Envelope]:
-        start, now, indices = self._position, time.monotonic(), self._next(most * size)
+        start, now, (first, indices) = self._position, time.monotonic(), self._next(most * size)
         chunk = [Envelope(list(indices[at : at + size]), start + at, now) for at in range(0, len(indices), size)]
-        return self._number(chunk) or self._padding()
+        return self._number(chunk, first - start) or self._padding()
 
-    def _number(self, chunk: list[Envelope]) -> list[Envelope]:
-        for envelope in chunk if self._first_number else ():
-            envelope.sample = Sample(self._first_number + envelope.position)
+    def _number(self, chunk: list[Envelope], offset: int) -> list[Envelope]:
+        for envelope in chunk if offset and not self._context.run.past.numbers_by_rank else ():
+            envelope.sample = Sample(offset + envelope.position)
         return chunk
 
-    def _next(self, most: int) -> Sequence[int]:
-        if self._own is None:
-            part = self._shard.part(len(self._items))
-            self._first_number = 0 if self._by_rank else part.start
-            self._own = permutation(len(self._items), self._seed)[part.start : part.stop]
-        indices = self._own[self._position : self._position + most]
-        self._position += len(indices)
-        return indices
+    def _next(self, most: int) -> tuple[int, Sequence[int]]:
+        """Return the first of some numbers that follow each other, and the indices that they stand for."""
+        if self._runs is None:
+            self._runs, self._end = own_runs(len(self._items), self._context)
+            self._order = permutation(len(self._items), self._seed)
+        numbers, rest = (self._runs[0][:most], self._runs[0][most:]) if self._runs else (range(0), None)
+        self._runs[:1] = [rest] if rest else []
+        self._position += len(numbers)
+        return numbers.start, self._order[numbers.start : numbers.stop]
 
     def _padding(self) -> list[Envelope]:
-        start, self._position = self._position, self._shard.size(len(self._items))
+        start, self._position = self._position, self._end
         return [hole(position) for position in range(start, self._position)]
 
 

@@ -2,18 +2,23 @@
 
 import hashlib
 import heapq
+import os
 import sys
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streamflow.engine.context import StageContext
+from streamflow.engine.dealing import Deal
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError, check_count
 
 ShardOption = Literal["auto", False] | tuple[int, int]
+
+_STORED_BYTES = 4 * 2**20  # torch's TCPStore takes 8 MiB in one value
 
 
 class Shard(NamedTuple):
@@ -35,6 +40,41 @@ class Shard(NamedTuple):
         return range(first, first + each + (self.rank < extra))
 
 
+def left_after(runs: Sequence[range], deals: Sequence[Deal]) -> list[range]:
+    """Return those of the numbers in `runs` that no rank took in these deals."""
+    for ranks, _, position in deals:
+        total = sum(map(len, runs))
+        runs = _cut(runs, [Shard(rank, ranks).part(total)[position:] for rank in range(ranks)])
+    return list(runs)
+
+
+def own_runs(total: int, context: StageContext) -> tuple[list[range], int]:
+    """Return the numbers, among an epoch's `total`, that this run has still to give, and the position where it ends."""
+    shard, left = Shard.of(context.output), left_after([range(total)], context.run.past.deals)
+    count = sum(map(len, left))
+    return _cut(left, [shard.part(count)[context.run.start :]]), shard.size(count)
+
+
+def own_numbers(total: int, context: StageContext) -> Iterator[tuple[int, int | None]]:
+    """Yield each position of this run, with the number in the whole epoch of its item, or None for a hole."""
+    runs, end = own_runs(total, context)
+    numbers = (number for run in runs for number in run)
+    return ((position, next(numbers, None)) for position in range(context.run.start, end))
+
+
+def _cut(runs: Sequence[range], parts: Sequence[range]) -> list[range]:
+    """Lay the runs end to end, and return what lies at the places in `parts`, which are in order."""
+    pieces, at, before = [], 0, 0
+    for part in parts:
+        while part:
+            if piece := runs[at][part.start - before : part.stop - before]:
+                pieces.append(piece)
+                part = part[len(piece) :]
+            else:
+                at, before = at + 1, before + len(runs[at])
+    return pieces
+
+
 def check_shard(shard: ShardOption) -> ShardOption:
     if shard is False or shard == "auto":
         return shard
@@ -48,10 +88,20 @@ def check_shard(shard: ShardOption) -> ShardOption:
 
 def describe_epoch(spec: Spec, shard: ShardOption, seed: int) -> Spec:
     """Return `spec` with the epoch's seed, and this process's rank."""
-    own = Shard(*shard) if isinstance(shard, tuple) else Shard(0, 1)
-    if shard == "auto" and (distributed := _distributed()):
-        own = Shard(distributed.get_rank(), distributed.get_world_size())
+    own = Shard(*shard) if isinstance(shard, tuple) else _shard_of_this_process() if shard else Shard(0, 1)
     return spec.but(seed=f"{seed}/{spec.epoch}", rank=own.rank, ranks=own.world, holes=own.world > 1)
+
+
+def _shard_of_this_process() -> Shard:
+    if distributed := _distributed():
+        return Shard(distributed.get_rank(), distributed.get_world_size())
+    # A launcher has said what the process group will be.
+    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if not rank or not world:
+        return Shard(0, 1)
+    if not (rank.isdecimal() and world.isdecimal() and int(rank) < int(world)):
+        raise UsageError(f"RANK={rank!r} is no rank of WORLD_SIZE={world!r}. Pass shard=(rank, ranks), or shard=False")
+    return Shard(int(rank), int(world))
 
 
 def agree(subject: Callable[[], str], own: bytes) -> bytes:
@@ -61,12 +111,18 @@ def agree(subject: Callable[[], str], own: bytes) -> bytes:
     """
     if (distributed := _distributed()) is None or distributed.get_backend() == "fake":
         return own
-    store, digest = distributed.distributed_c10d._get_default_store(), hashlib.sha256(own).hexdigest()
+    store, key, whole = distributed.distributed_c10d._get_default_store(), f"streamflow/{subject()}", memoryview(own)
+    pieces = [whole[at : at + _STORED_BYTES] for at in range(0, len(own) + 1, _STORED_BYTES)]
     # Stored by content, so that a thousand epochs with one answer cost the store one copy of it.
-    if not store.check([f"streamflow/{digest}"]):
-        store.set(f"streamflow/{digest}", zlib.compress(own))
-    first = store.compare_set(f"streamflow/{subject()}", "", digest).decode()
-    return own if first == digest else zlib.decompress(store.get(f"streamflow/{first}"))
+    names = [f"streamflow/{hashlib.sha256(piece).hexdigest()}" for piece in pieces]
+    by_name = dict(zip(names, pieces, strict=True))
+    for name, piece in by_name.items():
+        if not store.check([key]) and not store.check([name]):
+            store.set(name, zlib.compress(piece, 1))
+    agreed = store.compare_set(key, "", " ".join(names)).decode().split()
+    if agreed == names:
+        return own
+    return b"".join(by_name[name] if name in by_name else zlib.decompress(store.get(name)) for name in agreed)
 
 
 def _distributed() -> Any:

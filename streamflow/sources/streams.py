@@ -5,23 +5,30 @@ import itertools
 import os
 import random
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import Affinity, Envelope, Lane
+from streamflow.engine.dealing import Dealing, Past
+from streamflow.engine.envelope import Affinity, Envelope, Lane, Sample
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Scheduling, Spec
-from streamflow.errors import check_count, redact
+from streamflow.errors import check_count
 from streamflow.sources.clips import make_sampler
 from streamflow.sources.dataset.catalog import find_videos
 from streamflow.sources.dataset.choice import Where
 from streamflow.sources.dataset.labels import Classes
-from streamflow.sources.dataset.sampled import DatasetSource, SampledVideos, advise_on_indexing
+from streamflow.sources.sampled import DatasetSource, RowParts, SampledVideos, listing_of
 from streamflow.sources.sharding import Shard, ShardOption, check_shard, describe_epoch, permutation
-from streamflow.video.request import ClipPlace
+from streamflow.sources.survey import basis_of, finish, videos_in
+from streamflow.video.io.inputs import describe
+from streamflow.video.request import ClipPlace, ClipRequest
 
 _STEPS_AHEAD = 8  # bytes permitting. A worker reads up to half of them, of one slot, in one call
 
@@ -51,13 +58,13 @@ def streams(
     A slot takes the next video once its own has ended. Of each video it gives at most `max_frames`, from
     `start_frame` on, or with `random_start` from a random place after that.
     """
-    sampler = make_sampler(frames, stride, fps)
+    sampler = make_sampler(frames, stride, fps, when_short="repeat")
     skipped = check_count("start_frame", start_frame, least=0)
     most = None if max_frames is None else check_count("max_frames", max_frames)
     options = bool(random_start), most, bool(shuffle), check_count("seed", seed, least=0), check_shard(shard)
     catalog = find_videos(videos, classes=classes, columns=columns, root=root, encoding=encoding, where=where)
     catalog.refuse_unused_frame_columns("")
-    dataset = SampledVideos(catalog, sampler, skipped, origin=videos)
+    dataset = SampledVideos(catalog, sampler, skipped, listing_of(videos))
     return Pipeline(Streams(dataset, check_count("slots", slots), skipped, *options, name=name))
 
 
@@ -69,6 +76,16 @@ class Visit(NamedTuple):
     first_step: int
     steps: int
     place: ClipPlace
+
+
+class _Stay(NamedTuple):
+    """A visit on this rank, and what its clips share."""
+
+    visit: Visit
+    parts: RowParts
+    seed: str
+    lane: Lane
+    affinity: Affinity
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,11 +103,13 @@ class Streams(DatasetSource):
     def describe(self, spec: Spec) -> Spec:
         spec = self.dataset.describe(describe_epoch(spec, self.shard, self.seed))
         at_once = min(self.slots, Shard.of(spec).size(len(self.dataset)))
+        fixed = "each slot of streams() is in the middle of a video"
         return spec.but(
             count=lambda: self.slots * self._count_steps(spec),
             slots=self.slots,
             holes=True,
             scheduling=Scheduling(lookahead=_STEPS_AHEAD * self.slots, parallel_inputs=at_once),
+            dealing=Dealing(fixed=fixed, basis=partial(self._basis, spec)),
         )
 
     def identity(self, output: Spec) -> dict[str, Any]:
@@ -99,73 +118,89 @@ class Streams(DatasetSource):
 
     def build(self, context: StageContext) -> list[Step]:
         self.dataset.check_that_ranks_list_alike(context.output)
-        context.counters.advice = advise_on_indexing
-        feed = self.indexing_feed(context, self._envelopes(context.output, context.run.start))
-        feed.specimens = self.dataset.specimens()
-        return [feed]
+        return [self.indexing_feed(context, self._chunks(context.output, context.run.start, context.run.past))]
+
+    def _order(self, spec: Spec) -> Sequence[int]:
+        return permutation(len(self.dataset), spec.seed if self.shuffle else None)
 
     def _count_steps(self, spec: Spec) -> int:
-        self.dataset.lengths(spec)
-        return max(visit.first_step + visit.steps for visit in self._visits(Shard.of(spec), spec.seed, fresh=False))
+        finish(self.dataset.settle(survey := self.dataset.survey(spec), spec))
+        order = self._order(spec)
+        return max(
+            visit.first_step + visit.steps for visit in self._visits(spec, order, map(survey.lengths.item, order))
+        )
 
-    def _visits(self, shard: Shard, seed: str, *, fresh: bool) -> Iterator[Visit]:
+    def _basis(self, spec: Spec, position: int | None) -> dict[str, Any]:
+        """A position rests on the lengths of the videos that have begun before it."""
+        survey, order = self.dataset.survey(spec), self._order(spec)
+        if position is not None:
+            visits = self._visits(spec, order, map(survey.lengths.item, order))
+            begun = itertools.takewhile(lambda visit: visit.first_step * self.slots + visit.slot < position, visits)
+            order = [visit.video_id for visit in begun]
+        finish(survey.learn(spec, order))
+        return basis_of(survey.lengths.take(order).astype(np.int64))
+
+    def _visits(self, spec: Spec, order: Sequence[int], lengths: Iterable[int]) -> Iterator[Visit]:
         """Yield the visits of all ranks by their first step. Each rank works this out alike, so they need not talk."""
         sampler = self.dataset.sampler
-        free = [(0, slot) for slot in range(self.slots * shard.world)]
-        order = permutation(len(self.dataset), seed if self.shuffle else None)
-        for video_id in self.dataset.opened_ahead(order) if fresh else order:
-            length = self.dataset.length(video_id, fresh=fresh)
-            most = None if self.max_frames is None else (self.max_frames - 1) * sampler.stride + 1
+        free = [(0, slot) for slot in range(self.slots * spec.ranks)]
+        most = None if self.max_frames is None else (self.max_frames - 1) * sampler.stride + 1
+        for video_id, length in zip(order, lengths, strict=True):
             spare = max(0, length - (most or sampler.reach)) if self.random_start else 0
-            start = int(random.Random(f"{seed}/{video_id}").random() * (spare + 1)) if spare else 0
+            start = int(random.Random(f"{spec.seed}/{video_id}").random() * (spare + 1)) if spare else 0
             stop = length if most is None else min(length, start + most)
             steps = sampler.count_in_order(max(1, stop - start), step=sampler.frames * sampler.stride, keep_tail=True)
             step, slot = free[0]
             heapq.heapreplace(free, (step + steps, slot))
             yield Visit(slot, video_id, step, steps, ClipPlace(start, stop, length))
 
-    def _envelopes(self, spec: Spec, start: int) -> Iterator[Envelope | None]:
-        shard, seed = Shard.of(spec), spec.seed
-        if shard.world > 1:
-            yield from self.dataset.agree_on_lengths(spec)
-        visits = self._visits(shard, seed, fresh=shard.world == 1)
+    def _chunks(self, spec: Spec, start: int, past: Past) -> Iterator[list[Envelope] | None]:
+        """Yield the envelopes of each step, and None now and then so that the caller can stop."""
+        survey, order = self.dataset.survey(spec, for_run=True), self._order(spec)
+        known = len(order) if spec.ranks > 1 else 0  # a single rank opens no file before its turn
+        if known:
+            yield from self.dataset.settle(survey, spec, again=True)
+        if past.basis is not None:
+            yield from survey.learn(spec, before := order[: videos_in(past.basis)])
+            self.dataset.check_basis(past.basis, survey.lengths.take(before).astype(np.int64), order, survey, spec)
+            known = max(known, len(before))
+        with closing(survey.as_reached(order[known:])) as reached:
+            lengths = itertools.chain(map(survey.lengths.item, order[:known]), (length for length, _ in reached))
+            yield from self._steps(self._visits(spec, order, lengths), spec, start)
+
+    def _steps(self, visits: Iterator[Visit], spec: Spec, start: int) -> Iterator[list[Envelope] | None]:
         coming = next(visits, None)
-        current: dict[int, tuple[Visit, Lane]] = {}
+        current: dict[int, _Stay] = {}
         last_step = 0
         for step in itertools.count(start // self.slots):
             while coming is not None and coming.first_step <= step:
-                slot, rank = divmod(coming.slot, shard.world)
-                if rank == shard.rank:
-                    current[slot] = coming, Lane(slot, redact(self.dataset.entries[coming.video_id].path))
+                slot, rank = divmod(coming.slot, spec.ranks)
+                if rank == spec.rank:
+                    parts = self.dataset.parts(coming.video_id)
+                    lane, hint = Lane(slot, describe(parts.video)), Affinity(slot, pinned=True)
+                    current[slot] = _Stay(coming, parts, f"{spec.seed}/{coming.video_id}", lane, hint)
                 last_step = max(last_step, coming.first_step + coming.steps - 1)
                 coming = next(visits, None)
                 yield None
             if step > last_step:
                 return
-            for slot in range(max(0, start - step * self.slots), self.slots):
-                position = step * self.slots + slot
-                if slot in current and step < current[slot][0].first_step + current[slot][0].steps:
-                    yield self._envelope(*current[slot], step, position, seed)
-                else:
-                    yield self.dataset.padding(position)
+            first, now = step * self.slots, time.monotonic()
+            slots = range(max(0, start - first), self.slots)
+            yield [self._envelope(current.get(slot), step, first + slot, now) for slot in slots]
 
-    def _envelope(self, visit: Visit, lane: Lane, step: int, position: int, seed: str) -> Envelope:
-        number, sampler = step - visit.first_step, self.dataset.sampler
-        place = visit.place._replace(start=visit.place.start + number * sampler.frames * sampler.stride)
-        request = self.dataset.request(
-            visit.video_id,
+    def _envelope(self, stay: _Stay | None, step: int, position: int, now: float) -> Envelope:
+        if stay is None or (number := step - stay.visit.first_step) >= stay.visit.steps:
+            return self.dataset.padding(position)
+        visit, (video, segment, label, meta), seed, lane, hint = stay
+        sampler, (start, stop, length), last = self.dataset.sampler, visit.place, number == visit.steps - 1
+        request = ClipRequest(
+            *(video, sampler, segment, visit.video_id, label),
             first=number == 0,
             number=number,
-            place=place,
+            place=ClipPlace(start + number * sampler.frames * sampler.stride, stop, length),
             reader_key=lane.name,
-            last=number == visit.steps - 1,
-            ends_video=number == visit.steps - 1,
+            last=last,
+            meta=meta,
+            ends_video=last,
         )
-        envelope = Envelope(request, position, time.monotonic())
-        envelope.seed, envelope.lane, envelope.affinity = (
-            f"{seed}/{visit.video_id}",
-            lane,
-            Affinity(lane.name, pinned=True),
-        )
-        envelope.turn = number
-        return envelope
+        return Envelope(request, position, now, Sample(None, seed, lane, number, hint))

@@ -11,11 +11,11 @@ from streamflow.engine.context import Settings
 from streamflow.engine.plan import Node, Stage, describe, fuse_rule
 from streamflow.engine.runtime.worker_step import shares_memory
 from streamflow.sources.buckets import BucketedClips
-from streamflow.sources.dataset.sampled import DatasetSource
 from streamflow.sources.each import ClipsOfEach
 from streamflow.sources.epoch import Clips
 from streamflow.sources.iterable import Source
 from streamflow.sources.live.source import Live
+from streamflow.sources.sampled import DatasetSource
 from streamflow.stages.batch.collate import laid_out
 from streamflow.stages.batch.rows import BatchShape
 from streamflow.stages.batch.stage import Batching
@@ -25,6 +25,7 @@ from streamflow.stages.decode.stage import Decode
 from streamflow.stages.device import ToDevice
 from streamflow.stages.padding import Padding
 from streamflow.stages.pixels.stage import PixelTransform
+from streamflow.stages.whole_videos import WholeVideos
 from streamflow.stages.window import Window
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.limits import MAX_CLIP_BYTES
@@ -36,8 +37,8 @@ from streamflow.video.request import DecodedClip
 
 @fuse_rule
 def fuse(line: list[Node], settings: Settings) -> list[Node]:
-    _index_where_decoding_is(line)
-    line = _plan_by_stream(line)
+    line = _read_videos_that_are_left(line)
+    line = _plan_as_decoded(line)
     line = _index_uploads_as_decoded(line)
     line = _repeat_clips_for_views(line)
     line = _make_windows_in_cameras(line)
@@ -64,13 +65,23 @@ def _describe_again(line: list[Node], stages: list[Stage]) -> list[Node]:
     return describe(stages, line[0].input)
 
 
-def _plan_by_stream(line: list[Node]) -> list[Node]:
-    """The source measures the video stream that will be decoded."""
+def _read_videos_that_are_left(line: list[Node]) -> list[Node]:
+    """Before `whole_videos`, the source leaves out the videos that are done, and those of other ranks."""
+    stages = [node.stage for node in line]
+    for at, stage in enumerate(stages):
+        if isinstance(stage, WholeVideos):
+            stages[0], stages[at] = stage.with_source(stages[0])
+    return line if stages[0] is line[0].stage else _describe_again(line, stages)
+
+
+def _plan_as_decoded(line: list[Node]) -> list[Node]:
+    """The source measures the stream that will be decoded, and as far from this process, to outlive a deadly file."""
     source, *stages = (node.stage for node in line)
-    stream = next((stage.frames.stream for stage in stages if isinstance(stage, Decode)), 0)
-    if not stream or not isinstance(source, DatasetSource):
+    decode = next((stage for stage in stages if isinstance(stage, Decode)), None)
+    if decode is None or not isinstance(source, DatasetSource):
         return line
-    return _describe_again(line, [replace(source, dataset=source.dataset.of_stream(stream)), *stages])
+    dataset = source.dataset.but(stream=decode.frames.stream, isolated=decode.executor == "process")
+    return line if dataset is source.dataset else _describe_again(line, [replace(source, dataset=dataset), *stages])
 
 
 def _index_uploads_as_decoded(line: list[Node]) -> list[Node]:
@@ -88,29 +99,23 @@ def _group_by_bucket(line: list[Node]) -> list[Node]:
     before = list(itertools.takewhile(lambda stage: not isinstance(stage, Batching), stages))
     sizing = [stage for stage in before if isinstance(stage, PixelTransform) and stage.kind != "flip"]
     found = next((stage for stage in sizing if isinstance(stage.transform, ResizeToBucket)), None)
-    if found is None or len(before) == len(stages) or sizing[-1].transform.output_size((None, None))[0]:
-        return line
-    batching, resize = stages[len(before)], found.transform
-    assert isinstance(batching, Batching) and isinstance(resize, ResizeToBucket)
-    if batching.size == 1 or len(set(resize.buckets)) == 1:
+    resize = found.transform if found and isinstance(found.transform, ResizeToBucket) else None
+    if resize and (sizing[-1].transform.output_size((None, None))[0] or len(set(resize.buckets)) == 1):
+        found = resize = None
+    blamed = found or (source if isinstance(source, Clips) and len(source.lengths) > 1 else None)
+    batching = next((stage for stage in stages if isinstance(stage, Batching)), None)
+    if blamed is None or batching is None or batching.size == 1:
         return line
     if not isinstance(source, Clips) or batching.size is None or batching.timeout_s is not None:
-        raise found.refuse("batches of one bucket need clips() of a dataset, and a batch() with no time-out")
+        raise blamed.refuse("batches of one bucket need clips() of a dataset, and a batch() with no time-out")
     if moving := [stage for stage in before if stage.kind in ("filter", "flat_map", "window")]:
-        raise found.refuse(f"{moving[0].title!r} would move clips into the batch of another bucket")
-    if found is not sizing[0] or line[len(before)].output.unordered:
-        raise found.refuse(
+        raise blamed.refuse(f"{moving[0].title!r} would move clips into the batch of another bucket")
+    if (found and found is not sizing[0]) or line[len(before)].output.unordered:
+        raise blamed.refuse(
             "a bucket is chosen by the video's own shape, so no crop, resize or ordered=False may precede"
         )
-    grouped = BucketedClips(source, resize, batching.size, batching.drop_last, name=source.name)
-    return _describe_again(line, [grouped, *stages])
-
-
-def _index_where_decoding_is(line: list[Node]) -> None:
-    """A program that decodes in other processes, to outlive a deadly file, must not open that file to plan."""
-    apart = any(isinstance(node.stage, Decode) and node.stage.executor == "process" for node in line)
-    if apart and isinstance(source := line[0].stage, DatasetSource):
-        source.dataset.isolate_indexing()
+    source = replace(source, dataset=source.dataset.but(resize=resize))
+    return _describe_again(line, [BucketedClips(source, batching.size, batching.drop_last, name=source.name), *stages])
 
 
 def _repeat_clips_for_views(line: list[Node]) -> list[Node]:

@@ -96,11 +96,12 @@ def test_prepare_keeps_order_labels_class_numbers_and_segments(capsys):
 
 
 def test_an_interrupted_prepare_is_not_taken_for_a_dataset_and_goes_on(capsys, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*arguments, real=prepare.prepare_videos, **options):
+        real(*arguments, **options)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(prepare, "manifest_text", interrupt)
+        patch.setattr(prepare, "prepare_videos", interrupt)
         assert run(capsys, "prepare", "v", "out")[0] == 130
     with pytest.raises(UsageError, match="has not finished"):
         find_videos("out")

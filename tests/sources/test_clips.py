@@ -31,7 +31,7 @@ def test_sequential_clips_give_every_frame_once_with_its_own_index_time_and_labe
     assert (all_shown(batches) == every_frame(LENGTHS)) != shuffle
     for clip in rows(batches):
         assert shown(clip) == (clip.video_id * SPACING + clip.indices[clip.valid]).tolist()
-        np.testing.assert_allclose(clip.times, np.where(clip.valid, clip.indices / 25, -1))
+        np.testing.assert_allclose(clip.times, clip.indices / 25)
         assert (clip.path, clip.label) == videos[clip.video_id] and clip.first == (clip.indices[0] == 0)
         assert not clip.frames[~clip.valid].any()
 
@@ -149,7 +149,7 @@ def test_one_decode_gives_a_clip_its_slow_pathway_and_the_label(videos):
 @pytest.mark.parametrize("sampling", RULES)
 def test_sampling_by_rule_opens_no_file_ahead_of_need(videos, sampling, monkeypatch):
     monkeypatch.setattr(
-        "streamflow.sources.dataset.sampled.load_index", lambda path, _: pytest.fail(f"{path} was indexed")
+        "streamflow.sources.dataset.measure.load_index", lambda path, _: pytest.fail(f"{path} was indexed")
     )
     source = sf.clips(videos[:2] + [(f"absent/{n}.mp4", 0) for n in range(2000)], 4, sampling=sampling, shard=(0, 2))
     loader = source | sf.decode() | sf.batch(2)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import streamflow as sf
@@ -123,23 +124,13 @@ async def test_async_reading_saves_and_resumes_alike(done, rest):
         (lambda videos: sf.clips(videos, 5, fps=5) | frames(3), "fps of clips was None, and is 5.0"),
         (lambda videos: sf.clips(videos, 5, seed=1) | frames(3), "seed of clips was 0, and is 1"),
         (lambda videos: sf.clips(videos, 5, shuffle=True) | frames(3), "shuffle of clips was False"),
-        (lambda videos: sf.clips(videos, 5) | frames(2), "size of batch was 3, and is 2"),
-        (lambda videos: sf.clips(videos, 5, shard=(0, 2)) | frames(3), "number of ranks was 1, and is 2"),
+        (lambda videos: sf.clips(videos, 5, when_short="pad") | frames(3), "when_short of clips was 'repeat'"),
         (lambda videos: sf.streams(videos, 3, 5) | frames(), "line of stages was"),
     ],
 )
 def test_a_state_from_another_dataset_or_configuration_is_refused_with_the_reason(videos, other, reason):
     with pytest.raises(sf.UsageError, match=reason):
         other(videos).load_state_dict(state_after(KINDS["sequential"](videos), 1))
-
-
-def test_the_number_of_ranks_may_change_only_between_epochs():
-    alone = sf.source(range(8))
-    alone.load_state_dict(state_after(sf.source(range(8), shard=(0, 2)), 1))
-    with pytest.raises(sf.UsageError, match=r"number of ranks was 2, and is 1.*set_epoch\(1\)"):
-        list(alone)
-    alone.load_state_dict(state_after(sf.source(range(8), shard=(0, 2)), None))
-    assert list(alone) == list(range(8))
 
 
 @pytest.mark.parametrize(
@@ -152,6 +143,9 @@ def test_the_number_of_ranks_may_change_only_between_epochs():
         {"position": [1, 2]},
         {"position": [1, 1, 2]},
         {"ranks": 0},
+        {"earlier": [[0, 1, 2]]},
+        {"earlier": [3]},
+        {"together": 0},
         {"stages": []},
         {"stages": {"source": 3}},
     ],
@@ -163,16 +157,17 @@ def test_a_damaged_state_is_refused(damage):
 
 
 def test_a_newer_state_and_an_unordered_pipeline_are_refused():
-    with pytest.raises(sf.UsageError, match="version 2, so a newer streamflow"):
-        sf.source([1]).load_state_dict({"version": 2})
+    with pytest.raises(sf.UsageError, match="version 3, so a newer streamflow"):
+        sf.source([1]).load_state_dict({"version": 3})
     with pytest.raises(sf.UsageError, match="'map' has ordered=False"):
         (sf.source([1]) | sf.map(abs, ordered=False)).state_dict()
 
 
 def positions(items):
-    """Leave out the pixels and paths, which depend on the encoder and the folder."""
+    """Leave out the pixels and paths, which depend on the encoder and the folder, and what fills a short clip."""
     return [
-        [item["labels"], item["indices"]] if isinstance(item, dict) and "labels" in item else item for item in items
+        [item["labels"], np.where(item["valid"], item["indices"], -1).tolist()] if isinstance(item, dict) else item
+        for item in items
     ]
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import Subset
 
 import streamflow as sf
+from streamflow.sources.sharding import agree
 from tests.training.numbered import SPACING, all_shown, every_frame, make_dataset, rows, shown, summary
 
 LENGTHS = [40, 5, None, 64, 16, 9, 1]
@@ -66,23 +67,22 @@ def test_ranks_with_no_clip_of_their_own_get_padding_of_the_same_shape(videos, s
 
 @pytest.mark.parametrize("executor", ["thread", "inline"])
 @pytest.mark.parametrize("source", ["clips", "shuffled clips", "random"])
-def test_padding_looks_like_what_the_users_stages_make_on_a_rank_with_nothing_to_read(videos, source, executor):
+def test_a_rank_with_nothing_to_read_repeats_what_the_users_stages_make(videos, source, executor):
     make = SOURCES.get(source, lambda videos, **options: sf.clips(videos, 8, sampling="random", **options))
     pairs = sf.filter(lambda clip: clip.label == 1, executor=executor) | sf.map(lambda clip: (clip.frames, clip.label))
-    seen = []
+    repeats = []
     for rank in range(3):
         loader = make(videos[1:3], shard=(rank, 3)) | sf.decode(on_error="skip") | pairs | sf.batch(2)
         ((frames, labels),) = loader
-        seen += (real := labels[labels != -100].tolist())
-        assert frames.shape[1:] == (8, 64, 96, 3) and frames.any() == bool(real)
-        assert loader.stats()["decode"].items == loader.stats()["map"].items == len(real)
-    assert seen == [1]
+        assert frames.shape == (1, 8, 64, 96, 3) and frames.any() and labels.tolist() == [1]
+        repeats.append(loader.stats()["batch"].repeats)
+    assert sorted(repeats) == [0, 1, 1]
 
 
 @pytest.mark.parametrize("items", [[(np.ones(2), 5)], Subset([(np.ones(2), 5)], [0]), lambda: [(np.ones(2), 5)]])
-def test_a_rank_with_no_item_of_a_dataset_gets_padding_like_an_item(items):
+def test_a_rank_with_no_item_of_a_dataset_repeats_one(items):
     loader = sf.source(items, shard=(1, 2)) | sf.map(lambda pair: (np.tile(pair[0], 2), pair[1])) | sf.batch(2)
-    assert [(samples.tolist(), labels.tolist()) for samples, labels in loader] == [([[0, 0, 0, 0]], [-100])]
+    assert [(samples.tolist(), labels.tolist()) for samples, labels in loader] == [([[1, 1, 1, 1]], [5])]
 
 
 @pytest.mark.parametrize("executor", ["thread", "inline"])
@@ -142,12 +142,10 @@ def test_the_ranks_of_any_source_share_the_draws_of_one_unsharded_epoch(videos, 
 def test_a_state_that_numbered_each_ranks_items_from_0_ends_its_epoch_with_those_draws(videos):
     paths = [videos[3][0]] * 8
     loader = sf.source(paths, shard=(1, 2)) | sf.clips(frames=1, sampling="random") | sf.decode()
-    state = loader.state_dict() | {"position": 1}
-    del state["numbering"]
-    loader.load_state_dict(state)
-    assert loader.state_dict() == state
+    loader.load_state_dict(loader.state_dict() | {"version": 1, "position": 1})
+    loader.load_state_dict(loader.state_dict())
     assert [int(clip.indices[0]) for clip in loader] == random_starts(paths, False)[1:4]
-    assert loader.state_dict()["numbering"] == "global"
+    assert "numbers_by_rank" not in loader.state_dict()
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -187,7 +185,7 @@ def test_ranks_share_out_a_set_in_an_order_that_no_hash_seed_changes():
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_rank_that_finds_other_videos_in_the_folder_says_so(tmp_path, source, process_group, monkeypatch):
     def rank(number):
-        monkeypatch.setattr("streamflow.sources.dataset.sampled._times_listed", Counter())  # as in its own process
+        monkeypatch.setattr("streamflow.sources.sampled._times_listed", Counter())  # as in its own process
         return SOURCES[source](tmp_path, shard=(number, 2))
 
     videos = make_dataset(tmp_path, [8, 8, 8])
@@ -196,3 +194,26 @@ def test_a_rank_that_finds_other_videos_in_the_folder_says_so(tmp_path, source, 
     with pytest.raises(sf.UsageError, match="finds 2 videos, and another 3"):
         list(rank(1))
     assert list(SOURCES[source](tmp_path, shard=(1, 2)))  # listed anew, later in the job
+
+
+def test_ranks_agree_on_more_than_their_store_takes_in_one_value(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    store = torch.distributed.TCPStore("127.0.0.1", 0, 1, is_master=True)
+    torch.distributed.init_process_group("gloo", rank=0, world_size=1, store=store)
+    try:
+        first = np.random.default_rng(0).bytes(9 * 2**20)
+        assert agree(lambda: "lengths", first) == agree(lambda: "lengths", first[:-1] + b"another") == first
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_launched_rank_takes_its_part_before_there_is_a_process_group(videos, monkeypatch):
+    def paths(**shard):
+        return [request.path for request in sf.clips(videos[:6], sampling="random", **shard)]
+
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    assert paths() == [path for path, _ in videos[2:4]] and len(paths(shard=False)) == 6
+    monkeypatch.setenv("RANK", "3")
+    with pytest.raises(sf.UsageError, match="RANK='3' is no rank of WORLD_SIZE='3'"):
+        paths()

@@ -3,6 +3,8 @@
 import json
 import sys
 
+import numpy as np
+
 import streamflow as sf
 from tests.training.numbered import summary
 
@@ -32,7 +34,7 @@ def frames(size=None, **options):
 
 
 def single_frames(clip):
-    return [] if not clip.valid.any() else clip.indices[: clip.video_id + 1].tolist()
+    return [] if not clip.valid.any() else np.where(clip.valid, clip.indices, -1)[: clip.video_id + 1].tolist()
 
 
 KINDS = {
@@ -52,7 +54,10 @@ KINDS = {
         sf.clips(videos[:3], 4, sampling="random") | sf.decode(on_error="skip") | sf.resize(short_side=32) | sf.batch(1)
     ),
     "an idle rank": lambda videos: (
-        sf.streams(videos[:2], 1, 8, shard=(1, 2)) | sf.decode() | sf.map(lambda clip: clip.indices) | sf.batch()
+        sf.streams(videos[:2], 1, 8, shard=(1, 2))
+        | sf.decode()
+        | sf.map(lambda clip: clip.indices)
+        | sf.batch(pad=np.zeros_like)
     ),
     "filter": lambda videos: sf.clips(videos, 5) | sf.filter(lambda request: request.number % 3 < 2) | frames(2),
     "flat_map": lambda videos: (
@@ -60,9 +65,9 @@ KINDS = {
     ),
     "two flat_maps": lambda _: sf.source([3, 0, 4, 1]) | sf.flat_map(range) | sf.flat_map(range, workers=2),
     "drop_last": lambda _: sf.source(range(11), shuffle=True) | sf.map(abs, workers=3) | sf.batch(3, drop_last=True),
-    "dataset": lambda _: sf.source(Squares(), shuffle=True, shard=(2, 3)) | sf.batch(2),
+    "dataset": lambda _: sf.source(Squares(), shuffle=True, shard=(2, 3)) | sf.batch(2, pad=lambda item: -1),
     "__getitems__": lambda _: sf.source(SquaresTogether(), shuffle=True) | sf.batch(4),
-    "iterable": lambda _: sf.source(lambda: iter(range(9)), shard=(1, 2)),
+    "iterable": lambda _: sf.source(lambda: iter(range(9)), shard=(1, 2)) | sf.batch(1, pad=lambda item: -1),
     "async iterable": lambda _: sf.source(count_slowly) | sf.batch(2),
 }
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import anyio
 
+from streamflow.engine.progress import Progress
 from streamflow.engine.runtime.run import Run
 from streamflow.engine.runtime.signals import Signal, ThreadSignal, in_thread, require_asyncio
 from streamflow.engine.session import Session
@@ -40,12 +41,18 @@ def iterate(session: Session) -> Iterator[Any]:
                     break
                 else:
                     readable.wait()
-            progress.finish()
+            _finish(run, progress)
         except GeneratorExit:
             _end_in_finalizer(session, run)
             raise
         finally:
             session.end(run)
+
+
+def _finish(run: Run, progress: Progress) -> None:
+    for hook in run.context.on_exhausted:
+        hook()
+    progress.finish()
 
 
 def _run_loop(run: Run) -> None:
@@ -124,7 +131,7 @@ class _AsyncReader:
             if not ended:
                 await self._readable.wait()
                 continue
-            self._progress.finish()
+            _finish(run, self._progress)
             if self._again:
                 await self._stack.aclose()
                 await self.begin()

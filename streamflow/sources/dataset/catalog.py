@@ -21,7 +21,7 @@ from streamflow.sources.dataset.formats.text import check_encoding
 from streamflow.sources.dataset.gather import gather
 from streamflow.sources.dataset.listing import Lazy, Listing, Options, RowMeta, joined, taken
 from streamflow.sources.dataset.locate import finished_meta, with_slashes
-from streamflow.video.io.inputs import StoredVideo, VideoInput, local_path
+from streamflow.video.io.inputs import StoredVideo, VideoInput, describe, local_path
 from streamflow.video.io.remote.urls import unsigned, without_credentials
 from streamflow.video.request import CAMERAS, VideoSegment, cameras_of
 
@@ -61,6 +61,14 @@ class Catalog:
         entry = self.entries[row]
         segment = VideoSegment(*entry[2:], skip_frames)
         return self.video(row, entry.path), segment if self.metas is None else segment.for_first_camera(self.metas[row])
+
+    def name_of(self, row: int) -> str:
+        """Return a text that stands for a row in any listing, and shows no URL's secrets."""
+        path, _, *bounds = self.entries[row]
+        meta = (self.frame_columns and self.meta(row)) or {}
+        part = [*bounds, *map(meta.get, FRAME_COLUMNS), *(camera.start_s or None for camera in cameras_of(meta))]
+        name = describe(path) if local_path(path) is None else os.path.abspath(path)
+        return name if all(map(_is_blank, part)) else f"{name} {json.dumps(part, default=_plain_value)}"
 
     def refuse_unused_frame_columns(self, cure: str) -> None:
         for name in (name for name in FRAME_COLUMNS if name in self.frame_columns):

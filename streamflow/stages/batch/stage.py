@@ -10,6 +10,7 @@ from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import HOLE, LANE_END, ROUND, VALUE, Envelope, Sample
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
+from streamflow.engine.progress import Regrouping
 from streamflow.engine.runtime.buffers import Buffers
 from streamflow.engine.runtime.steps import Operator, Step
 from streamflow.engine.runtime.worker_step import WorkerStep
@@ -98,7 +99,7 @@ class Batching(Stage):
 
     def identity(self, output: Spec) -> dict[str, Any]:
         assert output.batch is not None
-        return {"size": output.batch.size, "drop_last": self.drop_last}
+        return {"size": Regrouping(output.batch.size), "drop_last": self.drop_last}
 
     def build(self, context: StageContext) -> list[Step]:
         spec, batch = context.input, context.output.batch

@@ -83,7 +83,9 @@ class Videos:
 
     def file(self, options, ending):
         """A manifest lies among its videos, unless `root` says where those are."""
-        name = hashlib.sha256(repr((self, self.written(0, options, relative=True))).encode()).hexdigest()[:16]
+        name = hashlib.sha256(
+            repr((self, options.get("encoding"), self.written(0, options, relative=True))).encode()
+        ).hexdigest()[:16]
         return folder("lists" if "root" in options else "") / f"{name}{ending}"
 
     def shard_of(self, place, options):
@@ -99,7 +101,7 @@ class Videos:
             return rows
         if self.store == "csv":
             if not (manifest := self.file(options, ".csv")).exists():
-                with manifest.open("w", newline="") as file:
+                with manifest.open("w", newline="", encoding=options.get("encoding")) as file:
                     csv.writer(file).writerows([rows[0], *(map(as_text, row.values()) for row in rows)])
             return manifest
         shards = [self.shard_of(place, options) for place in range(len(rows))]
@@ -148,6 +150,7 @@ VIDEOS = st.builds(
 )
 CHOICE = {
     "root": [Root()],
+    "encoding": ["cp037"],  # in which even ASCII is written otherwise
     "columns": sometimes({"path": "take"}, {"label": "verb"}, {"start_frame": "from"}, instead={}, one_in=2),
     "where": sometimes({"split": "train"}, {"share": [1, 3]}, user.is_for_training, instead=None, one_in=2),
 }

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.chains.chain import means
 from tests.chains.inputs import HOLDERS, ITEM_KINDS, LENGTHS, Items, gop_of, rate_of, size_of
-from tests.chains.meanings.datasets import CHOICE, VIDEOS, WEIGHTS, drawn, rows_of
+from tests.chains.meanings.datasets import CHOICE, VIDEOS, WEIGHTS, drawn, rows_of, shares_of
 from tests.chains.samples import Refusal, Request, Sample, Senseless, shuffled
 
 ITEMS = st.builds(Items, st.sampled_from(list(ITEM_KINDS)), st.integers(2, 11), st.sampled_from(list(HOLDERS)))
@@ -30,7 +30,7 @@ def shown(name, start, fps):
     return [start + tick * rate_of(name) // fps for tick in range(math.ceil(count * fps / rate_of(name)))]
 
 
-def request(name, numbers, frames, when_short="pad", **facts):
+def request(name, numbers, frames, when_short="repeat", **facts):
     if not numbers or (len(numbers) < frames and when_short == "error"):
         return Request(None, [0] * frames, frames, **facts)
     filler = {"repeat": numbers[-1:], "loop": numbers}.get(when_short, [-1])
@@ -86,33 +86,44 @@ def bucket_of(size, buckets):
 
 
 def bucketed_batch(line):
-    """Return the buckets and the options of the batch, if the source must put the clips of a bucket together."""
+    """Return the sizes and the options of the batch, if the source must put the clips of a bucket together."""
     before = list(takewhile(lambda step: step.name != "batch", line.steps))
     sizing = [step.options for step in before if step.name in ("resize", "crop")]
-    if len(before) == len(line.steps) or not any("buckets" in options for options in sizing):
+    source, by_size = line.steps[0], any("buckets" in options for options in sizing) and "height" not in sizing[-1]
+    if len(before) == len(line.steps) or not (by_size or "lengths" in source.options):
         return None
-    batch = line.steps[len(before)].options
-    if "height" in sizing[-1] or batch["size"] == 1:
+    if (batch := line.steps[len(before)].options)["size"] == 1:
         return None
-    source = line.steps[0]
-    if source.name != "clips" or not batch["size"] or "timeout_s" in batch or "buckets" not in sizing[0]:
+    if source.name != "clips" or not batch["size"] or "timeout_s" in batch or (by_size and "buckets" not in sizing[0]):
         raise Refusal("only clips() can plan whole batches, and only by the videos' own shapes")
     if any(step.name in ("filter", "flat_map", "window") or not step.options.get("ordered", True) for step in before):
         raise Refusal("clips would move into the batch of another bucket")
-    return sizing[0]["buckets"], batch
+    return sizing[0]["buckets"] if by_size else [(1, 1)], batch
 
 
-def in_buckets(samples, line, buckets, batch, by_video):
-    """A batch goes out once it is full, and ranks take batches in turn."""
+def in_buckets(samples, line, buckets, batch, by_video, drawable):
+    """A batch goes out once it is full, and ranks take batches in turn. `drawable` has a clip of each weighed row."""
+
+    def bucket(asked):
+        by_length = len(asked.numbers) if "lengths" in line.steps[0].options else 0
+        return bucket_of(asked.size, buckets) if asked.size else buckets[0], by_length
+
     if by_video and line.world > 1:
         raise Refusal("the batches that hold a video would go to several ranks")
     size, filling, batches = batch["size"], {}, []
     for sample in samples:
-        bucket = bucket_of(sample.value.size, buckets) if sample.value.size else buckets[0]
-        filling.setdefault(bucket, []).append(sample)
-        if len(filling[bucket]) == size:
-            batches.append(filling.pop(bucket))
+        filling.setdefault(own := bucket(sample.value), []).append(sample)
+        if len(filling[own]) == size:
+            batches.append(filling.pop(own))
     batches += [] if batch.get("drop_last") else filling.values()
+    if drawable:  # every epoch has as many batches as the least, or the most, that a draw could need
+        spare = len(set(map(bucket, drawable))) * (size - 1)
+        if batch.get("drop_last"):
+            del batches[max(0, math.ceil((len(samples) - spare) / size)) :]
+        while not batch.get("drop_last") and len(batches) < min(len(samples), (len(samples) + spare) // size):
+            at = max(range(len(batches)), key=lambda at: (len(batches[at]), at))
+            half = len(batches[at]) // 2
+            batches[at : at + 1] = batches[at][:half], batches[at][half:]
     batches += [[]] * (-len(batches) % line.world)
     for members in batches[line.rank :: line.world]:
         yield from members + [samples[0].as_filler()] * (size - len(members))
@@ -135,7 +146,7 @@ def clips(
         for first in range(0, len(order), group_size):
             group = list(enumerate(order))[first : first + group_size]
             members = [(visit, row, *each) for visit, row in group for each in enumerate(requests(row))]
-            if shuffle and len(members) > len(group):
+            if shuffle and shard_by == "clip" and len(members) > len(group):
                 members = shuffled(members, f"{line.seed}/group/{first}")
             for at, (visit, row, number, asked) in enumerate(members):
                 suffix = f"/{count // len(views)}" if weights else ""  # a row that comes again gives other clips
@@ -147,12 +158,16 @@ def clips(
                     yield Sample(own, own_seed, count, view=view, visit=None if shuffle else visit, turn=number)
                     count += 1
 
-    order = dataset_of(line)
+    order, options = dataset_of(line), line.steps[0].options
+    drawable = []
+    if weights and order and ("lengths" in options or "sampling" in options):
+        weighed = [row for row, share in zip(order, shares_of(order, weights), strict=True) if share]
+        drawable = [dataclasses.replace(requests(row)[0], size=row.video and size_of(row.video)) for row in weighed]
     order = drawn(order, weights, line.seed, shuffle) if weights else shuffled(order, line.seed) if shuffle else order
     samples = list(samples_of(order))
     if bucketed := bucketed_batch(line):
         line.consecutive = False
-        own = in_buckets(samples, line, *bucketed, shard_by == "video")
+        own = in_buckets(samples, line, *bucketed, shard_by == "video", drawable)
         return [sample.but(place=place) for place, sample in enumerate(own)]
     if shard_by == "clip":
         return own_part(samples, line)
@@ -164,7 +179,7 @@ def clips(
 
 
 @means("clips", **EPOCH, **PACE, step=[None, 1, 5], tail=["pad", "drop"], when_short=WHEN_SHORT, group_size=[2])
-def every_clip(line, videos, frames, stride=1, fps=None, step=None, tail="pad", when_short="pad", **epoch):
+def every_clip(line, videos, frames, stride=1, fps=None, step=None, tail="pad", when_short="repeat", **epoch):
     step = step or frames * stride
     line.consecutive = step == frames * stride and not epoch.get("shuffle")
 
@@ -183,7 +198,7 @@ def every_clip(line, videos, frames, stride=1, fps=None, step=None, tail="pad", 
 
 
 @means("clips", **EPOCH, **PACE, sampling=RULES, clips_per_video=[2, 3], when_short=WHEN_SHORT, group_size=[2])
-def some_clips(line, videos, frames, sampling, stride=1, fps=None, clips_per_video=1, when_short="pad", **epoch):
+def some_clips(line, videos, frames, sampling, stride=1, fps=None, clips_per_video=1, when_short="repeat", **epoch):
     rule = {"frames": frames, "sampling": sampling, "stride": stride, "fps": fps, "clips_per_video": clips_per_video}
     pick(None, 0, 0, "", **rule)  # it may refuse these, even if no row is left
 
@@ -193,6 +208,24 @@ def some_clips(line, videos, frames, sampling, stride=1, fps=None, clips_per_vid
             yield request(row.video, numbers, frames, when_short, **row.facts)
 
     return clips(line, requests_of, stride=stride, fps=fps, **epoch)
+
+
+@means("clips", **EPOCH, lengths=[(2, 5), (1, 3, 9)], stride=PACE["stride"], fps=PACE["fps"], sampling=RULES)
+def clips_by_length(line, videos, lengths, sampling="sequential", stride=1, fps=None, **epoch):
+    pace = {"sampling": sampling, "stride": stride, "fps": fps}
+    pick(None, 0, 0, "", frames=1, **pace)
+    line.consecutive = False
+
+    def requests_of(row, seed_of):
+        positions = shown(row.video, row.start, fps)[::stride]
+        frames = max((length for length in lengths if length <= len(positions)), default=lengths[0])
+        if sampling != "sequential":
+            positions = pick(row.video, row.start, 0, seed_of(0), frames=frames, **pace)
+        yield request(row.video, positions[:frames], frames, **row.facts)
+
+    samples = clips(line, requests_of, stride=stride, fps=fps, **epoch)
+    line.one_size = False
+    return samples
 
 
 @means(
