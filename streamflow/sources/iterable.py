@@ -74,6 +74,7 @@ class Source(Stage):
     shard: ShardOption
     fetched_together: int = _FETCHED_TOGETHER
     readings: list[None] = field(default_factory=list)  # so far, of an iterator. Every plan's copy shares the list
+    spare: list[Any] = field(default_factory=list)  # an iterator's item that was another rank's, to repeat if need be
 
     def __getstate__(self) -> dict[str, Any]:
         if inspect.isgenerator(self.items) or inspect.isasyncgen(self.items):
@@ -113,6 +114,8 @@ class Source(Stage):
     def _iterable(self) -> Any:
         items = self.items
         if isinstance(items, Iterator | AsyncIterator):
+            if self.spare and self.shard is False:  # a rank that has no real item is looking for one
+                return self.spare
             if self.readings:
                 raise UsageError(
                     "an iterator can be read once: for more epochs, give source() a function that makes it"
@@ -130,6 +133,8 @@ class Source(Stage):
             for seen, item in enumerate(iterator, 1):
                 position, rank = divmod(seen - 1 - taken, shard.world)
                 mine = rank == shard.rank and position >= start
+                if not mine and shard.world > 1 and iterator is self.items and not self.spare:
+                    self.spare.append(item)
                 number = position if run.past.numbers_by_rank else seen - 1
                 yield _numbered(item, position, number, time.monotonic()) if mine else None
                 del item

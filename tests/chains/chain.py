@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from hypothesis import strategies as st
 
 import streamflow as sf
-from tests.chains.samples import Sample, Senseless, can_be_marked
+from tests.chains.samples import Senseless, is_clips
 
 
 class Meaning(NamedTuple):
@@ -75,6 +75,7 @@ class Line:
     consecutive: bool = False  # each clip of a video goes on where the last ended
     ordered: bool = True
     has_length: bool = True
+    may_fall_short: bool = False  # of its length, by plain items that were skipped
     has_state: bool = True
     exact_pixels: bool = True
     sure_form: bool = True  # or else all videos may fail, and nothing show what padding must look like
@@ -114,11 +115,9 @@ class Chain:
                 samples = list(meaning.generate(samples, line, **step.options))
             else:
                 raise Senseless(f"{step} can't take these items")
-        if not (line.has_length or line.slots or self.world > 1):  # then nothing relies on the places of items
-            samples = [sample for sample in samples if sample.real or can_be_marked(sample.value)]
-        for at, sample in enumerate(samples):
-            if sample.skipped and not can_be_marked(sample.value):
-                samples[at] = Sample(None, sample.seed)
+        if self.world == 1:
+            line.may_fall_short |= not all(sample.real or is_clips(sample.value) for sample in samples)
+            samples = [sample for sample in samples if sample.real or is_clips(sample.value)]
         return samples, line
 
     def build(self, rank, way, pool=None):

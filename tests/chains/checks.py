@@ -12,7 +12,7 @@ import pytest
 
 import streamflow as sf
 from tests.chains.chain import Chain, Way
-from tests.chains.compare import check_item, check_values, has_unmarked_padding
+from tests.chains.compare import check_item, check_values
 from tests.chains.samples import Refusal, Senseless
 
 STARTS_ANEW = ("seen",)  # what a stateful stage has counted is not in a state
@@ -39,16 +39,10 @@ def check(case):
             with pytest.raises(sf.UsageError):
                 chain.build(0, case.way, pool).explain()
             return "refused"
-        for rank, (samples, line) in enumerate(expected):
-            if any(map(has_unmarked_padding, samples)):
-                if not has_form(samples, line):
-                    raise Senseless("the padding may keep the form of a clip, which can be marked")
-                with pytest.raises(sf.UsageError, match="padding"), opened(chain, rank, case.way, pool) as pipeline:
-                    pipeline.set_epoch(case.epoch)
-                    read(pipeline, case.way)
-                return "stopped"
-        if any(map(has_unmarked_padding, next_epoch[0])):
-            raise Senseless("the next epoch ends with an error")
+        for epoch in case.epoch, case.epoch + 1:
+            has_real = any(sample.any_real for sample in Chain(chain.steps).expect(0, epoch)[0])
+            if not has_real and (chain.world > 1 or chain.expect(0, epoch)[0]):
+                raise Senseless("nothing in the whole dataset shows what should fill a hole")
         # The oracle deals one epoch out among the ranks, so ranks that agree with it are disjoint and complete, and
         # each sample has the draws that it would have on a single rank.
         epochs = [check_epoch(case, rank, *expected[rank], pool) for rank in range(chain.world)]
@@ -72,22 +66,18 @@ def check_epoch(case, rank, samples, line, pool):
             assert not line.has_length, "it has no len"
             length = None
         items = read(pipeline, case.way)
-    assert length in (None, len(items)), f"len is {length}, but {len(items)} items came"
+    assert length in (None, len(items)) or (line.may_fall_short and length > len(items)), f"len is {length}"
     check_items(items, samples, line)
     return items
 
 
 def check_items(items, samples, line):
     assert len(items) == len(samples), f"wrong count: {len(items)} items came, not {len(samples)}"
-    waiting = list(samples) if has_form(samples, line) else []
-    for number, item in enumerate(items[: len(waiting)]):
+    waiting = list(samples)
+    for number, item in enumerate(items):
         at = 0 if line.ordered else next((at for at, sample in enumerate(waiting) if fits(item, sample, line)), 0)
         with noted(f"At item {number} of rank {line.rank}"):
             check_item(item, waiting.pop(at), line)
-
-
-def has_form(samples, line):
-    return line.sure_form or any(sample.any_real for sample in samples)
 
 
 def fits(item, sample, line):
@@ -109,8 +99,7 @@ def check_resuming(case, whole, samples, line, next_epoch, pool):
         rest = read(pipeline, case.other_way)
         assert len(rest) == len(whole) - done, f"resumed with {len(rest)} items, not {len(whole) - done}"
         for item, before, sample in zip(rest, whole[done:], samples[done:], strict=True):
-            if has_form(samples[done:], line):
-                check_item(item, sample, line, ignore=STARTS_ANEW)
+            check_item(item, sample, line, ignore=STARTS_ANEW)
             if sample.all_real:
                 check_values(item, before, exact=True, ignore=STARTS_ANEW)
         with noted("In the epoch after that"):

@@ -3,7 +3,7 @@
 import numpy as np
 
 import streamflow as sf
-from tests.chains.samples import CHOSEN, can_be_marked, is_array, is_depth, split, take_rows
+from tests.chains.samples import CHOSEN, is_array, is_clips, is_depth, split, take_rows
 
 IGNORED_LABEL = -100
 SHARED = ("frames", "times", "indices", "valid", "first", "last", "extras", "meta")
@@ -74,15 +74,18 @@ def check_values(item, expected, *, exact, ignore=()):
             assert error.max() <= most, f"wrong {'pixels' if got.ndim >= 3 else 'value'}: {where} {shown}"
 
 
-def check_marks(item, expected):
+def check_marks(item, sample, expected):
     if isinstance(item, sf.Clip | sf.Batch):
         assert np.array_equal(item.last, expected.last), f"padding has last={item.last}"
         assert not item.valid.any(), "padding has valid frames"
         label = item.label if isinstance(item, sf.Clip) else item.labels
         assert label is None or np.all(np.asarray(label) == IGNORED_LABEL), f"padding has the label {label}"
     else:
-        marks = [leaf for leaf in leaves(item).values() if np.all(np.asarray(leaf) == IGNORED_LABEL)]
-        assert marks, f"nothing marks this padding: {form(item)}"
+        parts = [np.asarray(leaf) for leaf in leaves(item).values() if not isinstance(leaf, str | None)]
+        assert not any((part == IGNORED_LABEL).any() for part in parts), "a repeat has a label that was made up"
+        for picture in (part for part in parts if part.ndim >= 3):
+            is_flat = len(np.unique(picture)) <= picture.shape[-1]
+            assert is_flat if sample.own_padding else picture.any(), "this is no repeat, nor the user's padding"
 
 
 def as_delivered(sample):
@@ -93,13 +96,10 @@ def as_delivered(sample):
     return sample.but(value=take_rows(sample.value, rows), members=tuple(sample.members[row] for row in rows))
 
 
-def has_unmarked_padding(sample):
-    if sample.members is None:
-        return not sample.real and not can_be_marked(sample.value)
-    return any(map(has_unmarked_padding, as_delivered(sample).members))
-
-
 def check_item(item, sample, line, ignore=()):
+    if sample.members and not sample.real and not is_clips(sample.value):  # a repeat of a batch of any length
+        assert type(item) is type(sample.value)
+        return
     sample = as_delivered(sample)
     check_form(item, sample, line)
     _check_content(item, sample, sample.value, exact=line.exact_pixels, ignore=ignore)
@@ -113,4 +113,4 @@ def _check_content(item, sample, expected, **options):
     elif sample.real:
         check_values(item, expected, **options)
     else:
-        check_marks(item, expected)
+        check_marks(item, sample, expected)

@@ -58,6 +58,28 @@ def as_dict(clip):
     return {"frames": _no_padding(clip).frames, "id": clip.video_id}
 
 
+def as_float(clip):
+    return number_of(clip) + 0.5
+
+
+def as_floats(clip):
+    return as_float(clip), np.full(2, as_float(clip))
+
+
+def as_actions(clip):
+    return {"id": number_of(clip), "action": np.full((3, 2), as_float(clip)), "action_is_pad": np.zeros(3, bool)}
+
+
+def all_ones(item):
+    if isinstance(item, dict):
+        return {key: all_ones(part) for key, part in item.items()}
+    if isinstance(item, tuple):
+        return tuple(map(all_ones, item))
+    if getattr(item, "ndim", 0):
+        item[...] = 1  # in place, since it is a copy
+    return item
+
+
 def as_clip(frames):
     return sf.Clip(frames)
 

@@ -34,8 +34,8 @@ class Sample:
     turn: int = 0  # in that row
     view: int | None = None
     members: tuple["Sample", ...] | None = None  # of a batch
-    skipped: bool = False  # by a stage of the user's
-    left_out: bool = False  # of its batch, as padding that nothing could mark
+    own_padding: bool = False  # made by `batch(pad=)`. Any other hole among plain items is a repeat, if it is there
+    left_out: bool = False  # of its batch, as a hole among plain items
     entered: Any = None  # the frames that entered the present run of pixel stages
     scale: Any = (1.0, 1.0)
     offset: Any = (0.0, 0.0)
@@ -152,11 +152,9 @@ def stack(values):
     return np.array(values) if isinstance(first, np.ndarray | np.generic | int | float) else values
 
 
-def can_be_marked(value):
-    """Whether padding like `value` can say that it is padding: by `valid`, or by a label of -100."""
-    if isinstance(value, dict | tuple | list):
-        return any(map(can_be_marked, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, sf.Clip | sf.Batch | int | np.signedinteger) or (is_array(value) and not value.ndim)
+def is_clips(value):
+    """Whether a hole in the place of `value` becomes padding."""
+    return isinstance(value, sf.Clip | sf.Batch)
 
 
 def take_rows(batch, rows):

@@ -15,7 +15,7 @@ from tests.chains.inputs import Items  # noqa: E402
 from tests.chains.meanings import pixels, rows, skipping, sources, stages  # noqa: E402
 from tests.chains.meanings.datasets import Videos  # noqa: E402
 
-NOT_STAGES = {"metrics_collector", "preview", "read_header", "sample_videos", "serve_metrics", "trace"}
+NOT_STAGES = {"metrics_collector", "preview", "read_header", "sample_videos", "serve_metrics", "trace", "whole_videos"}
 SET_BY_THE_WAY = {"name", "workers", "executor", "shard"}
 NOT_DRAWN = {
     "live": "its items depend on the clock",
@@ -70,6 +70,7 @@ RGB16, SAME = step(pixels.decode, on_error="raise", color="rgb16"), step(stages.
 WEIGHTED = {"videos": Videos(("five", "two", "nine")), "frames": 2, "weights": "share"}
 BAD_END = step(sources.every_clip, videos=Videos(("five", "two")), frames=3), SKIP
 BAD_FILE = step(sources.every_clip, videos=Videos(("five", "empty", "two")), frames=3), SKIP
+SLOTS = step(sources.streams, videos=Videos(("five", "twelve")), slots=2, frames=2), CLIPS[1]
 FUSSY = step(skipping.map_or_skip, fn=user.fussy, on_error="skip")
 
 # Each of these once went wrong, and takes more luck to draw than a short search has.
@@ -104,6 +105,11 @@ RARE_CHAINS = {
     "padding is still the last after a batch of bare frames": Chain((*BAD_FILE, BARE, PAIRS, UNBATCH, AS_CLIP)),
     "a skipped batch keeps its rows": Chain((*BAD_END, PAIRS, FUSSY)),
     "a skipped batch gives its rows": Chain((*BAD_END, PAIRS, FUSSY, UNBATCH)),
+    "a short rank repeats a dict": Chain((*CLIPS, step(stages.map_clips, fn=user.as_actions), PAIRS), 3),
+    "skipped floats are left out": Chain((*BAD_FILE, step(stages.map_clips, fn=user.as_float))),
+    "slots keep their rows by the user's padding": Chain(
+        (*SLOTS, step(stages.map_clips, fn=user.as_dict), step(stages.batch, size=2, pad=user.all_ones))
+    ),
     "frames become gray": Chain(
         (step(sources.source, items=Items("frames", 2)), step(pixels.decode_frames, color="gray"))
     ),

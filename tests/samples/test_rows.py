@@ -127,6 +127,34 @@ def test_cameras_show_the_same_moments_from_their_own_offsets(executor, files, t
     assert not bad.valid.any() and not bad.extras["side"].any()
 
 
+def by_replace(item):
+    return item.replace(frames=255 - item.frames)
+
+
+def by_assignment(item):
+    item.frames = 255 - item.frames
+    return item
+
+
+def by_its_name(item):
+    item.extras["top"] = 255 - item.frames
+    return item
+
+
+@pytest.mark.parametrize("invert", [by_replace, by_assignment, by_its_name])
+def test_frames_stay_the_first_camera_whichever_of_the_two_is_changed(invert, files):
+    line = sf.clips([{"cameras": {"top": files[0], "side": files[1]}, "times": [0]}], sampling="given") | sf.decode()
+    (plain,) = line | sf.batch(1)
+    for stages in (
+        sf.map(invert) | sf.batch(1),
+        sf.batch(1) | sf.map(invert, executor="inline"),
+        sf.batch(1) | sf.stateful(lambda: invert) | sf.batch(1),
+    ):
+        (batch,) = line | stages
+        assert batch.extras["top"] is batch.frames and np.array_equal(batch.frames, 255 - plain.frames)
+        assert np.array_equal(batch.extras["side"], plain.extras["side"])
+
+
 @pytest.mark.parametrize("between", [sf.flip(0), sf.map(lambda clip: clip)])
 def test_cameras_share_a_random_crop(between, files):
     rows = sf.source([{"cameras": {"a": files[0], "b": files[0]}}] * 4) | sf.clips(frames=2, sampling="random")

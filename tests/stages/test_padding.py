@@ -23,27 +23,74 @@ def form(item):
     return type(item.frames), str(item.frames.dtype), tuple(item.frames.shape), sorted(item.extras)
 
 
-@pytest.mark.parametrize(("size", "second_rank"), [(3, [[3.5, 4.5]]), (2, [[3.5, 4.5], []])])
-def test_a_batch_leaves_out_padding_that_nothing_could_mark(size, second_rank):
-    first, second = (list(sf.source(samples(5), shard=(rank, 2)) | sf.batch(size)) for rank in range(2))
-    assert len(first) == len(second)
-    assert [batch["y"].tolist() for batch in second] == second_rank
-    assert [batch["x"].shape for batch in second] == [(len(rows), 2) for rows in second_rank]
+@pytest.mark.parametrize(("size", "second_rank", "repeats"), [(3, [[3.5, 4.5]], 0), (2, [[3.5, 4.5], [4.5]], 1)])
+def test_a_short_rank_has_a_shorter_batch_and_never_an_empty_one(size, second_rank, repeats):
+    first, second = (sf.source(samples(5), shard=(rank, 2)) | sf.batch(size) for rank in range(2))
+    batches = list(second)
+    assert len(list(first)) == len(batches) == len(second)
+    assert [batch["y"].tolist() for batch in batches] == second_rank
+    assert second.stats()["batch"].repeats == repeats
 
 
-@pytest.mark.parametrize("stages", [sf.map(dict), sf.batch(2) | sf.unbatch(), sf.map(lambda item: (item["x"], None))])
-def test_padding_that_would_pass_for_a_sample_is_refused(stages):
-    with pytest.raises(sf.UsageError, match="pass for a real sample"):
-        list(sf.source(samples(5), shard=(1, 2)) | stages)
+def test_pad_turns_the_repeat_into_the_users_own_padding():
+    def ignored(item):
+        item["x"][:] = -1
+        return item
+
+    loader = sf.source(samples(5), shard=(1, 2)) | sf.batch(2, collate=list, pad=ignored)
+    assert [[item["x"][0] for item in batch] for batch in list(loader)] == [[4, 5], [-1]]
+    assert loader.stats()["batch"].repeats == 0
 
 
-@pytest.mark.parametrize(("key", "real", "padded"), [("label", 3, -100), ("valid", True, False), ("name", "a", "")])
-def test_plain_items_are_padded_where_something_marks_it(key, real, padded):
-    items = [sample | {key: real} for sample in samples(3)]
-    assert [item[key] for item in sf.source(items, shard=(1, 2))] == [real, padded]
+@pytest.mark.parametrize("stages", [sf.map(dict), sf.batch(2) | sf.unbatch()])
+@pytest.mark.parametrize("more", [{}, {"label": 3}, {"valid": True}, {"name": "a"}])
+def test_with_no_batch_a_short_rank_repeats_an_item_as_it_was_whatever_it_holds(stages, more):
+    seen = []
+    for item in sf.source([sample | more for sample in samples(3)], shard=(1, 2)) | stages:
+        seen.append((item["x"].tolist(), {key: item[key] for key in more}))
+        item["x"] *= 2
+    assert seen == [([3, 3], more)] * 2
 
 
-def test_padding_that_nothing_could_mark_is_dropped_where_no_count_is_promised(dataset):
+@pytest.mark.parametrize("holder", [list, iter, lambda items: lambda: iter(items)])
+def test_a_rank_that_resumes_after_its_last_item_still_has_one_to_repeat(holder):
+    def line():
+        return sf.source(holder(samples(5)), shard=(1, 2)) | sf.map(lambda item: item["y"]) | sf.batch(2)
+
+    stopped, resumed = line(), line()
+    next(iter(stopped))
+    resumed.load_state_dict(stopped.state_dict())
+    assert [batch.tolist() for batch in resumed] == [[0.5]]
+
+
+def test_ranks_that_have_no_real_item_at_all_say_so():
+    with pytest.raises(sf.UsageError, match="needs a real item to repeat"):
+        list(sf.source(range(4), shard=(0, 2)) | sf.filter(lambda number: False))
+
+
+def test_slots_of_plain_items_need_the_users_padding(dataset):
+    numbers = sf.streams(dataset[:2], 2, 16) | sf.decode() | sf.map(lambda clip: clip.video_id)
+    with pytest.raises(sf.UsageError, match="give batch.. pad="):
+        next(iter(numbers | sf.batch()))
+    assert [batch.tolist() for batch in numbers | sf.batch(pad=lambda number: -1)] == [[0, 1], [0, -1]]
+
+
+@pytest.mark.parametrize("skips_rows", [False, True])
+def test_every_pad_flag_of_a_padding_row_is_true(dataset, skips_rows):
+    def flagged(clip):
+        return clip.replace(extras={"action_is_pad": np.zeros(2, bool)})
+
+    def fussy(batch):
+        return 1 / 0 if "01.mp4" in "".join(batch.paths) else batch
+
+    rows = [{"path": path, "state_is_pad": np.zeros(2, bool)} for path, _ in dataset[:: 1 if skips_rows else 2][:2]]
+    line = sf.clips(rows, 2, sampling="spaced") | SKIP | sf.map(flagged) | sf.batch(2)
+    (batch,) = line | sf.map(fussy, on_error="skip")
+    assert batch.extras["action_is_pad"].tolist() == [[False, False], [True, True]]
+    assert [row["state_is_pad"].tolist() for row in batch.meta] == [[False, False], [True, True]]
+
+
+def test_one_rank_leaves_a_missing_plain_item_out(dataset):
     means = sf.flat_map(lambda clip: [clip.frames.mean()])
     assert len(list(sf.clips(dataset, 2, sampling="spaced") | SKIP | means)) == 2
 
@@ -58,10 +105,10 @@ def test_later_stages_see_a_rejected_batch_as_one_of_padding(dataset):
     assert len(clips) == 4 and [clip.valid.any() for clip in clips] == [False, False, False, True]
 
 
-def test_a_rejected_batch_of_plain_items_has_no_rows():
+def test_a_rank_repeats_a_batch_in_the_place_of_a_rejected_one():
     line = sf.source(range(8), shard=(0, 2)) | sf.batch(2) | sf.filter(lambda batch: batch[0] != 0)
-    assert [batch.tolist() for batch in line] == [[], [2, 3]]
-    assert list(line | sf.unbatch()) == [-100, -100, 2, 3]
+    assert [batch.tolist() for batch in line] == [[2, 3], [2, 3]]
+    assert list(line | sf.unbatch()) == [2, 2, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -70,13 +117,21 @@ def test_a_rejected_batch_of_plain_items_has_no_rows():
         lambda files: sf.clips(files, 4, sampling="spaced", shard=(1, 2)) | SKIP,
         lambda files: sf.clips(files, 4, sampling="spaced", shard=(1, 2)) | SKIP | sf.batch(2) | sf.unbatch(),
         lambda files: (
-            sf.clips(files[:1], 4, shard=(1, 2)) | SKIP | sf.batch(2) | sf.filter(lambda batch: False) | sf.unbatch()
+            sf.clips(files[:1], 4, shard=(1, 2))
+            | SKIP
+            | sf.batch(2)
+            | sf.filter(lambda batch: batch.indices[0, 0] == 0)
+            | sf.unbatch()
         ),
         lambda files: sf.clips(files[:2], 4, sampling="spaced", when_short="error", shard=(1, 2)) | SKIP,
-        lambda files: sf.clips(files[:1], 4, shard=(1, 2)) | SKIP | sf.filter(lambda clip: False),
-        lambda files: sf.clips(files[:1], 4, shard=(1, 2)) | sf.filter(lambda request: False) | SKIP,
+        lambda files: sf.clips(files[:1], 4, shard=(1, 2)) | SKIP | sf.filter(lambda clip: clip.first),
+        lambda files: sf.clips(files[:1], 4, shard=(1, 2)) | sf.filter(lambda request: request.first) | SKIP,
         lambda files: (
-            sf.clips(files[:1], 4, shard=(1, 2)) | SKIP | sf.batch(2) | sf.unbatch() | sf.filter(lambda clip: False)
+            sf.clips(files[:1], 4, shard=(1, 2))
+            | SKIP
+            | sf.batch(2)
+            | sf.unbatch()
+            | sf.filter(lambda clip: clip.first)
         ),
         lambda files: (
             sf.source([path for path, _ in files], shard=(1, 2)) | sf.clips(frames=4, sampling="spaced") | SKIP
@@ -99,9 +154,9 @@ def test_a_rank_with_no_real_item_pads_in_the_form_that_later_stages_give(datase
 
 
 def test_padding_has_the_form_of_the_spec_where_no_file_can_be_read(dataset):
-    stages = SKIP | sf.resize(8, 6) | sf.to_device("cpu") | sf.normalize(dtype=torch.float16)
-    (clip,) = sf.clips(dataset[2:], 4) | stages
-    assert form(clip) == (torch.Tensor, "torch.float16", (4, 8, 6, 3), [])
+    stages = SKIP | sf.resize(8, 6) | sf.batch(1) | sf.to_device("cpu") | sf.normalize(dtype=torch.float16)
+    (batch,) = sf.clips(dataset[2:], 4) | stages
+    assert form(batch) == (torch.Tensor, "torch.float16", (1, 4, 8, 6, 3), [])
 
 
 def test_a_skipped_path_is_named_by_its_own_padding(dataset):
@@ -111,7 +166,7 @@ def test_a_skipped_path_is_named_by_its_own_padding(dataset):
 
 def test_no_other_item_goes_through_the_users_function_while_the_rank_has_a_real_one():
     seen = []
-    assert list(sf.source(range(3), shard=(1, 2)) | sf.map(lambda n: seen.append(n) or n)) == [2, -100]
+    assert list(sf.source(range(3), shard=(1, 2)) | sf.map(lambda n: seen.append(n) or n)) == [2, 2]
     assert seen == [2]
 
 

@@ -95,16 +95,11 @@ def test_a_datasets_clip_becomes_padding_so_that_len_and_resuming_hold(videos, l
         assert shown(resumed) == expected()[at + 1 :]
 
 
-@pytest.mark.parametrize("items", [["bad"], ["good", "bad"], ["bad", "good"]])
-@pytest.mark.parametrize("make", [str, lambda text: np.full(2, len(text), float)], ids=["text", "floats"])
-def test_a_skipped_item_that_nothing_could_mark_is_none_even_with_no_good_item_beside_it(items, make):
-    def refuse_bad(item):
-        if np.array_equal(item, make("bad")):
-            raise ValueError("a bad item")
-        return item
-
-    pipeline = sf.source([*map(make, items * 2)], shard=(0, 2)) | sf.map(refuse_bad, on_error="skip")
-    assert [item is None for item in pipeline] == [item == "bad" for item in items]
+@pytest.mark.parametrize("items", [["good", "bad"], ["bad", "good"]])
+def test_a_rank_repeats_a_real_item_in_the_place_of_a_skipped_one(items):
+    pipeline = sf.source(items * 2, shard=(0, 2)) | sf.map(lambda item: {"good": 1.5}[item], on_error="skip")
+    assert list(pipeline) == [1.5, 1.5]
+    assert (pipeline.stats()["map"].skips, pipeline.stats()["map"].repeats) == (1, 1)
 
 
 def test_ranks_stay_in_step(videos):
@@ -131,6 +126,16 @@ def test_slots_keep_their_rows_and_learn_of_a_new_video_from_a_skipped_clip(vide
         assert (skipped.paths, skipped.first.tolist()) == (plain.paths, plain.first.tolist())
 
 
+def test_slots_keep_their_rows_in_a_plain_result(videos):
+    def real_rows(batch):
+        picky(batch.replace(frames=batch.frames[batch.valid[:, 0]]))
+        return batch.valid[:, 0].tolist()
+
+    source = sf.streams(videos, 2, 4) | sf.decode() | sf.batch()
+    wanted = [[number is not None for number in expected(shown(batch.clips()))] for batch in source]
+    assert list(source | sf.map(real_rows, on_error="skip")) == wanted
+
+
 def test_rows_of_a_plain_batch_are_left_out_and_a_batch_that_fails_only_whole_is_skipped_whole():
     def invert(pair):
         numbers, names = pair
@@ -145,9 +150,9 @@ def test_rows_of_a_plain_batch_are_left_out_and_a_batch_that_fails_only_whole_is
     assert list(lone) == [4] and lone.stats()["map"].skips == 3
 
 
-def test_a_place_that_no_padding_could_mark_holds_none(videos):
+def test_a_skipped_clip_leaves_no_place_among_plain_results(videos):
     pipeline = sf.clips(videos, 4) | sf.decode() | sf.map(lambda clip: float(shown([picky(clip)])[0]), on_error="skip")
-    assert list(pipeline) == expected()
+    assert list(pipeline) == [number for number in STARTS if number not in BAD]
 
 
 @pytest.mark.parametrize("line", ["map", "stateful", "model"])

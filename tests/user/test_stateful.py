@@ -48,7 +48,7 @@ def test_each_video_has_its_own_object_which_is_closed_before_the_epoch_ends(vid
     counting = sf.stateful(functools.partial(Counter, log), workers=2, executor=executor)
     with sf.streams(videos, 2, 4) | sf.decode() | sf.map(lambda clip: clip.valid) | counting as pipeline:
         for _ in range(2):
-            results = [result for result in pipeline if result[0]]
+            results = list(pipeline)
             for name, clips in {"0.mp4": 2, "1.mp4": 3, "2.mp4": 4}.items():
                 assert [count for own, count, _ in results if own == name] == list(range(1, clips + 1))
         assert sorted(closed(log)) == sorted(["0.mp4 2", "1.mp4 3", "2.mp4 4"] * 2)
@@ -178,3 +178,61 @@ async def test_an_async_object_is_closed_on_the_loop(count):
 def test_an_executor_that_cannot_keep_an_object_is_refused():
     with pytest.raises(sf.UsageError, match="executor must be one of 'thread', 'process', 'inline'"):
         sf.stateful(Unclosable, executor="ray")
+
+
+class Hanging:
+    """Counts its items, and never returns from the third of the camera "stuck", unless `release` is set."""
+
+    def __init__(self, name, release=None):
+        self.name, self.count, self.release = name, 0, release or threading.Event()
+
+    def __call__(self, item):
+        self.count += 1
+        if self.name in ("stuck", "") and self.count == 3:
+            self.release.wait(60)
+        return self.name, self.count
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("when_full", ["latest", "block"])
+@pytest.mark.parametrize("before", [sf.flip(0), sf.batch(3, timeout_s=0.01)], ids=["clips", "batches"])
+async def test_a_call_that_hangs_holds_up_no_other_camera(videos, when_full, before):
+    release, counts = threading.Event(), {}
+    cameras = sf.live(dict.fromkeys(["stuck", "door", "yard"], videos[2]), loop=True, when_full=when_full)
+    pipeline = cameras | sf.decode() | before | sf.stateful(lambda name: Hanging(name, release))
+
+    def has_counted(name, least):
+        counts.clear()
+        return lambda result: counts.update({result[0]: counts.get(result[0], 0) + 1}) or counts.get(name, 0) >= least
+
+    async with pipeline.open() as results:
+        await read_until(results, lambda result: result == ("stuck", 2))
+        await read_until(results, has_counted("door", 30))
+        assert counts["yard"] and "stuck" not in counts
+        release.set()
+        await read_until(results, has_counted("stuck", 3))
+
+
+class HangingLater(Hanging):
+    async def __call__(self, item):
+        self.count += 1
+        await asyncio.sleep(60 * (self.count == 3))
+        return self.name, self.count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["thread", "process", "async"])
+def test_a_call_that_times_out_is_skipped_and_counted_and_its_object_replaced(way, caplog):
+    release = threading.Event()
+    factory = {"thread": lambda name: Hanging(name, release), "process": Hanging, "async": HangingLater}[way]
+    executor = "process" if way == "process" else "thread"
+    with sf.source(range(5)) | sf.stateful(factory, timeout_s=1.5, executor=executor) as pipeline:
+        assert [count for _, count in pipeline] == [1, 2, 1, 2]
+        stage = pipeline.stats()["stateful"]
+    release.set()
+    assert (stage.timeouts, stage.skips) == (1, 1) and "gets a new object" in caplog.text
+
+
+def test_a_time_out_that_nothing_could_enforce_is_refused():
+    with pytest.raises(sf.UsageError, match="takes no timeout_s"):
+        sf.stateful(Unclosable, executor="inline", timeout_s=1)

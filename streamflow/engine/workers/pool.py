@@ -17,7 +17,6 @@ from streamflow.engine.workers.backends import Backend
 from streamflow.engine.workers.scope import await_within
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work, failure, perform
 
-_LONGEST_CALL_S = 0.12  # of jobs that go together only because a call and a wake-up cost less than several
 _LONGEST_SILENCE_S = 0.25  # for which the loop is not told of results that it can't use yet
 _QUICK_AWAIT_S = 1e-3  # for which it isn't worth knowing how much of it blocked the loop
 
@@ -188,7 +187,7 @@ class ThreadPool(Pool):
         if not self.job_s or self.full:
             return 0
         # Calls start short, for the first batch's sake. Lanes that take turns leave half, or all would end together.
-        most = max(0, min(int(_LONGEST_CALL_S / self.job_s) - 1, self._finished))
+        most = max(0, min(int(self._backend.work.longest_call_s / self.job_s) - 1, self._finished))
         if affinity.pinned:
             return min(most, waiting // 2)
         return waiting if waiting <= 1.5 * most else most  # a short rest would cost a whole call

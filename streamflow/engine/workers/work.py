@@ -45,6 +45,7 @@ class Work:
     always_returns = False  # and must, before Python exits: torch aborts the process if its thread is cut off
     random = False  # wants `Task.seed`
     stateful = False  # keeps something between calls, which dies with its process
+    longest_call_s = 0.12  # of tasks that go together only because one call does them for less
     scope: Scope | None = None  # set by its step, if it runs in this process
 
     def fit(self, workers: int, window: int) -> None:

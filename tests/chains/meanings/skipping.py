@@ -19,25 +19,21 @@ def without_bad(samples, line):
     of_videos = line.steps[0].name != "source" or line.before("decode", "clips")
     keeps_places = line.world > 1 or line.slots or (of_videos and line.has_length)
     line.has_length &= bool(keeps_places)
-    line.sure_form = False
-
-    def skipped(sample):
-        return sample.as_padding().but(skipped=True)
 
     for sample in samples:
         if not sample.members:
             if not sample.real or not user.is_bad(sample.value):
                 yield sample
             elif keeps_places:
-                yield skipped(sample)
+                yield sample.as_padding()
             continue
         rows = list(zip(sample.members, split(sample.value, len(sample.members)), strict=True))
         good = [at for at, (member, clip) in enumerate(rows) if not (member.real and user.is_bad(clip))]
         if keeps_places:
-            members = tuple(member if at in good else skipped(member) for at, member in enumerate(sample.members))
+            members = tuple(member if at in good else member.as_padding() for at, member in enumerate(sample.members))
             valid = sample.value.valid & True
             valid[[at for at in range(len(rows)) if at not in good]] = False
-            yield sample.but(value=sample.value.replace(valid=valid), members=members) if good else skipped(sample)
+            yield sample.but(value=sample.value.replace(valid=valid), members=members) if good else sample.as_padding()
         elif good:
             yield sample.but(value=take_rows(sample.value, good), members=tuple(sample.members[at] for at in good))
 

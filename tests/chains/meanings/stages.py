@@ -15,8 +15,8 @@ from tests.chains.samples import (
     Sample,
     Senseless,
     arrange,
-    can_be_marked,
     is_array,
+    is_clips,
     is_depth,
     pathways_of,
     split,
@@ -85,6 +85,9 @@ def map_items(samples, line, fn, ordered=True):
         user.frames_only,
         user.frames_and_label,
         user.as_dict,
+        user.as_float,
+        user.as_floats,
+        user.as_actions,
     ],
 )
 def map_clips(samples, line, fn):
@@ -261,8 +264,22 @@ def in_form_of(sample, members):
     return sample.but(value=model.replace(last=sample.value.last))
 
 
-@means("batch", takes=is_decoded, weight=4, size=[2, 3, 1, 4], drop_last=[True])
-def batch(samples, line, size, layout="BTHWC", drop_last=False, timeout_s=None, collate=None):
+def plain_rows(members, line, pad):
+    """Return the members of a batch of other things than clips, or none if there is no batch."""
+    if line.slots and not is_batched(line):
+        if pad is None:
+            raise Senseless("it needs pad=, which shows only in the items")
+        kept = len(members)
+    else:
+        kept = int(line.world > 1 and not any(member.real for member in members))
+    rows = [it.but(left_out=not it.real and at >= kept, own_padding=bool(pad)) for at, it in enumerate(members)]
+    if any(row.members and not row.real and not row.left_out for row in rows):
+        raise Senseless("the repeat may be a batch of any length")
+    return () if all(row.left_out for row in rows) else tuple(rows)
+
+
+@means("batch", takes=is_decoded, weight=4, size=[2, 3, 1, 4], drop_last=[True], pad=[user.all_ones])
+def batch(samples, line, size, layout="BTHWC", drop_last=False, timeout_s=None, collate=None, pad=None):
     if line.slots and not is_batched(line) and (size not in (None, line.slots) or timeout_s):
         raise Refusal("after streams a batch is the slots")
     size = size or (None if is_batched(line) else line.slots)
@@ -274,8 +291,10 @@ def batch(samples, line, size, layout="BTHWC", drop_last=False, timeout_s=None, 
         members = samples[start : start + size]
         if any(row.left_out for member in members for row in member.members or ()):
             raise Senseless("batches of batches of different lengths")
-        keep_rows = line.slots and not is_batched(line)
-        members = tuple(it.but(left_out=not (it.real or keep_rows or can_be_marked(it.value))) for it in members)
+        if not is_clips(members[0].value):
+            if not (members := plain_rows(members, line, pad)):
+                line.may_fall_short = True
+                continue
         if line.before("model", key=CHOSEN) and not all(it.real for it in members):
             raise Senseless("padding may have a result or None, like any real clip")
         if not line.one_size and not collate:
@@ -310,7 +329,7 @@ def unbatch(samples, line):
                 if len({len(other.members) for each in samples for other in each.members}) > 1:
                     raise Senseless("padding may have as many rows as any real batch")
                 member = member.but(members=tuple(each.but(left_out=False) for each in member.members))
-            yield member.but(value=row, left_out=False)
+            yield member.but(value=row, left_out=False, own_padding=False)
 
 
 @means("to_device", takes=is_decoded, device=["cpu"])

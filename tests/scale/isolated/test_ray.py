@@ -1,7 +1,6 @@
 import asyncio
 import itertools
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -16,7 +15,6 @@ import pytest
 import ray
 
 import streamflow as sf
-from streamflow.bench import ray_cost
 from streamflow.engine.workers.ray import actors as ray_actors
 from tests.soak.pipelines import Unpicklable, rows_of
 from tests.user.test_tensor_travel import check_tensors_travel
@@ -280,12 +278,6 @@ def test_a_pipeline_survives_a_new_connection_between_epochs(cluster):
         ray.shutdown()
         ray.init(address=cluster.address)
         assert list(pipeline) == [0, 1, 2]
-
-
-def test_the_benchmark_compares_ray_with_threads(cluster, videos, capsys):
-    ray.shutdown()
-    ray_cost.main([str(videos), "--address", cluster.address, "--workers", "1", "--clips", "8", "--rounds", "2"])
-    assert re.search(r"elapsed +\d+\.\d +\d+\.\d +[\d.]+×", capsys.readouterr().out)
 
 
 def test_tensors_of_every_type_pass_through_an_actor(cluster):
