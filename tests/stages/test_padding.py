@@ -70,7 +70,7 @@ def test_ranks_that_have_no_real_item_at_all_say_so():
 
 def test_slots_of_plain_items_need_the_users_padding(dataset):
     numbers = sf.streams(dataset[:2], 2, 16) | sf.decode() | sf.map(lambda clip: clip.video_id)
-    with pytest.raises(sf.UsageError, match="give batch.. pad="):
+    with pytest.raises(sf.UsageError, match=r"give batch\(\) pad="):
         next(iter(numbers | sf.batch()))
     assert [batch.tolist() for batch in numbers | sf.batch(pad=lambda number: -1)] == [[0, 1], [0, -1]]
 

@@ -291,10 +291,9 @@ def batch(samples, line, size, layout="BTHWC", drop_last=False, timeout_s=None, 
         members = samples[start : start + size]
         if any(row.left_out for member in members for row in member.members or ()):
             raise Senseless("batches of batches of different lengths")
-        if not is_clips(members[0].value):
-            if not (members := plain_rows(members, line, pad)):
-                line.may_fall_short = True
-                continue
+        if not is_clips(members[0].value) and not (members := plain_rows(members, line, pad)):
+            line.may_fall_short = True
+            continue
         if line.before("model", key=CHOSEN) and not all(it.real for it in members):
             raise Senseless("padding may have a result or None, like any real clip")
         if not line.one_size and not collate:
