@@ -79,7 +79,8 @@ class FillHoles(Operator):
 
     def flush(self) -> list[Envelope]:
         """If no real item has come, there may be one before the position that the run began at, or on another rank."""
-        if self._waiting and (self._spec.ranks > 1 or self._context.run.start):
+        run = self._context.run
+        if self._waiting and (self._spec.ranks > 1 or run.start or run.outputs_to_skip or run.past.deals):
             self._search = self._search or _SearchForItem(self._context)
             self.deadline = None if self._search.found.done() else time.monotonic() + _POLL_S
             if self.deadline is not None:
