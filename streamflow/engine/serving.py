@@ -268,7 +268,7 @@ def _advise_on_bursts(max_pending: int, stage: StageStats, stats: PipelineFigure
 
 @contextlib.asynccontextmanager
 async def serve(
-    session: Session, max_pending: int, timeout_s: float | None = None
+    session: Session, max_pending: int, timeout_s: float | None
 ) -> AsyncIterator[Callable[[Any], Awaitable[Any]]]:
     require_asyncio("serve()")
     if session.run is not None:

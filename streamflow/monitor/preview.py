@@ -63,7 +63,11 @@ class Preview:
                 self._draw(strip[_CAPTION_HEIGHT:, column * (self._width + _GAP) :], row, step)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a `.png` of the grid, or an `.mp4` in which the clips play side by side."""
+        """Write it to a file.
+
+        Args:
+            path: A `.png` for the grid, or an `.mp4` in which the clips play side by side.
+        """
         path = os.fspath(path)
         kind = os.path.splitext(path)[1].lower()
         if kind not in (".png", ".mp4"):
@@ -123,8 +127,18 @@ def preview(
 ) -> Preview:
     """Return a grid of a `Batch`, a `Clip` or `[B, T, H, W, C]` frames, and save it to `path` if one is given.
 
-    It shows the first `max_clips` clips, at `max_frames` evenly spread frames, each at most `height` pixels high.
-    `color` says which order the channels are in. Floats outside 0 to 1 are stretched to the range of the screen.
+    As the last line of a notebook's cell it is shown: a row for each clip, with its label, file name and times, and
+    with padding crossed out.
+
+    Args:
+        batch: Arrays or tensors, with their axes in any order. Floats outside 0 to 1, such as normalised ones, are
+            stretched to the range of the screen, so their colours are close and not exact.
+        path: A `.png` for the grid, or an `.mp4` that plays every frame.
+        max_clips: How many clips to show, from the first.
+        max_frames: How many frames of each to show, evenly spread.
+        height: The most pixels that a frame is high.
+        color: The order of the channels: "rgb", "bgr" or "gray".
+        classes: The labels' names, by number.
     """
     if min(max_clips, max_frames, height) < 1:
         raise UsageError("max_clips, max_frames and height must be at least 1")

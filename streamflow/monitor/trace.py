@@ -23,7 +23,14 @@ _LOOP = "loop"
 def trace(pipeline: Pipeline, path: str | os.PathLike[str], *, max_events: int = 2_000_000) -> Iterator[None]:
     """Write to `path` what each stage of `pipeline` does to each item within this block.
 
-    Events go straight to the file, at about 100 bytes each. After `max_events` the rest are left out, with a warning.
+    Open it in Perfetto. Each worker has a row, and each slice is one stage at work on one item, whose position in the
+    epoch is the slice's `item`. Fused stages take turns frame by frame, so their slices show each one's share of the
+    time, laid end to end. Tracing hands small items on one at a time, which slows a pipeline of very cheap stages.
+
+    Args:
+        pipeline: The pipeline to trace.
+        path: The JSON file. Events go straight to it, at about 100 bytes each. A full disk raises at the block's end.
+        max_events: After so many the rest are left out, with a warning.
     """
     if not isinstance(pipeline, Pipeline):
         raise UsageError(f"trace() takes a pipeline first, not a {type(pipeline).__name__}")

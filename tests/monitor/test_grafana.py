@@ -79,5 +79,5 @@ def test_the_containers_are_pinned_stay_on_loopback_and_find_each_others_files()
 def test_every_alert_says_what_to_do_and_the_guide_names_no_other():
     (group,) = load("prometheus/alerts.yml")["groups"]
     assert all(rule["annotations"]["action"].endswith(".") and rule["labels"]["severity"] for rule in group["rules"])
-    named = set(re.findall(r"`(Streamflow(?!Error`)\w+)`", (ROOT / "docs/monitoring.md").read_text()))
+    named = set(re.findall(r"`(Streamflow\w+)`", (ROOT / "docs/guides/monitoring.md").read_text()))
     assert named and named <= {rule["alert"] for rule in group["rules"]}

@@ -2,10 +2,8 @@
 
 from streamflow.engine.stats import evidence, remedies
 from streamflow.engine.stats.advice import CONSUMER, Action, Advice, Cause, Change
-from streamflow.engine.stats.evidence import NEARLY, NEGLIGIBLE_LOSS, SATURATED, WORTHWHILE, waits_for_storage
+from streamflow.engine.stats.evidence import NEARLY, NEGLIGIBLE_LOSS, SATURATED, WORTHWHILE
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
-
-__all__ = ["CONSUMER", "judge", "waits_for_storage"]
 
 _NEGLIGIBLE_WAIT = 0.1
 _BLOCKED_LOOP = 0.25

@@ -39,7 +39,11 @@ class Latency:
         return self.total_s / max(1, sum(self.counts))
 
     def quantile(self, share: float) -> float:
-        """Estimate the seconds within which `share` of the items were done."""
+        """Estimate the seconds within which a share of the items were done.
+
+        Args:
+            share: From 0 to 1, such as 0.99.
+        """
         rank = share * sum(self.counts)
         for low, high, count in zip((0.0, *LATENCY_BOUNDS_S), LATENCY_BOUNDS_S, self.counts, strict=False):
             if count and rank <= count:
@@ -54,7 +58,25 @@ class Latency:
 
 @dataclass(frozen=True)
 class StageStats:
-    """One stage. `busy_s` adds up its workers; working, starved and blocked are the wall time of its segment."""
+    """One stage's figures. Stages with no queue between them share their starved and blocked times, and the queue.
+
+    Attributes:
+        name: Its `name=`, or else its kind, numbered from the second: `map`, `map_2`.
+        executor: What it runs on, with so many `workers`.
+        items: The items that it gave out, which held so many `frames` and `bytes`. Fused stages all report the bytes
+            of their common result.
+        errors: Items on which it raised.
+        skips: Items that `on_error="skip"` went past.
+        drops: Live frames that were dropped, or requests that were refused.
+        repeats: Items that were given again to fill a hole, so that ranks stay in step.
+        timeouts: Requests, or calls of `stateful`, that outlasted their `timeout_s`.
+        last_error: The class of the last error that it raised.
+        busy_s: The time spent on items, added up over its workers.
+        starved_s: The time that it waited for input.
+        blocked_s: The time that it waited for room in the queue after it.
+        latency: The time spent on one item, with `mean_s` and `quantile(share)`.
+        queue_depth: The items in the queue after it, which can hold `queue_capacity`.
+    """
 
     name: str
     kind: str
@@ -104,6 +126,7 @@ class StageStats:
 
     @property
     def utilization(self) -> float:
+        """The share of its workers' time that it used."""
         return min(1.0, (self.busy_s + self.under_way_s) / self.worker_s) if self.worker_s else 0.0
 
 
@@ -128,6 +151,7 @@ class PipelineFigures:
 
     @property
     def fps(self) -> float:
+        """The frames that the consumer received each second, without padding."""
         return self.frames / self.elapsed_s if self.elapsed_s else 0.0
 
     @property
@@ -145,7 +169,11 @@ class PipelineFigures:
         return source.drops / (source.drops + source.items) if source and source.drops else 0.0
 
     def since(self, earlier: "PipelineFigures") -> Self:
-        """Return the figures for the time between an earlier reading and this one."""
+        """Return the figures for the time between an earlier reading and this one.
+
+        Args:
+            earlier: An earlier result of the same pipeline's `stats()`.
+        """
         before = {stage.name: stage for stage in earlier.stages}
         stages = tuple(_minus(stage, before[stage.name]) if stage.name in before else stage for stage in self.stages)
         startup_s = max(0.0, self.startup_s - earlier.elapsed_s)  # it is noted only at its end, all at once

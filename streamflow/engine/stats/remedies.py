@@ -24,7 +24,6 @@ class WorkerAdvice:
 
     stays_here: bool = False  # its items lie on a GPU, which other processes can't reach
     importable: bool = True
-    may_run_inline: bool = True
 
     def __call__(self, stage: StageStats, stats: PipelineFigures) -> Advice:
         if 0 < stage.latency.mean_s < _QUICK_S:

@@ -18,6 +18,14 @@ class Stats(PipelineFigures):
     Workers are advised only where there are free cores, and cameras or files, for about half as many again. The cores
     of a Ray cluster or of your own executor aren't known, nor is what a function waits for. Only on Linux can it be
     seen who holds the GIL: elsewhere that is inferred when several threads use just one core.
+
+    Attributes:
+        stages: Each stage's figures, in order.
+        elapsed_s: The time for which it has been read or served.
+        items: The items, usually batches, that the consumer received, which held so many `frames`.
+        latency: The time from an item's arrival at the source, or a frame's capture, to its delivery.
+        skipped: Why each skipped file could not be read, by its path.
+        sources: Each camera's figures, by its name.
     """
 
     @property

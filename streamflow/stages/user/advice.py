@@ -11,7 +11,7 @@ _LARGE_BATCH = 16
 _BATCH_STEP = 4
 
 
-def offer_function_advice(context: StageContext, fn: object, *, ordered: bool = True, by_lane: bool = False) -> None:
+def offer_function_advice(context: StageContext, fn: object, *, by_lane: bool = False) -> None:
     """With `by_lane`, it takes one item at a time of each camera or slot."""
     spec = context.input
     context.counters.lanes = (spec.slots or 1) if by_lane else None
