@@ -21,7 +21,7 @@ import pytest
 import torch
 
 import streamflow as sf
-from streamflow.bench.live.cameras import free_port
+from benchmarks.kit.cameras import free_port
 from tests.conftest import need_module, need_program
 from tests.footage import make_video
 

@@ -100,7 +100,7 @@ def test_bad_options_of_a_branch_or_a_camera_are_refused(short):
         (lambda: cameras.add("a", short, threads=0), "threads"),
         (lambda: cameras.add("a", short, history_s=-1), "history_s"),
         (lambda: cameras.add("a", short, options="udp"), "dict"),
-        (lambda: cameras.add("a", short, when_full="block"), "no option 'when_full', only fps, loop"),
+        (lambda: cameras.add("a", short, when_full="block"), "no option 'when_full', only fps, keyframes_only, loop"),
     ]:
         with pytest.raises(sf.UsageError, match=message):
             mistake()

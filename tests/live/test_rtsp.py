@@ -12,7 +12,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 import streamflow as sf
-from streamflow.bench.live.cameras import Publisher, RtspServer, free_port
+from benchmarks.kit.cameras import Publisher, RtspServer, free_port
 from tests.conftest import need_program
 from tests.footage import frame_numbers, make_video
 from tests.live.relay import ReportingRelay

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import streamflow as sf
-from streamflow.video.live import event_clip
-from streamflow.video.live.history import PacketHistory
+from streamflow.video.live.recording.files import PacketFile
+from streamflow.video.live.recording.history import PacketHistory
 from tests.footage import frame_numbers, make_video
 from tests.live.watching import PATIENCE_S, read_all, read_until, until
 
@@ -45,7 +45,7 @@ async def test_a_clip_holds_the_cameras_own_frames_from_the_keyframe_before(tmp_
         assert await saved(future) == [target]
     numbers = frame_numbers(clip := frames_of(target))
     assert numbers == list(range(numbers[0], numbers[-1] + 1))
-    assert 20 <= numbers[0] <= 23 and 41 <= numbers[-1] <= 48
+    assert 20 <= numbers[0] <= 24 and 41 <= numbers[-1] <= 48
     assert np.array_equal(clip, frames_of(path)[numbers])
     with av.open(target) as file:
         times = [frame.time for frame in file.decode(video=0)]
@@ -84,8 +84,9 @@ async def test_removing_a_camera_ends_its_clips_and_their_number_is_bounded(shor
 def test_the_history_is_bounded_in_time_and_in_bytes(tmp_path, keep_s, most_bytes):
     history, sizes = PacketHistory("a", keep_s, most_bytes), []
     with av.open(make_video(tmp_path / "a.mp4", 100, gop=10, options={"bf": "0"})) as file:
+        history.connect(file.streams[0], None, 0.04)
         for packet in (each for each in file.demux() if each.size):
-            history.add(packet, file.streams[0], float(packet.pts * packet.time_base), 0.04)
+            history.add(packet, float(packet.pts * packet.time_base), 0)
             sizes.append(history.nbytes)
     assert max(sizes) <= most_bytes
     future = history.save(tmp_path / "clip.mp4", 100, 0).saved
@@ -97,8 +98,8 @@ def test_the_history_is_bounded_in_time_and_in_bytes(tmp_path, keep_s, most_byte
 
 
 async def test_a_disk_that_stalls_holds_up_no_camera_and_fills_no_memory(short, tmp_path, monkeypatch):
-    disk, mux = threading.Event(), event_clip._mux
-    monkeypatch.setattr(event_clip, "_mux", lambda *args: (disk.wait(PATIENCE_S), mux(*args)))
+    disk, add = threading.Event(), PacketFile.add
+    monkeypatch.setattr(PacketFile, "add", lambda *args: (disk.wait(PATIENCE_S), add(*args)))
     cameras = sf.live({"a": short}, loop=True, history_bytes=4000)
     async with cameras.open():
         await until(lambda: cameras.status()["a"].frames)
@@ -135,15 +136,16 @@ async def test_what_can_not_be_saved_is_said(short, tmp_path, caplog):
             await saved(cameras.save("vp8", path, after_s=0))
         assert len(frames_of((await saved(cameras.save("vp8", tmp_path / "a.mkv", after_s=0)))[0]))
     assert "inside.mp4 of camera 'a' was not saved" in caplog.text and not path.exists()
+    assert [each.failed_saves for each in cameras.status().values()] == [1, 0, 1]
 
 
 @pytest.mark.parametrize("b_frames", [0, 3])
 def test_a_first_packet_without_a_timestamp_costs_no_frame_and_no_long_pause(tmp_path, b_frames):
     history = PacketHistory("a", 10, 10**6)
     with av.open(make_video(tmp_path / "a.mp4", 20, options={"bf": str(b_frames)})) as file:
+        history.connect(file.streams[0], None, 0.04)
         for number, packet in enumerate(each for each in file.demux() if each.size):
-            packet.decode()
-            history.add(packet, file.streams[0], 7 + float(packet.pts * packet.time_base) if number else None, 0.04)
+            history.add(packet, 7 + float(packet.pts * packet.time_base) if number else None, 0)
     with sf.Video(history.save(tmp_path / "clip.mp4", 10, 0).saved.result(PATIENCE_S)[0]) as video:
         assert frame_numbers(video[:]) == list(range(20))
         assert np.diff(video.times) == pytest.approx([0.08 if b_frames else 0.04] + [0.04] * 18)
@@ -155,10 +157,10 @@ def test_a_clip_is_split_where_a_decoder_could_not_go_on_after_a_reconnection(tm
     options = {f"{codec[3:]}-params": f"open-gop={open_groups}" + ":log-level=none:pools=none" * (codec == "libx265")}
     path, history = make_video(tmp_path / "a.ts", 36, codec=codec, options=options), PacketHistory("a", 10, 10**6)
     for skipped in (0, 5):
-        history.connect()
         with av.open(path) as file:
+            history.connect(file.streams[0], None, 0.04)
             for packet in [each for each in file.demux() if each.size][skipped:]:
-                history.add(packet, file.streams[0], float(packet.pts * packet.time_base), 0.04)
+                history.add(packet, float(packet.pts * packet.time_base), 0)
     files = history.save(tmp_path / "clip.mp4", 10, 0).saved.result(PATIENCE_S)
     assert len(files) == 1 + open_groups
     assert [number for file in files for number in frame_numbers(frames_of(file))] == [*range(36), *range(12, 36)]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import streamflow as sf
-from streamflow.bench.live.cameras import Publisher, RtspServer
+from benchmarks.kit.cameras import Publisher, RtspServer
 from streamflow.video.write import streams
 from tests.conftest import need_program
 from tests.footage import draw_frame, make_video

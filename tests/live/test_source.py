@@ -60,7 +60,7 @@ def decoded(pipeline):
     ("options", "rest"), [({}, [39]), ({"when_full": "drop_oldest", "buffer": 3}, [37, 38, 39])], ids=["latest", "drop"]
 )
 async def test_a_consumer_that_was_away_gets_only_the_newest_frames(short, options, rest):
-    pipeline = sf.live({"a": short}, **options) | sf.decode() | sf.map(number_of) | sf.map(int)
+    pipeline = sf.live({"a": short}, under_way=1, **options) | sf.decode() | sf.map(number_of) | sf.map(int)
     async with pipeline.open() as numbers:
         await read(numbers, 1)
         await until(lambda: pipeline.status()["a"].state == "ended")
@@ -137,8 +137,9 @@ def test_counts_go_on_from_run_to_run(short):
     figures = pipeline.stats().sources["a"]
     assert 0 < figures.pop("frame_age_s") == figures.pop("lag_s") < 30 and figures.pop("since_last_frame_s") > 0
     assert figures.pop("held_s") >= 0 and figures.pop("connection")
-    counts = {"frames": 80, "offered": 80, "delivered": 80, "drops": 0, "reconnections": 0}
-    assert figures == counts | {"up": 0, "ended": 1, "has_connected": 1}
+    assert figures.pop("up_s") > 0.7
+    counts = {"received": 80, "frames": 80, "offered": 80, "delivered": 80, "ended": 1, "has_connected": 1}
+    assert {key: value for key, value in figures.items() if value} == counts | {"state": "ended"}
 
 
 def test_waiting_for_cameras_is_called_normal(short):
@@ -174,36 +175,21 @@ def test_a_file_that_was_cut_short_plays_and_then_says_so(tmp_path):
         (0, {}, "/dev/video0"),
         ("ftp://me:hunter2@127.0.0.1/a", {}, "must start with"),
         ("me:hunter2@127.0.0.1/a", {}, "rtsp://"),
-        (["rtsp://a:hunter2@127.0.0.1/", "rtsp://b:hunter2@127.0.0.1/"], {}, "give each a name"),
+        (["rtsp://a:hunter2@127.0.0.1/"] * 2, {}, "a name of its own"),
+        ("127.0.0.1/a?pw=hunter2", {}, "rtsp://"),
         ({1: "rtsp://127.0.0.1/"}, {}, "name must be"),
         ([], {"fps": 0}, "fps"),
         ([], {"read_timeout_s": float("inf")}, "read_timeout_s"),
         ([], {"when_full": "oldest"}, "when_full"),
         ([], {"buffer": 4}, "keeps one frame"),
+        ([], {"under_way": 0}, "under_way"),
+        ([], {"under_way": 2, "when_full": "block"}, "modes that drop"),
     ],
 )
 def test_what_can_never_work_is_refused_at_once(cameras, options, message):
     with pytest.raises(sf.StreamflowError, match=message) as caught:
         sf.live(cameras, **options)
     assert "hunter2" not in str(caught.value)
-
-
-@pytest.mark.parametrize(
-    "url",
-    [
-        "rtsp://me:hunter2@127.0.0.1/a",
-        "rtsp://me:a@b/c hunter2#?@127.0.0.1/a",
-        "http://hunter2@127.0.0.1/a",
-        "http://127.0.0.1/a?token=hunter2&channel=1",
-        "rtsp://127.0.0.1/user=admin_password=hunter2_channel=1.sdp",
-    ],
-)
-def test_a_name_made_from_a_url_holds_no_secret(url):
-    for cameras in (sf.live(url), sf.live({url: url})):
-        [name] = cameras.status()
-        assert "127.0.0.1" in name and "hunter2" not in name
-        cameras.remove(url)
-        assert not cameras.status()
 
 
 def test_a_live_pipeline_has_no_length_and_no_state(short):

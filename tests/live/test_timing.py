@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from streamflow.video.live.timing import CaptureClock, Pacer, Thinner, Timeline, backoff_s, is_plausible
+from streamflow.video.live.timing import CaptureClock, Pacer, RisingTimes, Thinner, backoff_s, is_plausible
+from streamflow.video.sampling import frames_at_rate
 
 
 @pytest.mark.parametrize(
@@ -16,13 +17,13 @@ from streamflow.video.live.timing import CaptureClock, Pacer, Thinner, Timeline,
     ],
 )
 def test_times_start_at_zero_and_rise_whatever_the_timestamps_do(stamps, times):
-    timeline = Timeline(0.04)
+    timeline = RisingTimes(0.04)
     assert [timeline.place(stamp) for stamp in stamps] == pytest.approx(times)
 
 
 def kept(times, fps):
     thinner = Thinner(fps)
-    return [number for number, time_s in enumerate(times) if thinner.keeps(time_s)]
+    return [number for number, time_s in enumerate(times) if thinner.keeps(time_s, None)]
 
 
 def test_thinning_keeps_the_rate_without_drift():
@@ -33,6 +34,12 @@ def test_thinning_keeps_the_rate_without_drift():
 def test_thinning_to_the_cameras_own_rate_loses_nothing_to_jitter():
     times = np.arange(300) / 15 + np.random.default_rng(0).uniform(-0.015, 0.015, 300)
     assert len(kept(times - times[0], 15)) == 300
+
+
+@pytest.mark.parametrize(("rate", "fps"), [(25, 4), (30, 7), (29.97, 10)])
+def test_a_steady_camera_is_thinned_to_the_frames_that_clips_picks(rate, fps):
+    times = np.arange(300) / rate
+    assert kept(times, fps)[:35] == list(frames_at_rate(times, start_s=0, count=35, fps=fps))
 
 
 def test_thinning_does_not_make_up_for_a_pause():
@@ -57,7 +64,7 @@ def test_a_file_that_starts_over_is_as_far_behind_as_it_was():
     pacer = Pacer(fastest=2)
     assert pacer.due(0, 100) == 100
     pacer.played(3.9, 133)
-    pacer.start_over(4)
+    pacer = pacer.after(4)
     assert (pacer.due(0, 133), pacer.wait_s(0, 133)) == pytest.approx((104, 0.05))
 
 

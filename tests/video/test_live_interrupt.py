@@ -1,22 +1,21 @@
 import socket
-import threading
 import time
 
 import av
 import av.container.core
 import pytest
 
-from streamflow.video.live.interrupt import interrupted_by
+from streamflow.video.live.network.interrupt import Interrupter
 
 
 def test_a_stop_ends_an_open_that_waits_for_a_silent_server():
-    stop = threading.Event()
+    stop = Interrupter()
     stop.set()
-    with socket.create_server(("127.0.0.1", 0)) as server, interrupted_by(stop), pytest.raises(av.ExitError):
+    with socket.create_server(("127.0.0.1", 0)) as server, stop.watched(), pytest.raises(av.ExitError):
         av.open(f"http://127.0.0.1:{server.getsockname()[1]}/", timeout=10**6)
 
 
 def test_a_pyav_that_the_patch_was_not_made_for_is_left_alone(monkeypatch):
     monkeypatch.setattr(av, "__version__", "20.0.0")
-    with interrupted_by(threading.Event()):
+    with Interrupter().watched():
         assert vars(av.container.core)["time"] is time

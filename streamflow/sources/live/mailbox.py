@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import threading
 import time
 from collections import defaultdict, deque
@@ -16,7 +17,7 @@ from streamflow.sources.live.branch import Branch
 from streamflow.sources.live.camera import CameraReader
 from streamflow.video.decode.clip_reader import convert_clip
 from streamflow.video.decode.settings import FrameSettings
-from streamflow.video.live.stream import LiveFrame
+from streamflow.video.live.pictures import LiveFrame
 from streamflow.video.live.timing import Thinner
 from streamflow.video.request import DecodedClip
 
@@ -53,6 +54,7 @@ class Mail(NamedTuple):
     arrival: float
     taken: float
     decoding_s: float
+    played_s: float  # since the camera began, through all plays of a file
     seconds: dict[str, float]  # that converting it took, by stage
 
 
@@ -75,9 +77,13 @@ class Mailbox:
         self.open_lane: Lane | None = None  # that clips have been taken of, and whose end has not been told
         self.turns = itertools.count()
         self.decoding_s = 0.0  # that the stage has not been told of. Dropped frames were decoded too
+        self.fps = self.camera.fps.get(branch.number, branch.fps)
+        self.last_sent = math.inf  # when the clip that was last taken from here was captured
+        self.reached_s = -math.inf  # in a replay, every clip that is still to be posted has a later `played_s`
         self._reader = reader
         self._capacity = branch.capacity
-        self._fps = self.camera.fps.get(branch.number, branch.fps)
+        self._replays = not branch.realtime
+        self._earlier_plays_s = self._play_s = 0.0
         self._making = making
         self._stages = stages
         self._room = room
@@ -92,17 +98,26 @@ class Mailbox:
 
     def offer(self, frame: LiveFrame) -> None:
         self._unposted_s += frame.decoding_s
-        if self._thinner is not None and not self._thinner.keeps(frame.time_s):
-            return
-        size = frame.picture.height, frame.picture.width
-        if (lane := self._lane) is None or size != self._size:  # a tracker's old coordinates mean nothing now
-            lane = self._lane = Lane(self.camera.name, self.camera.name)
-            self._size, self._to_go = size, self._making.window
-        self._recent.append(frame)
-        self._to_go -= 1
-        if not self._to_go:
-            self._to_go = self._making.step
-            self._post(self._make_mail(lane, list(self._recent)))
+        if self._thinner is None or self._thinner.keeps(frame.time_s, frame.next_s):
+            size = frame.picture.height, frame.picture.width
+            if (lane := self._lane) is None or size != self._size:  # a tracker's old coordinates mean nothing now
+                lane = self._lane = Lane(self.camera.name, self.camera.name)
+                self._size, self._to_go = size, self._making.window
+            self._recent.append(frame)
+            self._to_go -= 1
+            if not self._to_go:
+                self._to_go = self._making.step
+                self._post(self._make_mail(lane))
+        if self._replays:
+            with self._room:
+                self.reached_s, self._play_s = self._played_s(frame), frame.next_s or frame.time_s + 1
+                if not self._closed and not self.clips:
+                    self._on_change(self)
+
+    def miss(self) -> None:
+        with self._room:
+            self.counts.offered += 1
+            self._count_drops(1)
 
     def interrupt(self) -> None:
         with self._room:
@@ -110,33 +125,43 @@ class Mailbox:
             if not self._closed:
                 self._on_change(self)
 
-    def close(self) -> None:
+    def seal(self) -> None:
+        """Take no more frames, and keep those that wait."""
+        self._reader.leave(self)
         self._closed = True
-        self.clips.clear()
         self._room.notify_all()
 
-    def count_drop(self) -> None:
-        self.counts.drops += 1
-        self._stages[0].drops += 1
+    def close(self) -> None:
+        self.seal()
+        self._count_drops(0 if self.blocks else len(self.clips))
+        self.clips.clear()
+
+    def _count_drops(self, count: int) -> None:
+        self.counts.drops += count
+        self._stages[0].drops += count
 
     def settle(self) -> Lane | None:
         """Follow any change. Return the lane that has ended by it, if one has."""
         clips, lane = self.clips, self.open_lane
-        self.counts.oldest_waiting = clips[0].taken if clips else None
         if lane is None or (clips[0].lane is lane if clips else lane is self._lane and not self._closed):
             return None
         self.open_lane = None
         return lane
 
+    def _played_s(self, frame: LiveFrame) -> float:
+        return round(self._earlier_plays_s + frame.time_s, 6)  # so that frames of one moment tie
+
     def _begin_anew(self) -> None:
-        self._thinner = Thinner(self._fps) if self._fps else None
+        self._thinner = Thinner(self.fps) if self.fps else None
+        self._earlier_plays_s, self._play_s = self._earlier_plays_s + self._play_s, 0.0
         self._lane = None
         self._recent.clear()
 
-    def _make_mail(self, lane: Lane, frames: list[LiveFrame]) -> Mail:
-        camera, last = self.camera, frames[-1]
+    def _make_mail(self, lane: Lane) -> Mail:
+        camera, frames, last = self.camera, self._recent, self._recent[-1]
         pictures, numbers, times, *_ = map(list, zip(*frames, strict=True))
-        extras, timing = {ARRIVAL: last.arrival}, (last.arrival, last.taken, last.decoding_s)
+        extras = {ARRIVAL: last.arrival}
+        timing = last.arrival, last.taken, last.decoding_s, self._played_s(last)
         decoded = _CapturedClip(pictures, times, numbers, camera.name, camera.number, False, extras, last.captured_at)
         if self._making.frames is None:
             return Mail(lane, decoded, len(frames), decoded.nbytes, *timing, {})
@@ -162,9 +187,9 @@ class Mailbox:
             self.clips.append(mail)
             if len(self.clips) > self._capacity:
                 self.clips.popleft()
-                self.count_drop()
+                self._count_drops(1)
             self._on_change(self)
-        if self.blocks and not self._has_warned:
+        if self.blocks and not self._has_warned and not self._replays:
             self._warn_of_holding(mail)
 
     def _wait_for_room(self) -> None:

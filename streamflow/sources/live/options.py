@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
 
 from streamflow.errors import UsageError, check_count, check_positive
-from streamflow.video.live.stream import StreamSettings
+from streamflow.video.live.connection import StreamSettings
+from streamflow.video.live.network.options import checked_options
 
 
 class CameraOptions(TypedDict, total=False):
     fps: float | None
+    keyframes_only: bool
     loop: bool
     connect_timeout_s: float
     read_timeout_s: float
@@ -37,7 +39,9 @@ class ReadingSettings:
             check_positive("connect_timeout_s", given["connect_timeout_s"]),
             check_positive("read_timeout_s", given["read_timeout_s"]),
             check_count("threads", given["threads"]),
-            _ffmpeg_options(given["options"]),
+            bool(given["keyframes_only"]),
+            bool(given["realtime"]),
+            checked_options(given["options"]),
         )
         history = check_seconds("history_s", given["history_s"]), check_count("history_bytes", given["history_bytes"])
         return cls(
@@ -45,11 +49,11 @@ class ReadingSettings:
         )
 
     def but(self, changes: Mapping[str, Any]) -> Self:
-        if unknown := changes.keys() - self.given.keys():
+        if unknown := changes.keys() - CameraOptions.__annotations__.keys():
             raise UsageError(
                 f"a camera has no option {min(unknown)!r}, only {', '.join(CameraOptions.__annotations__)}"
             )
-        options = {**self.stream.options, **_ffmpeg_options(changes.get("options"))}
+        options = {**self.stream.options, **checked_options(changes.get("options"))}
         return self.checked(**{**self.given, **changes, "options": options})
 
 
@@ -61,9 +65,3 @@ def check_seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise UsageError(f"{name} must be a number from 0 up, not {value!r}")
     return float(value)
-
-
-def _ffmpeg_options(options: Any) -> dict[str, str]:
-    if not isinstance(options, Mapping | None):
-        raise UsageError(f"options must be a dict of FFmpeg's options, not a {type(options).__name__}")
-    return {str(key): str(value) for key, value in (options or {}).items()}

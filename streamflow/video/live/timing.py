@@ -3,13 +3,15 @@
 import math
 import random
 
+from streamflow.video.sampling import ticks_during
+
 _JUMP_BACK_S, _JUMP_AHEAD_S = 1.0, 10.0  # beyond these, timestamps have started anew
 _DRIFT = 0.01
 _CLOCK_AHEAD_S, _CLOCK_BEHIND_S = 1.0, 60.0
 _FIRST_BACKOFF_S = 0.25
 
 
-class Timeline:
+class RisingTimes:
     """Turns timestamps, which may be missing, jump or wrap, into seconds that start at 0 and only rise."""
 
     def __init__(self, interval_s: float) -> None:
@@ -17,13 +19,14 @@ class Timeline:
         self._last_s: float | None = None
         self._offset_s: float | None = None
 
-    def place(self, stamp_s: float | None) -> float:
-        last = self._last_s
-        placed = 0.0 if last is None else last + self.interval_s
+    def place(self, stamp_s: float | None, skipped: int = 0) -> float:
+        """`skipped` frames came before this one, and were not placed."""
+        last, skipped_s = self._last_s, skipped * self.interval_s
+        placed = skipped_s if last is None else last + self.interval_s + skipped_s
         if stamp_s is not None:
             if last is None or self._offset_s is None:
                 self._offset_s = placed - stamp_s
-            elif 0 < (gap := stamp_s + self._offset_s - last) <= _JUMP_AHEAD_S:
+            elif 0 < (gap := stamp_s + self._offset_s - last) <= _JUMP_AHEAD_S * (1 + skipped):
                 placed = last + gap
             elif -_JUMP_BACK_S <= gap <= 0:
                 placed = last + 1e-3  # a whole interval could keep us ahead of the timestamps for ever
@@ -34,20 +37,27 @@ class Timeline:
 
 
 class Thinner:
-    """Keeps the frame nearest to each of `fps` ticks a second. It never repeats one."""
+    """Keeps the frames that are on screen at `fps` ticks a second, as `clips` does. It never repeats one."""
 
     def __init__(self, fps: float) -> None:
-        self._period_s = 1 / fps
-        self._due_s = 0.0
-        self._last_s: float | None = None
+        self._fps = fps
+        self._zero_s: float | None = None
+        self._last_s = self._last_gap_s = 0.0
+        self._served = 0  # ticks
 
-    def keeps(self, time_s: float) -> bool:
-        if self._last_s is None:
-            self._due_s = self._last_s = time_s
-        half_gap, self._last_s = (time_s - self._last_s) / 2, time_s
-        if time_s + half_gap < self._due_s:
+    def keeps(self, time_s: float, next_s: float | None) -> bool:
+        """`next_s` is the time of the next frame. A camera's has not come yet, and is expected at the usual pace."""
+        if self._zero_s is None:
+            self._zero_s = self._last_s = time_s
+        gap_s, self._last_s = time_s - self._last_s, time_s
+        interval_s, self._last_gap_s = min(gap_s, self._last_gap_s or gap_s), gap_s  # one pause sets no new pace
+        start_s = time_s - self._zero_s
+        if next_s is not None:
+            return not start_s or ticks_during(start_s, next_s - self._zero_s, self._fps) > 0
+        if self._served and ticks_during(0, start_s + interval_s, self._fps) <= self._served:
             return False
-        self._due_s = max(self._due_s + self._period_s, time_s)  # ticks that a pause missed are not made up for
+        # A frame that comes late serves the tick that it has missed, but ticks in a pause are not made up for.
+        self._served = max(self._served + 1, ticks_during(0, start_s, self._fps))
         return True
 
 
@@ -71,11 +81,12 @@ class Pacer:
     def played(self, time_s: float, now: float) -> None:
         self._earliest = now - time_s / self._fastest
 
-    def start_over(self, length_s: float) -> None:
-        """Times begin at 0 again, and whatever delay there is stays."""
+    def after(self, length_s: float) -> "Pacer":
+        """Return the pacer of the next play. Its times begin at 0 again, and whatever delay there is stays."""
+        following = Pacer(self._fastest)
         if self._began is not None:
-            self._began += length_s
-            self._earliest += length_s / self._fastest
+            following._began, following._earliest = self._began + length_s, self._earliest + length_s / self._fastest
+        return following
 
 
 class CaptureClock:

@@ -1,0 +1,1 @@
+"""What it takes to reach a camera over a network."""
