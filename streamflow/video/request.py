@@ -54,7 +54,9 @@ class VideoSegment(NamedTuple):
         if first >= end or (held_s and start_s >= end_s - time_slack(times)):
             bounds = ", ".join(f"{key}={value:g}" for key, value in self._asdict().items() if value)
             raise VideoError(name, f"no frame lies within {bounds}: it has {count} frames in {index.duration:.2f} s.")
-        return Span(times, first, end, end_s if edge(end) - end_s > pace.wait_s else edge(end), held_s, pace)
+        if pace.steady and edge(end) - end_s <= pace.wait_s:
+            end_s = edge(end)
+        return Span(times, first, end, min(end_s, edge(end)), held_s, pace)
 
     def origin_s(self, span: Span) -> float:
         """Return the time from which a row's `times` count."""
@@ -211,7 +213,7 @@ class ClipRequest:
             return ticks[: len(numbers)]
         return np.where(numbers == span.first, span.start_s, times)
 
-    def sound_span(self, index: VideoIndex, numbers: Numbers, seed: str = "") -> tuple[float, float, float]:
+    def sound_span(self, index: VideoIndex, numbers: Numbers, seed: str) -> tuple[float, float, float]:
         """Return when the sound of a clip with these real frames starts, how long it is, and when its segment ends."""
         sampler, edges, first = self.sampler, index.times, int(numbers.min())
         start_s, end_s = float(self.moments(index, numbers, seed).min()), self.segment.span(index, self.path).end_s

@@ -37,9 +37,10 @@ class FramePace(NamedTuple):
 
 
 def pace_of(times: Times, duration: float) -> FramePace:
-    edges = np.append(times, duration)
-    steady = bool(np.abs(edges * (len(times) / duration) - np.arange(len(edges))).max() <= 1)
-    return FramePace(steady, min(1.5 * float(np.median(np.diff(edges))), _MOST_WAIT_S[steady]))
+    step_s = duration / len(times)
+    steady = bool(np.abs(times - step_s * np.arange(len(times))).max() <= min(step_s, _MOST_WAIT_S[False]))
+    step_s = step_s if steady else float(np.median(np.diff(times, append=duration)))
+    return FramePace(steady, min(1.5 * step_s, _MOST_WAIT_S[steady]))
 
 
 def time_slack(times: Times) -> float:

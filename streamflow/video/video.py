@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cached_property, partial
 from typing import Any, Self, TypeGuard
@@ -20,6 +20,7 @@ from streamflow.video.decode.splitting import Threads
 from streamflow.video.header import FileHeader, StreamHeader, header_of
 from streamflow.video.io.inputs import VideoInput
 from streamflow.video.limits import check_clip_size
+from streamflow.video.pixels.chain import viewport_through
 from streamflow.video.pixels.geometry import Scale
 from streamflow.video.pixels.hdr import Hdr
 from streamflow.video.pixels.viewport import Viewport
@@ -212,7 +213,14 @@ class Video:
         frames = self.read(numbers, size=size, color=color)
         return frames if _is_several(seconds) else frames[0]
 
-    def read(self, indices: Iterable[int], *, size: tuple[int, int] | None = None, color: str = "rgb") -> NDArray[Any]:
+    def read(
+        self,
+        indices: Iterable[int],
+        *,
+        size: tuple[int, int] | None = None,
+        color: str = "rgb",
+        filters: Sequence[str] = (),
+    ) -> NDArray[Any]:
         """Return frames as `[T, H, W, C]`, in one pass over the file.
 
         Args:
@@ -221,6 +229,8 @@ class Video:
             size: The height and width to resize to. Each pixel is the mean of those that it covers, or in "gray16"
                 the nearest.
             color: As for `decode`.
+            filters: FFmpeg's own filters for each upright frame, such as `["scale=320:240"]`, in place of `size`. They
+                are slower, and are for pixels that must equal another program's. HDR needs `hdr="keep"`.
 
         Raises:
             IndexError: There is no such frame.
@@ -234,6 +244,10 @@ class Video:
             size = check_count("the height", size[0]), check_count("the width", size[1])
             scale = Scale(size, "nearest" if color == "gray16" else "area")  # a blend of two depths is no depth
             viewport = viewport.then(scale) or viewport
+        if filters:
+            if size is not None or isinstance(filters, str):
+                raise UsageError("filters must be a list with a text for each filter, and go without size=")
+            viewport = viewport_through(tuple(filters), self.height, self.width)
         numbers, count = self._frame_numbers(indices), len(self)
         shape = (len(numbers), *viewport.result, settings.channels)
         check_clip_size(self._reader.name, shape)

@@ -10,19 +10,33 @@ BEEP_S = 0.01
 
 
 def make_talkie(
-    path, *, codec="aac", rate=48000, picture_from_s=0, sound_from_s=0, seconds=4, layout="stereo", video_codec=None
+    path,
+    *,
+    codec="aac",
+    rate=48000,
+    picture_from_s=0,
+    sound_from_s=0,
+    seconds=4,
+    layout="stereo",
+    video_codec=None,
+    container_options=None,
+    shown=None,
 ):
     """Write a video in which each 25th frame is white, from the 13th on, and a beep is loudest as it appears."""
-    with av.open(str(path), "w") as container:
+    with av.open(str(path), "w", container_options=container_options) as container:
         video = container.add_stream(video_codec or ("libvpx" if path.suffix == ".webm" else "libx264"), rate=RATE)
         video.height, video.width, video.gop_size = 32, 48, 20
+        if video_codec == "mjpeg":
+            video.pix_fmt = "yuvj420p"
+        if path.suffix == ".avi":
+            video.max_b_frames = 0  # they would have the muxer delay the picture
         sound = container.add_stream(codec, rate=rate, layout=layout)
         since_flash = (np.arange(seconds * rate) / rate + sound_from_s - picture_from_s - 12 / RATE + 0.5) % 1 - 0.5
         wave = (0.6 * np.exp(-((since_flash / BEEP_S) ** 2)) * np.sin(2000 * np.pi * since_flash)).astype(np.float32)
         frame = av.AudioFrame.from_ndarray(np.tile(wave, (sound.layout.nb_channels, 1)), "fltp", layout)
         frame.sample_rate, frame.pts, frame.time_base = rate, round(sound_from_s * rate), Fraction(1, rate)
         packets = [*sound.encode(frame), *sound.encode(None)]
-        for number in range(seconds * RATE):
+        for number in filter(shown or (lambda _: True), range(seconds * RATE)):
             picture = av.VideoFrame.from_ndarray(np.full((32, 48, 3), 255 * (number % RATE == 12), np.uint8), "rgb24")
             picture.pts = number + round(picture_from_s * RATE)
             packets += video.encode(picture)

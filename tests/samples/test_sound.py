@@ -1,8 +1,13 @@
+import pickle
+
+import av
 import numpy as np
 import pytest
 
 import streamflow as sf
 from streamflow.cli import main
+from streamflow.video.io.container import Container
+from streamflow.video.sound import seeking
 from tests.footage import make_video
 from tests.samples.media import RATE, beep_time, make_talkie
 
@@ -15,6 +20,7 @@ KINDS = [
     ("webm", "libopus", 48000),
     ("ts", "aac", 48000),
     ("ts", "ac3", 48000),
+    ("flv", "aac", 44100),
 ]
 
 
@@ -79,3 +85,100 @@ def test_prepare_keeps_the_sound_in_step(tmp_path):
     assert main(["prepare", str(source), str(copy.parent)]) == 0
     errors = list(misalignments(copy))
     assert len(errors) == 9 and max(errors) < 0.001  # the sound ends before the tenth flash
+
+
+@pytest.mark.parametrize("video_codec", ["libx264", "mpeg4", "mjpeg"])
+def test_sound_is_in_step_in_an_avi_which_stores_no_display_times(video_codec, tmp_path):
+    errors = list(misalignments(make_talkie(tmp_path / "a.avi", codec="pcm_s16le", video_codec=video_codec)))
+    assert len(errors) == 4 and max(errors) < 0.001
+
+
+def write_samples(path, samples, layout, rate=8000):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("pcm_f32le", rate=rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(samples.T.reshape(1, -1), "flt", layout)
+        frame.sample_rate = rate
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [("a.wav", "stereo"), ("a.wav", "5.1"), ("a.wav", "7.1"), ("a.mka", "9 channels")]
+)
+def test_one_channel_is_the_mean_of_any_number(name, layout, tmp_path):
+    samples = np.random.default_rng(0).uniform(-1, 1, (av.AudioLayout(layout).nb_channels, 800)).astype(np.float32)
+    with sf.Sound(write_samples(tmp_path / name, samples, layout)) as sound:
+        assert np.array_equal(sound.read().samples, samples)
+        assert sound.read(channels=1).samples[0] == pytest.approx(samples.mean(axis=0), abs=1e-6)
+
+
+def test_a_file_with_no_picture_is_read_by_time(tmp_path):
+    samples = np.linspace(-1, 1, 16000, dtype=np.float32)[None]
+    with (
+        sf.Sound(write_samples(tmp_path / "a.wav", samples, "mono")) as first,
+        pickle.loads(pickle.dumps(first)) as sound,
+    ):
+        assert (sound.rate, sound.channels, sound.duration, sound.header.codec) == (8000, 1, 2, "pcm_f32le")
+        middle, start_s, rate = sound.read(1.25, 1.5)
+        assert np.array_equal(middle, samples[:, 10000:12000]) and (start_s, rate) == (1.25, 8000)
+        assert sound.read(1.5, 99, rate=4000, channels=2).samples.shape == (2, 2000)
+        assert sound.read(3).samples.shape == sound.read(1, 1).samples.shape == (1, 0)
+        for wrong in ({"rate": 10**9}, {"channels": 0}, {"start_s": 2, "end_s": 1}, {"start_s": np.nan}):
+            with pytest.raises(sf.UsageError):
+                sound.read(**wrong)
+    with pytest.raises(sf.VideoError, match="no sound stream"):
+        sf.Sound(make_video(tmp_path / "mute.mp4", 2))
+
+
+@pytest.mark.parametrize("ending", ["mp4", "mkv", "ts", "flv"])
+def test_a_videos_sound_shares_the_clock_of_its_container(ending, tmp_path):
+    path = make_talkie(tmp_path / f"a.{ending}", picture_from_s=0.52, seconds=6)
+    with sf.Video(path) as video, sf.Sound(path) as sound:
+        flash_s = video.container_times[12 + 4 * RATE]
+        assert beep_time(sound.read(flash_s - 0.3, flash_s + 0.3).samples[0], 48000) == pytest.approx(0.3, abs=0.001)
+        assert ending != "mp4" or sound.read().samples.shape == (2, 6 * 48000)
+
+
+@pytest.mark.parametrize(("ending", "codec"), [("mp4", "aac"), ("mp4", "libopus"), ("avi", "libmp3lame")])
+def test_the_tables_of_a_file_are_parsed_once_and_earlier_clips_leave_no_trace(ending, codec, tmp_path, monkeypatch):
+    path = make_talkie(tmp_path / f"a.{ending}", codec=codec)
+
+    def sounds(*starts):
+        rows = [{"path": path, "start": start} for start in starts]
+        return [
+            clip.extras["audio"]
+            for clip in sf.clips(rows, sampling=lambda *_: range(25)) | sf.decode(audio=8000, workers=1)
+        ]
+
+    with monkeypatch.context() as plain:
+        plain.setattr(seeking, "_PLAIN_CODECS", ())
+        expected = sounds(2, 1, 2.8)
+    sounds(3)
+    monkeypatch.setattr(av, "open", None)
+    assert all(map(np.array_equal, sounds(2, 1, 2.8), expected)) and expected[0].max() > 0.4
+
+
+@pytest.mark.parametrize(("ending", "options"), [("flv", {}), ("mkv", {"live": "1"}), ("ts", {})])
+def test_late_sound_is_found_without_reading_what_comes_before(ending, options, tmp_path, monkeypatch):
+    path = make_talkie(tmp_path / f"a.{ending}", codec="aac", rate=22050, seconds=40, container_options=options)
+    loader = sf.clips([{"path": path, "start": 38}], RATE, tail="drop") | sf.decode(audio=8000, workers=1)
+    list(loader)
+    packets, demux = [], Container.packets
+    monkeypatch.setattr(Container, "packets", lambda *given: (packets.append(each) or each for each in demux(*given)))
+    monkeypatch.setattr(seeking, "_sought", None)  # FFmpeg's own search would read the file
+    assert [beep_time(clip.extras["audio"][0], 8000) for clip in loader] == pytest.approx([0.48] * 2, abs=0.001)
+    assert 0 < len(packets) < 400  # of 860 for each clip
+
+
+@pytest.mark.parametrize("late_s", [0.3, 500])
+def test_a_stray_stamp_moves_no_sound(late_s, tmp_path):
+    whole = make_talkie(tmp_path / "whole.mkv")
+    with av.open(whole) as reading, av.open(tmp_path / "a.mkv", "w") as writing:
+        streams = [writing.add_stream_from_template(stream) for stream in reading.streams]
+        packets = [packet for packet in reading.demux() if packet.size]
+        [packet for packet in packets if packet.stream.type == "audio"][69].pts += round(late_s * 1000)
+        for packet in packets:
+            packet.stream = streams[packet.stream.index]
+            writing.mux(packet)
+    errors = list(misalignments(tmp_path / "a.mkv"))
+    assert len(errors) == 4 and max(errors) < 0.001

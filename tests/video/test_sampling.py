@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from streamflow.video.sampling import Sampler, Span, frames_at_rate
+from streamflow.video.sampling import Sampler, Span, frames_at_rate, ticks_during
 
 NO_KEYFRAMES = np.array([0])
 SEEDS = [str(number) for number in range(400)]
@@ -23,6 +23,14 @@ def test_each_tick_gets_the_frame_on_screen_also_with_times_rounded_to_milliseco
     for start in range(7):
         picked = frames_at_rate(times, start_s=times[start], count=2 * fps, fps=fps)
         assert picked.tolist() == [start + tick * rate // fps for tick in range(2 * fps)]
+
+
+@pytest.mark.parametrize("fps", [1, 7, 12.5, 30, 45])
+def test_a_stream_that_is_thinned_frame_by_frame_gives_the_same_frames(fps):
+    times = span_of(300, 30000 / 1001, rounded=True).times
+    picked = frames_at_rate(times, start_s=0, count=int(9 * fps), fps=fps).tolist()
+    counts = [ticks_during(start, end, fps) for start, end in itertools.pairwise(times)]
+    assert np.repeat(range(299), counts).tolist()[: len(picked)] == picked
 
 
 def test_a_frame_that_stays_on_screen_is_repeated():

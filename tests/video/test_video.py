@@ -11,8 +11,13 @@ import numpy as np
 import psutil
 import pytest
 
+import streamflow as sf
 from streamflow.errors import UsageError, VideoError, VideoWarning
-from streamflow.video import Video, check_clip_size, describe, identity, limits, load_index
+from streamflow.video import limits
+from streamflow.video.index.store import load_index
+from streamflow.video.io.inputs import describe, identity
+from streamflow.video.limits import check_clip_size
+from streamflow.video.video import Video
 from tests.footage import frame_numbers, make_video
 
 
@@ -35,6 +40,33 @@ def test_a_video_describes_itself(path):
         assert video.rate == 30000 / 1001
         assert video.duration == pytest.approx(1.001)
         assert not video.times.flags.writeable
+
+
+@pytest.mark.parametrize("name", ["h264.mp4", "h264.mkv", "late_start.ts", "variable_rate.mp4", "wrapping.ts"])
+def test_a_frames_own_time_gives_that_frame_on_either_clock(name, file_of_kind):
+    with Video(file_of_kind(name)) as video, av.open(file_of_kind(name)) as container:
+        stamps, numbers = [frame.pts for frame in container.decode(video=0)], list(range(len(video)))
+        assert video.ticks.tolist() == stamps and video.keyframes.tolist() == [0, 12, 24, 36]
+        assert video.container_times.tolist() == [float(stamp * video.time_base) for stamp in stamps]
+        assert video.index_at(video.container_times, container_clock=True).tolist() == numbers
+        assert video.index_at(video.times.round(2)).tolist() == numbers
+        assert video.index_at(video.times + video.durations - 1e-6).tolist() == numbers
+        assert video.index_at(0.05) == 1
+        for outside in (-1e-6, video.duration, [0, 1e300]):
+            with pytest.raises(IndexError, match="no frame at"):
+                video.index_at(outside)
+
+
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_the_header_is_reported_as_it_stands(rotation, tmp_path):
+    options = {"x264-params": "transfer=arib-std-b67:colorprim=bt2020:colormatrix=bt2020nc:sar=4/3"}
+    path = make_video(tmp_path / "a.mp4", 5, options=options, configure=lambda s: s.set_display_rotation(rotation))
+    with Video(path) as video:
+        header = video.header
+        assert video.rotation == rotation and video.file_header == sf.read_header(path)
+    assert (header.codec, header.frames, header.rate, header.duration) == ("h264", 5, 25, 0.2)
+    assert (header.width, header.height, header.pixel_format, header.pixel_aspect * 3) == (96, 64, "yuv420p", 4)
+    assert (header.color_space, header.color_primaries, header.color_transfer) == ("bt2020nc", "bt2020", "arib-std-b67")
 
 
 def test_indices_come_in_any_order_with_repeats(path):
@@ -200,8 +232,8 @@ def test_names_hide_passwords_and_identities_follow_content(tmp_path):
 
 def test_reading_loads_neither_opencv_nor_torch(path):
     code = f"""
-import sys, streamflow.video
-streamflow.video.Video({str(path)!r}).read([0])
+import sys, streamflow
+streamflow.Video({str(path)!r}).read([0])
 assert not {{"cv2", "torch", "fsspec"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-W", "error", "-c", code], check=True)

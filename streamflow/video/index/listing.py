@@ -70,25 +70,26 @@ class PacketListing:
         return float(self.time_base)
 
 
-def list_packets(storage: Storage) -> PacketListing:
+def list_packets(file: FileBytes) -> PacketListing:
     """List the packets of any file, and decode until its first keyframe is out."""
-    with closing(Demuxer(storage)) as demuxer:
-        return _list(storage, demuxer, _decode_opening)
+    with closing(Demuxer(file.storage)) as demuxer:
+        return _list(file, demuxer, _decode_opening)
 
 
-def list_plain_file(storage: Storage) -> PacketListing | None:
+def list_plain_file(file: FileBytes) -> PacketListing | None:
     """List a plain MP4 or Matroska file, as a rule without decoding a frame. Return None for any other."""
-    head = storage.read(0, 8)
+    head = file.storage.read(0, 8)
     if head[4:] != b"ftyp" and not head.startswith(matroska.SIGNATURE):
         return None
-    with closing(Demuxer(storage, probe=False)) as demuxer:
+    with closing(Demuxer(file.storage, probe=False, format="mov" if head[4:] == b"ftyp" else "matroska")) as demuxer:
         context = demuxer.stream.codec_context
         if context.codec.canonical_name not in _MODERN_CODECS:
             return None
-        found = _list(storage, demuxer, _examine_first)
+        found = _list(file, demuxer, _examine_first)
         if found.first is None:
             return None
-        found.decoder = replace(found.decoder, reorder_depth=max(held_back(context), found.first.reorder_depth))
+        if (depth := max(held_back(context), found.first.reorder_depth)) != found.decoder.reorder_depth:
+            found.decoder = replace(found.decoder, reorder_depth=depth)
         if context.color_trc != UNSPECIFIED:  # older PyAV tells it only of the decoder, not of its frames
             found.transfer, found.primaries = context.color_trc, context.color_primaries
         own_aspect = found.first.pixel_aspect or context.sample_aspect_ratio
@@ -97,9 +98,9 @@ def list_plain_file(storage: Storage) -> PacketListing | None:
 
 
 def _list(
-    storage: Storage, demuxer: Demuxer, decode: Callable[[PacketListing, av.VideoStream, Packet], bool]
+    file: FileBytes, demuxer: Demuxer, decode: Callable[[PacketListing, av.VideoStream, Packet], bool]
 ) -> PacketListing:
-    file, stream = FileBytes(storage), demuxer.stream
+    storage, stream = file.storage, demuxer.stream
     found = _describe(demuxer, file)
     structure = StructureCheck(file, demuxer.format, StreamNumbers(stream.index, stream.id))
     table = sample_table(file, stream.id) if found.format == "mov" and not mp4.is_fragmented(file) else None

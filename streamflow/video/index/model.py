@@ -1,13 +1,12 @@
 """What one scan of a file learns: its frames, and how to reach each of them."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
 import av
 import numpy as np
-from av.codec.hwaccel import HWAccel
 from numpy.typing import NDArray
 
 from streamflow.video.limits import MAX_FRAME_PIXELS
@@ -53,8 +52,8 @@ class DecoderSetup:
     stateless: bool = False  # after a flush it is as good as new
     needs_first_packet: bool = False  # that packet holds settings which later keyframes don't repeat
 
-    def create(self, threads: int = 1, hwaccel: HWAccel | None = None) -> av.VideoCodecContext:
-        decoder = av.CodecContext.create(self.name, "r", hwaccel)
+    def create(self) -> av.VideoCodecContext:
+        decoder = av.CodecContext.create(self.name, "r")
         assert isinstance(decoder, av.VideoCodecContext)
         decoder.extradata = self.extradata or None
         decoder.codec_tag = self.tag
@@ -63,8 +62,7 @@ class DecoderSetup:
             decoder.pix_fmt = self.pix_fmt
         decoder.bits_per_coded_sample = self.bits_per_coded_sample
         decoder.colorspace, decoder.color_range = self.colorspace, self.color_range
-        decoder.thread_count = threads
-        decoder.thread_type = "AUTO"
+        decoder.thread_count = 1
         decoder.options = {"max_pixels": str(MAX_FRAME_PIXELS), "has_b_frames": str(self.reorder_depth)}
         return decoder
 
@@ -139,8 +137,9 @@ class VideoIndex:
         return int(self.keyframes[self.keyframes.searchsorted(number, "right") - 1])
 
     def arrays(self) -> list[NDArray[np.generic]]:
-        values = (getattr(part, each.name) for part in (self, self.packets) for each in fields(part))
-        return [value for value in values if isinstance(value, np.ndarray)]
+        return [
+            value for part in (self, self.packets) for value in vars(part).values() if isinstance(value, np.ndarray)
+        ]
 
     def picture(self, frame: av.VideoFrame) -> Picture:
         frame = self.crop.cut(frame) if self.crop else frame
@@ -150,6 +149,6 @@ class VideoIndex:
 def frames_of_packets(frame_packets: NDArray[np.int64], count: int) -> NDArray[np.int64]:
     """Return the first frame that each of `count` packets gives, or NO_FRAME."""
     numbers = np.full(count, NO_FRAME, np.int64)
-    packets, firsts = np.unique(frame_packets, return_index=True)
-    numbers[packets] = firsts
+    numbers[frame_packets] = frames = np.arange(len(frame_packets))
+    np.minimum.at(numbers, frame_packets, frames)  # where one packet gives several
     return numbers

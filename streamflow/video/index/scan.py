@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 import av
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from streamflow.errors import StreamflowError, VideoError
 from streamflow.video.index.containers.mp4 import check_sample_counts
+from streamflow.video.index.containers.walk import FileBytes
 from streamflow.video.index.decoding import decode_packet, frame_number, is_corrupt, primed_decoder
 from streamflow.video.index.listing import PacketListing, list_packets, list_plain_file, read_heads
 from streamflow.video.index.model import (
@@ -70,11 +71,11 @@ def build_index(storage: Storage) -> VideoIndex:
 
 
 def _scan(storage: Storage) -> VideoIndex:
-    check_sample_counts(storage)
-    found = list_plain_file(storage)
+    check_sample_counts(storage, file := FileBytes(storage))
+    found = list_plain_file(file)
     from_timestamps = _from_timestamps(found, storage) if found else None
     if found is None or from_timestamps is None:
-        found = list_packets(storage)
+        found = list_packets(file)
         from_timestamps = _from_timestamps(found, storage)
     if found.first is None:
         rule_out_low_memory(pixels=found.decoder.width * found.decoder.height)
@@ -91,7 +92,7 @@ def _scan(storage: Storage) -> VideoIndex:
         offsets=np.array(found.data_offsets or found.offsets, np.int64),
         sizes=np.array(found.sizes, np.int64),
         keys=np.bincount(found.keys, minlength=len(stamps)) > 0,
-        stamps=np.nan_to_num(stamps[: 0 if found.data_offsets else None]).astype(np.int64),
+        stamps=np.empty(0, np.int64) if found.data_offsets else np.nan_to_num(stamps).astype(np.int64),
         frames=np.empty(0, np.int64),
         direct=bool(found.data_offsets),
     )
@@ -105,11 +106,14 @@ def _scan(storage: Storage) -> VideoIndex:
             keyframes.append(int(numbers[packet]))
             key_packets.append(packet)
 
-    shown = mended_stamps(
-        shown_stamps(stamps, frames.packets),
-        step=1 / found.stated_rate / found.tick_s,
-        max_gap=_RESTART_S / found.tick_s if found.format in _RESTARTING_FORMATS else math.inf,
-    )
+    if from_timestamps and found.format not in _RESTARTING_FORMATS:
+        shown = stamps[frames.packets]
+    else:
+        shown = mended_stamps(
+            shown_stamps(stamps, frames.packets),
+            step=1 / found.stated_rate / found.tick_s,
+            max_gap=_RESTART_S / found.tick_s if found.format in _RESTARTING_FORMATS else math.inf,
+        )
     times = (shown - shown[0]) * found.tick_s
     rate = mean_rate(times, found.stated_rate)
     return VideoIndex(
@@ -157,7 +161,7 @@ def _from_timestamps(found: PacketListing, storage: Storage) -> _Frames | None:
     if not _is_one_to_one(found) or not found.keys:
         return None
     stamps = np.array(found.stamps, np.float64)
-    visible = np.delete(np.arange(len(stamps)), found.hidden)
+    visible = np.delete(np.arange(len(stamps)), found.hidden) if found.hidden else np.arange(len(stamps))
     order = display_order(stamps[visible])
     if order is None or not len(order):
         return None
@@ -171,8 +175,8 @@ def _from_timestamps(found: PacketListing, storage: Storage) -> _Frames | None:
 
     # A stream that starts in mid-GOP has packets that give no frame, and the opening shows which.
     packets = visible[order]
-    opening = np.array(found.opening, np.int64)
-    if not len(opening) or (np.diff(stamps[opening]) <= 0).any():
+    opening = found.opening
+    if not opening or any(stamps[one] >= stamps[other] for one, other in pairwise(opening)):
         return None
     shown = stamps > stamps[opening[-1]]
     shown[opening] = True
@@ -198,9 +202,8 @@ def _may_skip(found: PacketListing) -> bool:
 def _seek_points(found: PacketListing, storage: Storage) -> tuple[list[int], DecoderSetup]:
     """Return the keyframes at which decoding can start, and what the decoder needs for that."""
     primed = found.codec not in _SELF_CONTAINED or found.from_old_x264
-    setup = replace(found.decoder, stateless=not primed, needs_first_packet=primed)
     if not found.nal:
-        return found.keys, setup
+        return found.keys, replace(found.decoder, stateless=not primed, needs_first_packet=primed)
     key_heads = dict(zip(found.keys, read_heads(found, storage, found.keys), strict=True))
     opening_sets = found.heads[0].parameter_sets
     keys, changed = [], False
@@ -210,7 +213,7 @@ def _seek_points(found: PacketListing, storage: Storage) -> tuple[list[int], Dec
         if number in key_heads and head.starts_clean and (head.parameter_sets or not changed):
             keys.append(number)
             primed = primed or (bool(opening_sets) and not head.parameter_sets)
-    return keys, replace(setup, stateless=not (primed or opening_sets or changed), needs_first_packet=primed)
+    return keys, replace(found.decoder, stateless=not (primed or opening_sets or changed), needs_first_packet=primed)
 
 
 def _by_decoding(found: PacketListing, storage: Storage, table: PacketTable) -> _Frames:

@@ -13,21 +13,26 @@ _MOST_STRAYS = 64  # in a row
 def display_order(stamps: NDArray[np.float64]) -> NDArray[np.int64] | None:
     """Return the packets in the order of their `stamps` (NaN for none), or None if those can't be believed."""
     order = np.argsort(stamps, kind="stable")
-    sound = not np.isnan(stamps).any() and (np.diff(stamps[order]) > 0).all()
-    return order if sound and (np.abs(order - np.arange(len(order))) <= MAX_REORDER).all() else None
+    ranked = stamps[order]  # NaN comes last, and fails each comparison
+    sound = (ranked[1:] > ranked[:-1]).all() and (len(order) != 1 or not np.isnan(ranked[0]))
+    return order if sound and np.abs(order - np.arange(len(order))).max(initial=0) <= MAX_REORDER else None
 
 
 def reorder_depth(order: NDArray[np.int64]) -> int:
     """Return how many frames a decoder must hold back to give its packets out in `order`."""
-    overtaken, furthest = np.zeros(len(order), np.int64), int(np.abs(order - np.arange(len(order))).max(initial=0))
-    for distance in range(1, min(MAX_REORDER + 1, len(order), 2 * furthest + 1)):
-        overtaken[:-distance] += order[distance:] < order[:-distance]
+    # A packet is overtaken by those that come later and are shown sooner, which all lie within twice its displacement.
+    reach = min(MAX_REORDER, 2 * int(np.abs(order - np.arange(len(order))).max(initial=0)))
+    padded = np.concatenate([order, np.full(reach + 1, np.iinfo(np.int64).max)])
+    following = np.ndarray((reach, len(order)), np.int64, padded, offset=8, strides=(8, 8))
+    overtaken = (following < order).sum(axis=0)
     return min(int(overtaken.max(initial=0)), 16)
 
 
 def near_uneven_steps(stamps: NDArray[np.float64], order: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Return which packets may have a stray stamp. One leaves a gap, and splits the step that it lands in."""
     steps = np.diff(stamps[order])
+    if steps.max() < _UNEVEN * steps.min():
+        return np.zeros(len(order), bool)
     uneven = np.maximum(steps[1:], steps[:-1]) >= _UNEVEN * np.minimum(steps[1:], steps[:-1])
     places = order[1:-1][uneven]
     numbers = np.arange(len(order))

@@ -25,7 +25,8 @@ ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__versio
 
 # FFmpeg gets its bytes from us. With no protocol allowed, a playlist can open neither the network nor another file.
 _OPTIONS = {"protocol_whitelist": "none", "max_pixels": str(MAX_FRAME_PIXELS)}
-_NO_PROBING = {"probesize": "32", "skip_frame": "all"}
+# Opening a decoder, above all for sound, costs more than the rest. That of HEVC is worth it: it reads the header.
+_NO_PROBING = {"probesize": "32", "skip_frame": "all", "codec_whitelist": "hevc"}
 _PLAYLISTS = (b"#extm3u", b"ffconcat", b"v=0")
 _MOVE = struct.Struct("qq")  # the arguments of `seek`
 
@@ -91,13 +92,13 @@ class _Cursor:
 class Container(ProcessBound):
     """An open file of any streams. Without `probe`, FFmpeg decodes nothing, and knows only what the header says."""
 
-    def __init__(self, storage: Storage, *, probe: bool = True) -> None:
+    def __init__(self, storage: Storage, *, probe: bool = True, format: str | None = None) -> None:
         self._cursor = _Cursor(storage)
         self.name, self.size = storage.name, storage.size
         self.damage: str | None = None  # why the packets ended early
         options = _OPTIONS if probe else _OPTIONS | _NO_PROBING
         try:
-            self.container = av.open(self._cursor.as_file(), "r", options=options, **ANY_METADATA)
+            self.container = av.open(self._cursor.as_file(), "r", format, options=options, **ANY_METADATA)
         except (av.FFmpegError, ValueError) as error:
             self._cursor.raise_failure()
             rule_out_low_memory(error)
@@ -157,8 +158,8 @@ class Container(ProcessBound):
 class Demuxer(Container):
     """An open container and the storage's video stream."""
 
-    def __init__(self, storage: Storage, *, probe: bool = True) -> None:
-        super().__init__(storage, probe=probe)
+    def __init__(self, storage: Storage, *, probe: bool = True, format: str | None = None) -> None:
+        super().__init__(storage, probe=probe, format=format)
         try:
             self.stream = self._video_stream(storage.stream)
         except BaseException:

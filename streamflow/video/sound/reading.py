@@ -36,9 +36,6 @@ class ClipSound(NamedTuple):
     damaged: bool = False
 
 
-Sound = ClipSound
-
-
 def read_sound(storage: Storage, index: VideoIndex, start_s: float, count: int, format: SoundFormat) -> ClipSound:
     """Return `count` samples, of which the first falls at `start_s` on the clock of the index's times."""
     check_sound_size(storage.name, count, format)
@@ -108,10 +105,8 @@ def _without_strays(packets: Iterator[Packet]) -> Iterator[Packet]:
         if packet is None:
             return
         stamps = [each.pts for each in (before, packet, after) if each is not None and each.pts is not None]
-        if len(stamps) == 3 and not stamps[0] < stamps[1] < stamps[2]:
-            assert before is not None
-            if 0 < stamps[2] - stamps[0] <= 3 * (before.duration or 0):
-                packet.pts = stamps[0] + (before.duration or 0)
+        if len(stamps) == 3 and stamps[0] < stamps[2] and not stamps[0] < stamps[1] < stamps[2]:
+            packet.pts = (stamps[0] + stamps[2]) // 2
         yield packet
         before, packet = packet, after
 

@@ -21,6 +21,7 @@ from streamflow.video.sound.reading import SoundFormat, SoundRuns, check_sound_s
 from streamflow.video.sound.seeking import MUXED_AHEAD_S, WARM_UP_S, first_track
 
 _MOST_RATE, _MOST_CHANNELS = 768_000, 64
+_LONGEST_PACKET_S = 0.13  # AAC's, at 8 kHz
 _SEEK_EXACTLY = ("mov", "wav", "mp3", "flac")  # other containers may land late
 
 
@@ -135,7 +136,13 @@ class Sound:
             if (lead_s := begin - (2 * WARM_UP_S if file.format in _SEEK_EXACTLY else MUXED_AHEAD_S)) > self.start_time:
                 with suppress(av.FFmpegError, OverflowError):  # then it reads from the start
                     file.container.seek(int(lead_s / guide.time_base), stream=guide)
-            return read_runs(track, begin, end, format)
+            runs, damaged = read_runs(track, begin, end, format)
+            if runs and file.format == "mov" and self.duration:  # its last packet is filled up past the stated end
+                at, samples = runs[-1]
+                stated = round((self.start_time + self.duration - at) * format.rate)
+                if 0 < samples.shape[1] - stated < _LONGEST_PACKET_S * format.rate:
+                    runs[-1] = at, samples[:, : max(0, stated)]
+            return runs, damaged
 
     def close(self) -> None:
         """Close the file, as `with` does. A file object of yours stays open."""

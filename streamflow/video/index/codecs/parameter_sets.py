@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from fractions import Fraction
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -45,6 +46,7 @@ class H264Sequence(NamedTuple):
     reorder_depth: int = 0
 
 
+@lru_cache(maxsize=256)  # a dataset has few
 def h264_sequence(unit: bytes) -> H264Sequence:
     bits = Bits(unit[1:])
     profile, _, chroma_format, bit_depth = bits.take(24) >> 16, bits.golomb(), 1, 8

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import islice
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 from streamflow.errors import VideoError
 from streamflow.video.index.containers.walk import FileBytes, StreamNumbers, Walk, broken_at
@@ -39,11 +39,12 @@ def boxes(file: FileBytes, start: int, end: int) -> Iterator[Box]:
         start += size
 
 
-def find(file: FileBytes, within: Box | None, *path: bytes) -> Iterator[Box]:
-    """Yield the boxes at the end of `path`, which starts in a box or at the top of the file."""
-    for box in children(file, within):
-        if box.kind == path[0]:
-            yield from find(file, box, *path[1:]) if path[1:] else [box]
+def find(file: FileBytes, within: Box | None, *path: bytes) -> list[Box]:
+    """Return the boxes at the end of `path`, which starts in a box or at the top of the file."""
+    found: list[Any] = [within]
+    for kind in path:
+        found = [box for parent in found for box in children(file, parent) if box.kind == kind]
+    return found
 
 
 def children(file: FileBytes, within: Box | None) -> list[Box]:
@@ -52,31 +53,34 @@ def children(file: FileBytes, within: Box | None) -> list[Box]:
         start, end = (within.start, within.end) if within else (0, file.size)
         found = (box if box.end <= end else box._replace(end=end) for box in boxes(file, start, end))
         file.parsed[within] = list(found if within else islice((box for box in found if box.kind == b"moov"), 1))
-    return cast(list[Box], file.parsed[within])
+    return file.parsed[within]
 
 
-def check_sample_counts(storage: Storage) -> None:
+def check_sample_counts(storage: Storage, file: FileBytes | None = None) -> None:
     """Refuse a count of samples that the file can't hold, before FFmpeg makes tables of 36 bytes for each.
 
     Only samples of one size can be counted without being listed. FFmpeg makes no such tables for raw sound.
     """
     if storage.read(4, 4) not in _FIRST_BOXES:
         return
-    file = FileBytes(storage)
+    file = file or FileBytes(storage)
     for media in find(file, None, b"moov", b"trak", b"mdia"):
         for table in find(file, media, b"minf", b"stbl"):
-            sizes, times = _head(file, table, b"stsz"), _head(file, table, b"stts")
+            sizes = _head(file, table, b"stsz")
             size, count = int.from_bytes(sizes[4:8]), int.from_bytes(sizes[8:12])
+            if count <= _MOST_MISSING_SAMPLES or size * count <= file.size:
+                continue
+            times = _head(file, table, b"stts")
             one_tick_each = int.from_bytes(times[4:8]) == int.from_bytes(times[12:16]) == 1
-            is_raw_sound = one_tick_each and _head(file, media, b"hdlr")[8:12] == b"soun"
-            if count > _MOST_MISSING_SAMPLES and size * count > file.size and not is_raw_sound:
+            if not one_tick_each or _head(file, media, b"hdlr")[8:12] != b"soun":
                 raise VideoError(
                     storage.name, f"its index is damaged: it lists {count:,} packets in {file.size:,} bytes."
                 )
 
 
 def _head(file: FileBytes, within: Box, kind: bytes) -> bytes:
-    return next((file.at(box.start, 24) for box in find(file, within, kind)), b"")
+    found = find(file, within, kind)
+    return file.at(found[0].start, 24) if found else b""
 
 
 def is_fragmented(file: FileBytes) -> bool:
@@ -107,11 +111,16 @@ def walk(file: FileBytes, stream: StreamNumbers) -> Walk:
     return 0
 
 
-def find_track(file: FileBytes, track_id: int) -> Iterator[Box]:
-    for track in find(file, None, b"moov", b"trak"):
-        header = _head(file, track, b"tkhd")
-        if int.from_bytes(header[20:24] if header[:1] == b"\1" else header[12:16]) == track_id:
-            yield track
+def find_track(file: FileBytes, track_id: int) -> list[Box]:
+    """Return the track with this number, or none."""
+    if track_id not in file.parsed:
+        file.parsed[track_id] = [track for track in find(file, None, b"moov", b"trak") if _id(file, track) == track_id]
+    return file.parsed[track_id]
+
+
+def _id(file: FileBytes, track: Box) -> int:
+    header = _head(file, track, b"tkhd")
+    return int.from_bytes(header[20:24] if header[:1] == b"\1" else header[12:16])
 
 
 def orientation(file: FileBytes, track_id: int) -> Orientation | None:

@@ -26,8 +26,8 @@ class SampleTable(NamedTuple):
 def sample_table(file: FileBytes, track_id: int) -> SampleTable | None:
     """Return None if the tables are missing, of a rare form, or at odds with each other."""
     try:
-        track = next(find_track(file, track_id))
-        table = next(find(file, track, b"mdia", b"minf", b"stbl"))
+        track = find_track(file, track_id)[0]
+        table = find(file, track, b"mdia", b"minf", b"stbl")[0]
         parts: dict[bytes, bytes] = {}
         for box in children(file, table):
             data = file.at(box.start, box.end - box.start)
@@ -36,10 +36,12 @@ def sample_table(file: FileBytes, track_id: int) -> SampleTable | None:
         durations = _runs(parts[b"stts"], len(sizes))
         delays = _runs(parts[b"ctts"], len(sizes)) if b"ctts" in parts else durations[:1] * 0
         stamps = durations.cumsum() - durations + delays
-        plain = durations.min() >= 0 and max(durations.max(), np.abs(delays).max()) < _LONGEST_STEP
-        plain = plain and durations[:-1].all() and _shows_all(file, track, stamps)
+        plain = (durations + np.abs(delays)).max() < _LONGEST_STEP and durations[:-1].min(initial=1) > 0 <= durations[
+            -1
+        ]
+        plain = plain and _shows_all(file, track, stamps)
         keys, descriptions = _keys(parts, len(sizes)), int.from_bytes(parts[b"stsd"][4:8])
-    except (StopIteration, LookupError, ValueError):
+    except (LookupError, ValueError):
         return None
     return SampleTable(offsets, sizes, keys, stamps if plain else None, durations, descriptions)
 
@@ -51,11 +53,11 @@ def _rows(data: bytes, columns: int = 1, dtype: str = ">u4", start: int = 4) -> 
 
 
 def _runs(data: bytes, count: int, start: int = 4) -> Column:
-    """Return a value for each sample, from runs of one value. Those that the runs don't reach get 0."""
+    """Return a value for each sample, from runs of one value. Only those of a group may end early."""
     lengths, values = _rows(data, 2, ">i4", start)
-    if not 0 < lengths.sum() <= count or (start == 4 and lengths.sum() < count):
+    if not 0 < (total := lengths.sum()) <= count or (start == 4 and total < count):
         raise ValueError("the runs don't fit the samples")
-    return np.append(values, 0).repeat(np.append(lengths, count - lengths.sum()))
+    return values.repeat(lengths)
 
 
 def _places(parts: dict[bytes, bytes]) -> tuple[Column, Column]:
@@ -64,7 +66,7 @@ def _places(parts: dict[bytes, bytes]) -> tuple[Column, Column]:
     firsts, lengths, _ = _rows(parts[b"stsc"], 3)
     if firsts[0] != 1 or firsts.max() > len(chunks):
         raise ValueError("there is no such chunk")
-    lengths = lengths.repeat(np.append(firsts[1:], len(chunks) + 1) - firsts)
+    lengths = lengths.repeat(np.concatenate([firsts[1:], [len(chunks) + 1]]) - firsts)
     if lengths.sum() != count or not lengths.all():
         raise ValueError("the chunks don't fit the samples")
     sizes = np.full(count, size, np.int64) if size else _rows(parts[b"stsz"], start=8)[0]
@@ -76,9 +78,9 @@ def _keys(parts: dict[bytes, bytes], count: int) -> NDArray[np.bool_]:
     keys = np.full(count + 1, not parts.keys() & {b"stss", b"rap "})
     for kind in parts.keys() & {b"stss", b"stps"}:
         (numbers,) = _rows(parts[kind])
-        keys[(numbers - numbers[:1].clip(0, 1)).clip(0, count)] = True  # a few files count from 0
+        keys[np.minimum(numbers - numbers[:1].any(), count)] = True  # a few files count from 0
     if b"rap " in parts:  # places to start at within an open GOP
-        keys[:count] |= _runs(parts[b"rap "], count, 12 if parts[b"rap "][0] else 8) > 0
+        keys[np.flatnonzero(_runs(parts[b"rap "], count, 12 if parts[b"rap "][0] else 8))] = True
     keys[0] |= not keys[:count].any()
     return keys[:count]
 
@@ -100,5 +102,5 @@ def _shows_all(file: FileBytes, track: Box, stamps: Column) -> bool:
 
 
 def _scale(file: FileBytes, within: Box | None, *path: bytes) -> int:
-    header = file.at(next(find(file, within, *path)).start, 24)
+    header = file.at(find(file, within, *path)[0].start, 24)
     return int.from_bytes(header[20:24] if header[0] else header[12:16])

@@ -1,7 +1,7 @@
 """What the walks over each container's structure share."""
 
 from collections.abc import Generator
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from streamflow.video.io.storage import Storage
 
@@ -55,11 +55,13 @@ class FileBytes:
         self.size = storage.size
         self.stream = storage.stream  # which of its video streams is meant
         self.storage = storage
-        self.parsed: dict[object, object] = {}  # what its reader would rather not parse twice
+        self.parsed: dict[object, list[Any]] = {}  # what its reader would rather not parse twice
         self._start, self._window = 0, b""
 
     def at(self, offset: int, count: int) -> bytes:
         """Return `count` bytes, or fewer at the end."""
+        if 0 <= (at := offset - self._start) <= len(self._window) - count:
+            return self._window[at : at + count]
         if offset >= self.size:
             return b""
         count = min(count, self.size - offset)
