@@ -1,15 +1,14 @@
-"""Train a tiny VideoMAE with Hugging Face's Trainer, with TSN's sampling, colour jitter and mixup.
+"""Train a tiny VideoMAE with Hugging Face's Trainer, with TSN's sampling, colour jitter, RandAugment and mixup.
 
     python examples/train_videomae.py VIDEOS OUT
     torchrun --nproc-per-node 2 examples/train_videomae.py VIDEOS OUT
 
-VIDEOS has a folder for each class. Run it again to go on from the last checkpoint in OUT.
+VIDEOS has a folder for each class. It needs torchvision. Run it again to go on from the last checkpoint in OUT.
 """
 
 import sys
 from functools import partial
 
-import numpy as np
 import torch
 from transformers import Trainer, TrainingArguments, VideoMAEConfig, VideoMAEForVideoClassification
 from transformers.trainer_utils import get_last_checkpoint
@@ -23,13 +22,11 @@ class VideoTrainer(sf.TrainerMixin, Trainer):
     pass
 
 
-def jitter(clip):
-    """Change brightness, contrast and saturation, alike in all frames."""
-    brightness, contrast, saturation = clip.rng.uniform(0.6, 1.4, 3).tolist()
-    frames = clip.frames.astype(np.float32) * brightness
-    frames = frames.mean() + contrast * (frames - frames.mean())
-    gray = frames.mean(axis=-1, keepdims=True)
-    return clip.replace(frames=(gray + saturation * (frames - gray)).clip(0, 255).astype(np.uint8))
+def augmentation():
+    """Each transform draws once for a clip, so all its frames are changed alike."""
+    from torchvision.transforms import v2
+
+    return sf.augment(v2.Compose([v2.ColorJitter(0.4, 0.4, 0.4), v2.RandAugment(num_ops=2, magnitude=7)]))
 
 
 def model_inputs(batch, classes, mixup=0.0):
@@ -53,11 +50,12 @@ def accuracy(prediction):
     return {"accuracy": (prediction.predictions.argmax(-1) == prediction.label_ids.argmax(-1))[real].mean()}
 
 
-def make_trainer(videos, out, **arguments):
+def make_trainer(videos, out, augment=None, **arguments):
     source = sf.clips(videos, frames=FRAMES, sampling="segments", shuffle=True)
     classes = len(source.classes)
     batches = sf.batch(2, layout="BTCHW") | sf.to_device("cpu")
-    training = source | sf.decode() | sf.resize(short_side=40) | sf.crop(SIDE, SIDE, mode="random") | sf.map(jitter)
+    training = source | sf.decode() | sf.resize(short_side=40) | sf.crop(SIDE, SIDE, mode="random")
+    training = training | augment if augment else training
     training = training | batches | sf.map(partial(model_inputs, classes=classes, mixup=0.8))
     validation = sf.clips(videos, frames=FRAMES, sampling="uniform") | sf.decode() | sf.resize(SIDE, SIDE)
     validation = validation | batches | sf.map(partial(model_inputs, classes=classes))
@@ -77,6 +75,6 @@ def make_trainer(videos, out, **arguments):
 
 
 if __name__ == "__main__":
-    trainer = make_trainer(*sys.argv[1:])
+    trainer = make_trainer(*sys.argv[1:], augment=augmentation())
     trainer.train(resume_from_checkpoint=get_last_checkpoint(trainer.args.output_dir))
     print(trainer.evaluate())

@@ -18,7 +18,9 @@ from streamflow.stages.cache import cache
 from streamflow.stages.dali.stage import dali
 from streamflow.stages.decode.stage import decode
 from streamflow.stages.device import to_device
+from streamflow.stages.pixels.augment import augment
 from streamflow.stages.pixels.stage import crop, flip, resize
+from streamflow.stages.pixels.views import views
 from streamflow.stages.tensors import normalize, pathway
 from streamflow.stages.user.flat_map import flat_map
 from streamflow.stages.user.functions import filter, map
@@ -46,6 +48,7 @@ __all__ = [
     "VideoWarning",
     "WholeVideo",
     "WorkerError",
+    "augment",
     "batch",
     "cache",
     "clips",
@@ -72,6 +75,7 @@ __all__ = [
     "to_device",
     "trace",
     "unbatch",
+    "views",
     "whole_videos",
     "window",
     "write",

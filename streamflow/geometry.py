@@ -36,7 +36,7 @@ class AxisMap(NamedTuple):
         return slice(first, end), places.astype(np.int64).clip(0, length - 1)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(unsafe_hash=True, repr=False)  # never changed, but Lightning refuses a batch that holds a frozen one
 class ClipGeometry:
     """The way from a source picture to a clip's. Places are (x, y) in pixels from the picture's top left corner.
 

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self, TypeVar
@@ -76,6 +77,28 @@ class _Meta:
         item.__dict__["meta"] = meta
 
 
+class _Precision:
+    """A last field, which makes Lightning's true precisions cast the frames and leave the times alone.
+
+    Lightning copies a dataclass and assigns each field, with its float tensors cast, before the batch is moved. This
+    field reads as an empty tensor beside the times. If the tensor comes back cast, the arrays that are not tensors
+    yet follow it, and the times, which 16 bits can't hold, are put back.
+    """
+
+    def __get__(self, item: Any, owner: type | None = None) -> Any:
+        torch = sys.modules.get("torch")
+        return None if item is None or torch is None else (torch.empty(0, dtype=torch.float32), lambda: item.times)
+
+    def __set__(self, item: Any, value: Any) -> None:
+        if value is None or not value[0].is_floating_point() or str(dtype := value[0].dtype) == "torch.float32":
+            return
+
+        def cast(array: Array) -> Array:
+            return as_tensor(array).to(dtype) if isinstance(array, np.ndarray) and array.dtype.kind == "f" else array
+
+        vars(item).update(vars(convert_arrays(item, cast)), times=value[1]())
+
+
 def _geometry_of(known: "ClipGeometry | str | None", size: tuple[int, ...] | None) -> ClipGeometry:
     """`known` is a text if the way has been lost. `size` is that of the frames, if they still look like pictures."""
     if isinstance(known, ClipGeometry) and size not in (None, known.size):
@@ -120,6 +143,7 @@ class Clip:
     _draws: Draws | str = ""
     _geometry: ClipGeometry | str | None = None
     _geometries: dict[str, ClipGeometry | str] | None = None  # of its views
+    _precision: Any = _Precision()
 
     def __post_init__(self) -> None:
         if self.times is None:
@@ -142,13 +166,28 @@ class Clip:
         """The way from the source picture to these frames, for points, boxes and masks."""
         return _geometry_of(self._geometry, _picture_size(self.frames, "THWC"))
 
+    @property
+    def geometries(self) -> dict[str, ClipGeometry]:
+        """The same for each of `views`, by its name."""
+        known = (self._geometries or {}).items()
+        return {name: _geometry_of(way, _picture_size(self.extras.get(name), "THWC")) for name, way in known}
+
     def replace(self, **changes: Any) -> Self:
-        """Return a clip with these fields changed."""
+        """Return a clip with these fields changed.
+
+        Args:
+            **changes: New values, by field. The first camera or view in `extras` follows `frames`.
+        """
         self._draws = _shared(self._draws)
         return _replaced(self, changes)
 
     def to(self, device: Any, non_blocking: bool = False) -> Self:
-        """Return the clip with its arrays as torch tensors on `device`."""
+        """Return the clip with its arrays as torch tensors on a device.
+
+        Args:
+            device: A torch device, or its name.
+            non_blocking: As in torch's `Tensor.to`.
+        """
         return convert_arrays(self, _mover(device, non_blocking))  # type: ignore[no-any-return]
 
     __measure__ = _measure
@@ -179,6 +218,7 @@ class Batch:
     _draws: list[Draws | str] | None = None
     _geometry: list[ClipGeometry | str | None] | None = None
     _geometries: list[dict[str, ClipGeometry | str] | None] | None = None
+    _precision: Any = _Precision()
 
     def __post_init__(self) -> None:
         if self.last is None:
@@ -194,14 +234,30 @@ class Batch:
         size = _picture_size(self.frames, self.layout)
         return [_geometry_of(known, size) for known in self._column(self._geometry, None)]
 
+    @property
+    def geometries(self) -> dict[str, list[ClipGeometry]]:
+        """The same for each of `views`, by its name."""
+        rows = [row or {} for row in self._column(self._geometries, None)]
+        sizes = {name: _picture_size(self.extras.get(name), self.layout) for row in rows for name in row}
+        return {name: [_geometry_of(row.get(name), size) for row in rows] for name, size in sizes.items()}
+
     def replace(self, **changes: Any) -> Self:
-        """Return a batch with these fields changed. With other `paths` it has other rows, and forgets their `meta`."""
+        """Return a batch with these fields changed.
+
+        Args:
+            **changes: New values, by field. With other `paths` it has other rows, and forgets their `meta`.
+        """
         if "paths" in changes and changes["paths"] != self.paths:
             changes = dict.fromkeys(ROW_FIELDS) | changes
         return _replaced(self, changes)
 
     def to(self, device: Any, non_blocking: bool = False) -> Self:
-        """Return the batch with its arrays as torch tensors on `device`."""
+        """Return the batch with its arrays as torch tensors on a device.
+
+        Args:
+            device: A torch device, or its name.
+            non_blocking: As in torch's `Tensor.to`.
+        """
         return convert_arrays(self, _mover(device, non_blocking))  # type: ignore[no-any-return]
 
     def clips(self) -> Iterator[Clip]:
@@ -262,7 +318,7 @@ def rejoin_twins(item: Any, twins: list[str], before: Array) -> None:
 
 
 def _replaced(item: _Item, changes: dict[str, Any]) -> _Item:
-    result = dataclasses.replace(item, **{"meta": vars(item).get("meta"), **changes})
+    result = dataclasses.replace(item, **{"meta": vars(item).get("meta"), "_precision": None, **changes})
     if item.pathways:
         rejoin_twins(result, twins_of(item), item.frames)
     return result

@@ -154,3 +154,7 @@ class Pipeline:
 
 def counters_of(pipeline: Pipeline) -> PipelineCounters:
     return pipeline._session.counters
+
+
+def stages_of(pipeline: Pipeline) -> tuple[Stage, ...]:
+    return pipeline._session.stages

@@ -50,6 +50,7 @@ class Spec:
     shape: Shape | None = None  # of its array
     color: str | None = None  # what its frames were decoded to, such as "bgr", or "gray16" for depth
     sound: tuple[int, int] | None = None  # the sample rate and the channels of its sound
+    views: tuple[str, ...] = ()  # the names of the extras that hold versions of its frames
     batch: Batched | None = None
     decoded: bool = False  # it is a decoded clip, or was made of such
     extras: frozenset[str] = frozenset()  # those that stages have given it, and that outlive the user's code

@@ -25,6 +25,7 @@ from streamflow.stages.decode.stage import Decode
 from streamflow.stages.device import ToDevice
 from streamflow.stages.padding import Padding
 from streamflow.stages.pixels.stage import PixelTransform
+from streamflow.stages.pixels.views import Views
 from streamflow.stages.whole_videos import WholeVideos
 from streamflow.stages.window import Window
 from streamflow.video.decode.settings import FrameSettings
@@ -32,7 +33,7 @@ from streamflow.video.limits import MAX_CLIP_BYTES
 from streamflow.video.pixels.deep import DEEP_COLORS
 from streamflow.video.pixels.geometry import ResizeToBucket
 from streamflow.video.pixels.plan import SCALE, PixelStage
-from streamflow.video.request import DecodedClip
+from streamflow.video.request import ClipRequest, DecodedClip
 
 
 @fuse_rule
@@ -175,12 +176,19 @@ def _join_pixel_stages(line: list[Node], fuses: bool) -> list[Node]:
     has_original = False
     for at, node in enumerate(line):
         stage = node.stage
-        if isinstance(stage, Cache):
+        if node.input.views and isinstance(stage, PixelTransform | Cache | Views):
+            raise stage.refuse("it goes before views(), or into each view")
+        if isinstance(stage, Views) and _draws_views(line, at):
+            pieces = tuple((name, own.stages) for name, own in stage.settings.items())
+            frames = replace(joined[-1].stage.frames, views=pieces)  # type: ignore[attr-defined]
+            joined[-1] = _absorb(joined[-1], node, frames=frames)
+        elif isinstance(stage, Cache):
             joined[-1] = _absorb(joined[-1], node, frames=_with_cache(joined[-1], stage))
         elif isinstance(stage, PixelTransform):
             ahead = list(itertools.takewhile(lambda each: isinstance(each.stage, PixelTransform | Cache), line[at:]))
             host = joined[-1].stage
-            joins = isinstance(host, Decode | PixelTransform) and (fuses or _is_one_operation(host.frames, ahead))
+            at_once = fuses or _draws_views(line, at + len(ahead))
+            joins = isinstance(host, Decode | PixelTransform) and (at_once or _is_one_operation(host.frames, ahead))
             frames = host.frames if joins and isinstance(host, Decode | PixelTransform) else stage.frames
             draws[stage.kind] += stage.transform.random
             # The original, and the mapping to it, are of the frames that enter a run of pixel stages, fused or not.
@@ -198,6 +206,14 @@ def _join_pixel_stages(line: list[Node], fuses: bool) -> list[Node]:
         else:
             joined.append(node)
     return joined
+
+
+def _draws_views(line: list[Node], at: int) -> bool:
+    """Return whether views stand there that the decoder draws from its planes. It does so with fusion off too."""
+    if at >= len(line) or not isinstance(line[at].stage, Views):
+        return False
+    host = next(node for node in reversed(line[:at]) if not isinstance(node.stage, PixelTransform))
+    return isinstance(host.stage, Decode) and line[0].output.item is ClipRequest and SCALE not in line[at].input.extras
 
 
 def _is_one_operation(so_far: FrameSettings, ahead: list[Node]) -> bool:

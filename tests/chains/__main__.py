@@ -22,7 +22,11 @@ with tempfile.TemporaryDirectory() as folder:
     for turn in count():
         processes = turn % 2 == 1
         outcomes += search(
-            6 if processes else 150, number=arguments.seed * 10**6 + turn, processes=processes, shrink=True
+            6 if processes else 150,
+            number=arguments.seed * 10**6 + turn,
+            processes=processes,
+            slow=processes,
+            shrink=True,
         )
         if (seconds := time.monotonic() - start) > 60 * arguments.minutes:
             break

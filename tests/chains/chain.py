@@ -18,20 +18,22 @@ class Meaning(NamedTuple):
     options: dict[str, list]
     takes: Callable | None  # None for a source
     weight: int
+    slow: bool
 
 
 MEANINGS: dict[Callable, Meaning] = {}
 
 
-def means(name, takes=None, weight=1, **options):
+def means(name, takes=None, weight=1, slow=False, **options):
     """Say that a generator `(samples, line, **options)` is what `sf.<name>` means for the samples that it `takes`.
 
     Each option has a list of values, simplest first, or a strategy. One that has a default may be left out.
     A stage that few others lead to, or that many could go wrong with, gets more `weight`, and is drawn more often.
+    A `slow` one starts processes, and is drawn only in the long search.
     """
 
     def note(generate):
-        MEANINGS[generate] = Meaning(name, generate, options, takes, weight)
+        MEANINGS[generate] = Meaning(name, generate, options, takes, weight, slow)
         return generate
 
     return note

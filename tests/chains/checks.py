@@ -12,6 +12,7 @@ import pytest
 
 import streamflow as sf
 from tests.chains.chain import Chain, Way
+from tests.chains.changes import check_restarts
 from tests.chains.compare import check_item, check_values
 from tests.chains.samples import Refusal, Senseless
 
@@ -54,6 +55,7 @@ def check(case):
                 return "right"
             case = replace(case, other_way=case.way)  # one worker keeps the order, whatever `ordered` says
         check_resuming(case, epochs[case.rank], *expected[case.rank], next_epoch, pool)
+        check_restarts(case, pool)
     return "right"
 
 

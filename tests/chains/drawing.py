@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.chains.chain import MEANINGS, Chain, Step, Way, options_of
 from tests.chains.checks import Case, check
-from tests.chains.meanings import rows, skipping, stages  # noqa: F401  (importing registers their meanings)
+from tests.chains.meanings import rows, skipping, stages, views  # noqa: F401  (importing registers their meanings)
 from tests.chains.samples import Refusal, Senseless
 
 MOST_STAGES = 8
@@ -26,11 +26,11 @@ def one_in(count):
 
 
 @st.composite
-def chains(draw):
+def chains(draw, slow=False):
     chain, samples = Chain((), draw(st.sampled_from([1, 1, 2, 3]))), None
     wanted = draw(st.sampled_from(range(2, MOST_STAGES + 1)))
     for _ in range(3 * MOST_STAGES):
-        fitting = [key for key, meaning in MEANINGS.items() if fits(meaning, samples)]
+        fitting = [key for key, meaning in MEANINGS.items() if fits(meaning, samples) and meaning.slow <= slow]
         key = draw(st.sampled_from([key for key in fitting for _ in range(MEANINGS[key].weight)]))
         longer = Chain((*chain.steps, Step(key, draw(OPTIONS[key]))), chain.world)
         try:
@@ -60,13 +60,13 @@ def ways(executors):
     )
 
 
-def cases(*, processes=False):
+def cases(*, processes=False, slow=False):
     """Starting a worker process costs as much as a dozen cases, so with `processes` only the resumed run has them."""
     in_process = ways(["thread", "thread", "inline", "pool"])
     with_processes = st.builds(Way, st.sampled_from([("process",), ("process", "thread"), ("thread", "process")]))
     return st.builds(
         lambda chain, rank, **rest: Case(chain, rank=rank % chain.world, **rest),
-        chains(),
+        chains(slow),
         epoch=st.sampled_from([0, 3]),
         way=in_process,
         other_way=with_processes if processes else in_process,
@@ -79,7 +79,7 @@ class _Enough(BaseException):
     pass
 
 
-def search(count, *, number, processes=False, shrink=False):
+def search(count, *, number, processes=False, slow=False, shrink=False):
     """Check `count` cases, which `number` seeds. Raise the first finding, with `shrink` made as small as it can be."""
     outcomes, starts = Counter(), Counter()
     phases = [Phase.generate, Phase.shrink] if shrink else [Phase.generate]
@@ -93,7 +93,7 @@ def search(count, *, number, processes=False, shrink=False):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    @given(cases(processes=processes))
+    @given(cases(processes=processes, slow=slow))
     def chain_is_right_or_refused(case):
         if not outcomes["wrong"]:
             if outcomes.total() == count:

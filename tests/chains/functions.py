@@ -1,5 +1,7 @@
 """A user's own functions. Worker processes import them from here."""
 
+import random
+
 import numpy as np
 
 import streamflow as sf
@@ -78,6 +80,14 @@ def all_ones(item):
     if getattr(item, "ndim", 0):
         item[...] = 1  # in place, since it is a copy
     return item
+
+
+def roll_at_random(frames):
+    """Draws from each of the three global generators."""
+    import torch
+
+    shifts = random.randrange(9), int(np.random.randint(50)), int(torch.randint(3, ()))
+    return torch.from_numpy(np.roll(frames.numpy(), shifts, (2, 3, 1)))
 
 
 def as_clip(frames):

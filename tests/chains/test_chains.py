@@ -12,12 +12,13 @@ from tests.chains.chain import MEANINGS, Chain, Step, Way  # noqa: E402
 from tests.chains.checks import Case, check  # noqa: E402
 from tests.chains.drawing import search  # noqa: E402
 from tests.chains.inputs import Items  # noqa: E402
-from tests.chains.meanings import pixels, rows, skipping, sources, stages  # noqa: E402
+from tests.chains.meanings import pixels, rows, skipping, sources, stages, views  # noqa: E402
 from tests.chains.meanings.datasets import Videos  # noqa: E402
 
 NOT_STAGES = {"metrics_collector", "preview", "read_header", "sample_videos", "serve_metrics", "trace", "whole_videos"}
 SET_BY_THE_WAY = {"name", "workers", "executor", "shard"}
 NOT_DRAWN = {
+    "views.pieces": "they are drawn as near= and far=",
     "live": "its items depend on the clock",
     "dali": "its items are DALI's",
     "clips.classes": "it only numbers the labels",
@@ -110,6 +111,9 @@ RARE_CHAINS = {
     "slots keep their rows by the user's padding": Chain(
         (*SLOTS, step(stages.map_clips, fn=user.as_dict), step(stages.batch, size=2, pad=user.all_ones))
     ),
+    "views of cameras": Chain(
+        (DEPTH, CLIPS[1], step(views.views, near=views.PIECES[2], far=views.PIECES[1]), PAIRS), 2
+    ),
     "frames become gray": Chain(
         (step(sources.source, items=Items("frames", 2)), step(pixels.decode_frames, color="gray"))
     ),
@@ -121,3 +125,10 @@ def test_rare_chains_are_right(name):
     assert (
         check(Case(RARE_CHAINS[name], other_way=Way(workers=2, settings={"fuse": False}), stops=(0.1, 0.25))) == "right"
     )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_augmented_views_are_right():
+    last = step(views.augmented_views, near=views.AUGMENTED, far=views.AUGMENTED)
+    assert check(Case(Chain((*BAD_FILE, last, PAIRS)))) == "right"
