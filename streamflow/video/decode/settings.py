@@ -75,7 +75,11 @@ class FrameSettings:
             if color in DEEP_COLORS:
                 own = replace(own, cache=None, cached_stages=0)
             if color == "gray16" != self.color:
-                own = replace(own, stages=self.stages_for_depth(beside_color=True))
+                views = [
+                    (name, FrameSettings(stages=stages).stages_for_depth(beside_color=True))
+                    for name, stages in self.views
+                ]
+                own = replace(own, stages=self.stages_for_depth(beside_color=True), views=tuple(views))
             self._of_cameras[color, stream] = own
         return self._of_cameras[color, stream]
 
