@@ -59,7 +59,7 @@ static void close_codec(Decoder *d) {
     if (d->context && d->process == getpid()) // a fork may have come in the middle of its work
         ffmpeg.avcodec_free_context(&d->context);
     d->context = NULL;
-    d->running = d->skipping = 0;
+    d->running = 0;
 }
 
 static Status open_codec(Decoder *d) {
@@ -82,7 +82,10 @@ static Status open_codec(Decoder *d) {
                      ffmpeg.av_set_options_string(d->context, d->setup.options, "=", ":") < 0 ||
                      ffmpeg.avcodec_open2(d->context, codec, NULL) < 0;
         parameters->extradata = NULL;
-        status = failed ? UNSUPPORTED : DONE;
+        const AVOption *option = ffmpeg.av_opt_find(d->context, "skip_frame", NULL, 0, 0);
+        status = failed || !option ? UNSUPPORTED : DONE;
+        if (option) // setting it by name, for every other packet, would search hundreds of options
+            d->skip_frame = (int *)((char *)d->context + option->offset);
     }
     ffmpeg.avcodec_parameters_free(&parameters);
     if (status != DONE)
@@ -249,9 +252,7 @@ static void choose_skipping(Reading *r) {
     int skip = !is_wanted(r, d->next_packet);
     if (skip && !strcmp(d->setup.codec, "h264")) // while it skips, that decoder says nothing of a lost frame
         skip = is_disposable(d);
-    if (skip != d->skipping)
-        ffmpeg.av_opt_set_int(d->context, "skip_frame", skip ? AV_DISCARD_NONREF : AV_DISCARD_DEFAULT, 0);
-    d->skipping = skip;
+    *d->skip_frame = skip ? AV_DISCARD_NONREF : AV_DISCARD_DEFAULT;
 }
 
 // Finds which AV1 frames are needed, in as many of the run's coming packets as fit in memory.

@@ -77,7 +77,7 @@ typedef struct {
     AVCodecContext *context;
     AVPacket *packet;
     AVFrame *frame;
-    int skipping; // non-reference frames
+    int *skip_frame; // that option, within `context`
 
     // The run that it is in.
     int running, draining;

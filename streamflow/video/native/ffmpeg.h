@@ -43,6 +43,11 @@ typedef struct {
     int64_t pts;
 } AVFrame;
 
+typedef struct {
+    const char *name, *help;
+    int offset;
+} AVOption;
+
 typedef struct AVCodecContext AVCodecContext;
 
 // Where the deeper fields of an AVFrame lie, in bytes. They move between major versions.
@@ -69,7 +74,7 @@ typedef struct {
     F(void, av_frame_free, (AVFrame **))                                                                               \
     F(void, av_frame_unref, (AVFrame *))                                                                               \
     F(const char *, av_get_pix_fmt_name, (int))                                                                        \
-    F(int, av_opt_set_int, (void *, const char *, int64_t, int))                                                       \
+    F(const AVOption *, av_opt_find, (void *, const char *, const char *, int, int))                                   \
     F(int, av_set_options_string, (void *, const char *, const char *, const char *))
 
 typedef struct {
