@@ -9,7 +9,6 @@ from streamflow.engine.dealing import Past
 from streamflow.engine.envelope import Cursor, Envelope
 from streamflow.engine.resources import Resources
 from streamflow.engine.runtime.queue import Queue
-from streamflow.engine.runtime.steps import StepLoad
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.counters import PipelineCounters, StageCounters
 from streamflow.system import usable_cores
@@ -50,7 +49,6 @@ class RunContext:
         self.wake_source: Callable[[], None] = lambda: None
         self.past = past
         self.abort: Callable[[BaseException], None] = lambda error: None  # ends the run ahead of queued items
-        self.read_loads: Callable[[], list[StepLoad]] = list  # of the steps after the source
         self.on_delivery: list[Callable[[Any], None]] = []  # called with each item in the consumer's thread
         self.on_handover: list[Callable[[Envelope, float], None]] = []  # the same with its envelope, and the time
         self.on_exhausted: list[Callable[[], None]] = []  # when the consumer asks for more after the last item

@@ -42,7 +42,7 @@ class Spec:
     rank: int = 0
     ranks: int = 1
     serving: bool = False  # each item is a request, and somebody waits for its answer
-    on_demand: bool = False  # the source gives items in rounds, each when nothing will keep it waiting
+    on_demand: bool = False  # the source gives items in rounds, of which only a few are under way
     live: bool = False  # items come by the clock, so only those of one lane have an order
 
     # Each item

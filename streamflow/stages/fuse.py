@@ -28,6 +28,7 @@ from streamflow.stages.pixels.stage import PixelTransform
 from streamflow.stages.pixels.views import Views
 from streamflow.stages.whole_videos import WholeVideos
 from streamflow.stages.window import Window
+from streamflow.system import usable_cores
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.limits import MAX_CLIP_BYTES
 from streamflow.video.pixels.deep import DEEP_COLORS
@@ -43,8 +44,9 @@ def fuse(line: list[Node], settings: Settings) -> list[Node]:
     line = _index_uploads_as_decoded(line)
     line = _repeat_clips_for_views(line)
     line = _make_windows_in_cameras(line)
+    line = _replay_without_time_outs(line)
     line = _tell_source_of_batch(line)
-    line = _let_cameras_drop_results(line)
+    line = _give_cameras_places(line)
     line = _group_by_bucket(line)
     line = _join_pixel_stages(line, settings.fuses)
     line = _convert_in_cameras(line) if settings.fuses else line
@@ -161,12 +163,24 @@ def _tell_source_of_batch(line: list[Node]) -> list[Node]:
     return [source, *line[1:]]
 
 
-def _let_cameras_drop_results(line: list[Node]) -> list[Node]:
-    """A result that has grown old may give way to a newer frame, unless it could be an event that never comes again."""
-    source = line[0].stage
-    if not isinstance(source, Live) or any(node.stage.kind in ("stateful", "filter", "flat_map") for node in line):
+def _replay_without_time_outs(line: list[Node]) -> list[Node]:
+    """They would make batches differ from run to run."""
+    if not isinstance(source := line[0].stage, Live) or source.own.realtime:
         return line
-    return [_told(line[0], drops_results=source.own.when_full == "latest"), *line[1:]]
+    return [_told(node, timeout_s=None) if isinstance(node.stage, Batching) else node for node in line]
+
+
+def _give_cameras_places(line: list[Node]) -> list[Node]:
+    """Cameras that drop have as much under way as keeps the workers of the widest stage busy."""
+    if not isinstance(source := line[0].stage, Live):
+        return line
+    widest = 0
+    for node in line:
+        workers, kind = getattr(node.stage, "workers", 1), node.stage.kind
+        if kind in ("map", "filter", "flat_map", "model") or (kind == "decode" and workers != "auto"):
+            workers = usable_cores() if workers == "auto" else workers
+            widest = max(widest, workers if node.input.batch else math.ceil(workers / source.round_size))
+    return [_told(line[0], widest_stage=widest), *line[1:]]
 
 
 def _join_pixel_stages(line: list[Node], fuses: bool) -> list[Node]:

@@ -53,7 +53,7 @@ def test_of_saving_a_preview(tmp_path):
 
 
 def test_of_a_camera(tmp_path, monkeypatch):
-    monkeypatch.setattr("streamflow.video.live.stream.LiveFrame", lambda *_: 1 / 0)
+    monkeypatch.setattr("streamflow.video.live.pictures.LiveFrame", lambda *_: 1 / 0)
     path = make_video(tmp_path / "a.mp4")
     assert_a_child_can_collect_the_error(lambda: list(sf.live({"door": path}, threads=2)), "ZeroDivisionError")
 

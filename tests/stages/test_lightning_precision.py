@@ -10,7 +10,7 @@ from tests.footage import make_video
 
 
 @pytest.mark.parametrize("tensors", [sf.map(lambda item: item), sf.to_device("cpu")], ids=["arrays", "tensors"])
-@pytest.mark.parametrize("batching", [sf.batch(1), sf.flip(0)], ids=["batch", "clip"])
+@pytest.mark.parametrize("batching", [sf.batch(1), sf.map(lambda clip: clip)], ids=["batch", "clip"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_true_precisions_cast_the_frames_and_leave_the_times_alone(dtype, batching, tensors, tmp_path):
     plugins = need_module("lightning.pytorch.plugins.precision")

@@ -13,7 +13,6 @@ from streamflow.engine.envelope import ERROR, LANE_END, Envelope
 from streamflow.engine.plan import Plan
 from streamflow.engine.runtime.segment import cut_into_segments
 from streamflow.engine.runtime.signals import Signal
-from streamflow.engine.runtime.steps import StepLoad
 from streamflow.engine.runtime.tuner import tune
 from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.stats.counters import State
@@ -39,8 +38,10 @@ class Run(ProcessBound):
         self._closing = threading.RLock()
         self._stopping = self._closed = False
         self._on_demand = self.segments[0].head if plan.spec.on_demand else None
+        if self._on_demand is not None and len(self.segments) == 1 and not self.segments[0].operators:
+            self._on_demand.straight_to = self.output
         self._began = time.monotonic()
-        context.abort, context.read_loads = self.abort, self._read_loads
+        context.abort = self.abort
         context.wake_source = self.segments[0].wake.set
 
     def begin(self) -> None:
@@ -85,8 +86,9 @@ class Run(ProcessBound):
             warnings.warn(self._counters.warnings.popleft(), stacklevel=4)
         if self.failure is not None:
             raise self.failure
-        if (source := self._on_demand) is not None:
-            source.demand()
+        if (source := self._on_demand) is not None and (envelope := source.demand()) is not None:
+            self._counters.consumer.enter(State.WORKING)
+            return envelope
         while True:
             if not (taken := self.output.take(1)):
                 self._counters.consumer.enter(State.STOPPED if self.output.ended else State.STARVED)
@@ -129,10 +131,6 @@ class Run(ProcessBound):
             if not self._closed:
                 self._closed = True
                 self._tear_down()
-
-    def _read_loads(self) -> list[StepLoad]:
-        on_loop = [step.stage.busy_s for segment in self.segments for step in segment.operators if step.stage]
-        return [*(segment.head.load() for segment in self.segments), StepLoad(busy_s=sum(on_loop))]
 
     def _tear_down(self) -> None:
         complete = self.failure is None and self.output.ended

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import anyio.abc
 
@@ -18,16 +18,6 @@ from streamflow.engine.workers.scope import Scope
 ITEM_ERRORS = (Exception, SystemExit, GeneratorExit, asyncio.CancelledError)
 
 
-class StepLoad(NamedTuple):
-    """What a step has spent on the rounds that have passed it, which an on-demand source paces itself by."""
-
-    rounds: int = 0
-    jobs: int = 0
-    busy_s: float = 0.0
-    workers: int = 1
-    by_lane: bool = False  # a lane's items keep one worker busy at most
-
-
 class Head(ABC):
     """Where a segment gets its items: a source, or workers that read the queue before them.
 
@@ -35,6 +25,7 @@ class Head(ABC):
     """
 
     input: Queue  # for all but the source
+    straight_to: Queue | None = None  # the consumer's, where no step follows an on-demand source and so no loop need
     gathered = 1  # how many of its items its segment makes into one
 
     def __init__(self, *stages: StageCounters) -> None:
@@ -72,15 +63,13 @@ class Head(ABC):
         """Return what `explain` says about it."""
         return [self.stages[0].executor]
 
-    def demand(self) -> None:  # noqa: B027
-        """Tell an on-demand source that the consumer waits, from the consumer's thread."""
+    def demand(self) -> Envelope | None:
+        """Tell an on-demand source that the consumer waits, from its thread. With `straight_to`, it may get an item."""
+        return None
 
     def hand_over(self, envelope: Envelope) -> bool:
         """Show an on-demand source what the consumer is about to get, or a ROUND. Return whether it should get it."""
         return True
-
-    def load(self) -> StepLoad:
-        return StepLoad()
 
     def stop(self) -> None:  # noqa: B027
         """Tell its threads to end, from any thread, without waiting. May come before `start`, or twice."""

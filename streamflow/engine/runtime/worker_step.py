@@ -12,10 +12,10 @@ from typing import Any, Literal
 import anyio.abc
 
 from streamflow.engine.context import StageContext
-from streamflow.engine.envelope import HOLE, ROUND, VALUE, Envelope
+from streamflow.engine.envelope import HOLE, VALUE, Envelope
 from streamflow.engine.runtime.buffers import Buffers
 from streamflow.engine.runtime.signals import Signal
-from streamflow.engine.runtime.steps import Head, StepLoad
+from streamflow.engine.runtime.steps import Head
 from streamflow.engine.stats.counters import State
 from streamflow.engine.workers.backends import Backend, FuturesBackend
 from streamflow.engine.workers.gil import GilProbe
@@ -97,7 +97,6 @@ class WorkerStep(Head):
         self._unfinished = self._rows = 0
         self._countdown: Iterator[int] | None = None
         self._cost = 0
-        self._load, self._jobs, self._busy_s = StepLoad(), 0, 0.0  # up to the last round, and up to now
         self._probe = GilProbe(self.stages[0].name, self.stages[0].tallies, self._keeps_consumer_waiting)
         work.fit(limit, self.window_size)
 
@@ -119,11 +118,9 @@ class WorkerStep(Head):
     def take(self, most: int) -> list[Envelope]:
         window = self._window
         chunk: list[Envelope] = []
-        held, in_rounds = 0, self._spec.on_demand
+        held = 0
         while window and len(chunk) < most and (job := self._next_ready()):
             held += job.held
-            if in_rounds:
-                self._add_to_load(job)
             if self._hand_on(job, chunk):
                 window.remove(job)
                 self._cost -= job.cost
@@ -155,10 +152,6 @@ class WorkerStep(Head):
         if self._run.settings.prefetch is None and 0 < self.pool.job_s < _QUICK_JOB_S and self.jobs_per_worker > 1:
             return max(size, _QUICK_WINDOW * (self.pool.limit if self.backend.call_cost_s else 1))
         return size
-
-    def load(self) -> StepLoad:
-        workers = 1 if self.stages[0].executor == "inline" else self.pool.limit
-        return self._load._replace(workers=workers, by_lane=self.work.stateful)
 
     def facts(self) -> list[str]:
         return [
@@ -196,13 +189,6 @@ class WorkerStep(Head):
 
     def _take_input(self, most: int) -> list[Envelope]:
         return self.input.take(most)
-
-    def _add_to_load(self, job: Job) -> None:
-        if job.envelope.kind is ROUND:
-            self._load = StepLoad(self._load.rounds + 1, self._jobs, self._busy_s)
-        elif job.outcome is not None:
-            self._jobs += not job.outputs  # the parts of one item come one after the other
-            self._busy_s += job.outcome.seconds
 
     def _keeps_consumer_waiting(self) -> bool:
         return not self.idle and self._run.counters.consumer.state is State.STARVED
