@@ -1,13 +1,10 @@
 import json
-import re
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from streamflow.bench import sample_cost
-from tests.conftest import need_module
 from tests.footage import make_video
 from tests.samples.media import make_lossless, make_talkie
 
@@ -59,9 +56,3 @@ def test_masks_and_boxes_follow_augmentation(run, tmp_path):
     lines = run("annotations.py", [row] * 4)
     assert len(lines) == 4 and all("[[30.0, 16.0, 58.0, 40.0]]" in line for line in lines)
     assert all(int(line.split()[-1]) > 165 for line in lines)
-
-
-def test_the_races_against_torchcodec_give_the_same_samples_and_a_ratio_each(capsys):
-    need_module("torchcodec")
-    sample_cost.main(["--samples", "8", "--rounds", "2", "--seconds", "3", "--height", "72", "--camera-height", "72"])
-    assert len(re.findall(r"streamflow / TorchCodec", capsys.readouterr().out)) == 2

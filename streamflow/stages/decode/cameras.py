@@ -24,7 +24,7 @@ def read_cameras(
 ) -> Outcome:
     """All cameras have one seed, and so the same random crop and flip."""
     first, *others = cameras
-    if taken := [camera.name for camera in cameras if camera.name in _TAKEN]:
+    if taken := [camera.name for camera in cameras if camera.name in (*_TAKEN, *settings.of_views)]:
         raise UsageError(f"a camera can't be named {taken[0]!r}, which is a key of its own in extras")
     if first.color not in (None, settings.color) or first.stream not in (None, settings.stream):
         raise UsageError(f"camera {first.name!r} is the first, so it has the color and the stream that decode() has")
@@ -33,7 +33,7 @@ def read_cameras(
     clip, sampler = outcome.value, request.sampler
     shown = clip.indices >= 0
     moments, end_s = _moments(own, clip, task.seed, settings.stream)
-    clip.extras[first.name], clip.pathways = clip.frames, tuple(camera.name for camera in cameras)
+    clip.extras[first.name], clip.pathways = clip.frames, (*(camera.name for camera in cameras), *clip.pathways)
     at_moments = Sampler(1, "given", tolerance_s=sampler.tolerance_s if sampler else None)
     for camera in others:
         shift_s = camera.start_s - first.start_s
@@ -47,10 +47,13 @@ def read_cameras(
             meta={"times": moments + shift_s},
         )
         other = read(own, task._replace(out=None), settings.for_camera(camera.color, camera.stream))
-        frames = other.value.frames
-        if not shown.all():
-            frames = np.concatenate([frames, np.zeros((len(shown) - len(frames), *frames.shape[1:]), frames.dtype)])
-        clip.extras[camera.name] = frames
+        views = {f"{view}/{camera.name}": other.value.extras[view] for view in settings.of_views}
+        clip.pathways += tuple(views)
+        for key, frames in ({camera.name: other.value.frames} | views).items():
+            if not shown.all():
+                blank = np.zeros((len(shown) - len(frames), *frames.shape[1:]), frames.dtype)
+                frames = np.concatenate([frames, blank])
+            clip.extras[key] = frames
         outcome.warnings = [*(outcome.warnings or ()), *(other.warnings or ())]
     return outcome
 
