@@ -18,6 +18,7 @@ from streamflow.sources.dataset import extents
 from streamflow.sources.dataset.catalog import Catalog, Entry
 from streamflow.system import usable_cores
 from streamflow.video.decode.reader import Reader
+from streamflow.video.index.containers.check import structure_fault
 from streamflow.video.index.model import VideoIndex
 
 JSON_VERSION = 1
@@ -78,6 +79,8 @@ def _probe(
                 if stop.is_set():
                     break
             warnings = [text.removeprefix(f"{reader.name}: ") for text in reader.take_warnings()]
+        if (fault := structure_fault(parts[0][0])) and not any(fault in text for text in warnings):
+            warnings.append(fault)
     except VideoError as error:
         return {"path": redact(path), "error": error.cause}
     for row, key, (_, segment) in zip(rows, keys, parts, strict=True):

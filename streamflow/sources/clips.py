@@ -42,16 +42,86 @@ def clips(
     weights: Weights | None = None,
     name: str | None = None,
 ) -> Pipeline:
-    """A source of clips of `frames` frames, every `stride`th or `fps` a second, from a file, folder, glob or manifest.
+    """A source of clips that don't depend on each other, for `decode`.
 
-    `step` and `tail` are for "sequential" sampling, and `clips_per_video` is for the others. "uniform" also takes
-    `frames=(least, most)`. "given" reads each row's `times`, to within `tolerance_s`, or its `indices`. A function
-    `sampling(times, meta, rng)` returns frame numbers. `shuffle` mixes the files, and then the clips within each
-    `group_size` files. With no `videos` this is a stage, which takes one clip of each video or dict that it is given.
-    In `serve()` it can take several, such as all "sequential" ones, and each answer is then a list.
+    The seed and the epoch alone decide what comes, and in which order. Listing the dataset opens no video. The
+    pipeline's `classes` has the class names by number, and its `videos` has the rows, which `clip.video_id` indexes.
 
-    `columns` and `root` say how to read a manifest or table, `where` chooses its rows, and `weights` draws them
-    unevenly. `shard_by="video"` keeps each video on one rank.
+    A row has a path, and may have a label and a segment: `start` and `end` in seconds (`12.5`, `12,5`, `00:00:12.5`),
+    or `start_frame` and `end_frame`. Ends are exclusive, and a bound may be empty. Every column but the path and the
+    bounds reaches you in `clip.meta`. A CSV's cells stay text, but for `times`, `indices` and `cameras`, which are
+    JSON. Case and punctuation in a column's name don't matter, and of several names the first here counts:
+
+    - The path: `path`, `video_path`, `file_path`, `filename`, `file`, `url`, `video`, `clip`. Backslashes work as
+      slashes do. A name with no extension, or else `youtube_id`, `video_id` or `id`, is looked for anywhere below the
+      root, also as ActivityNet's `v_<id>`. Kinetics' `<id>_000417_000427.mp4` is already cut, and is read whole.
+    - The label: `label`, `class`, `class_name`, `category`, `target`, `action` (unless it holds arrays), `class_id`.
+      Plain integers and decimals stay numbers, as does any value from Python or JSON but a string. Anything else, such
+      as `007`, makes names of its whole column. -1 means no label, and a blank among labels is an error.
+    - The bounds: also `start_time`, `time_start`, `start_s`, `stop`, `frame_start` and the like. With no header, a
+      row is `path label [start end]` in seconds, and a negative bound counts from the video's end, as in DALI.
+
+    A manifest may have any line ending, commas, semicolons, tabs or `|`, quotes, blank rows, `#` comments, a title
+    and a repeated header. With pyarrow, a local UTF-8 table of 8 MiB or more whose rows are alike starts sooner and
+    stays on disk, at 12 bytes of memory a row. Don't rewrite it during a run: a state belongs to its exact content.
+
+    Args:
+        videos: A file, URL, folder, glob, manifest (`.csv`, `.tsv`, `.txt`, `.list`, `.lst`, `.json`, `.jsonl`,
+            `.ndjson`), Parquet file or folder, tar shard, DataFrame, Arrow table or Hugging Face dataset. Or a list of
+            those, of `(path, label)` or `(path, label, start, end)`, or of dicts. Folders and globs are sorted,
+            follow links and leave out hidden files; their label is the first folder below the start. A table may hold
+            the videos as bytes, in `video`, `bytes`, `video_bytes` or `mp4`. In a shard, `.cls` is the label, the keys
+            of `.json` go into `meta`, and so does each other side file, under its ending. A local folder of numbered
+            images is a video of 30 frames a second. With no `videos` this is a stage, which takes one clip of each
+            video or dict that it is given. In `serve()` it can take several, and each answer is then a list.
+        frames: The frames in a clip. "uniform" also takes `(least, most)`: a video then gives all its frames, or
+            `fps` a second, within those bounds.
+        stride: Take every so many frames of the file.
+        lengths: In place of `frames`: each video gives clips of the longest of these that fits, or else of the
+            shortest, and each batch has one length. With the default sampling that is one clip, from the video's
+            start. Every file is indexed before the first clip. Padding fills the last batch of each length, and no
+            `filter`, `flat_map`, `window` or `ordered=False` may come before the batch.
+        fps: In place of `stride`: take the frame that is on screen at each tick of this rate, so that a clip spans
+            the same seconds in every file. A slower video repeats frames.
+        sampling: Where the clips lie. "sequential" gives every clip in order, and must index each file to plan.
+            "random" starts anywhere that the clip fits. "keyframe" starts on a random keyframe, which is faster but
+            has fewer different clips. "spaced" goes evenly from the start to the end, and one clip is the middle one.
+            "uniform" takes a frame from each of `frames` equal parts of the video, and "segments" a random one from
+            each, as TSN does. "given" reads each row's `times` or `indices`. A function `sampling(times, meta, rng)`
+            returns frame numbers.
+        tolerance_s: For "given": how far the nearest frame may be from a time.
+        step: For "sequential": the frames, or ticks of `fps`, from one clip's start to the next. By default they
+            don't overlap.
+        tail: For "sequential": "pad" fills a video's last clip as `when_short` says, and "drop" leaves it out.
+        clips_per_video: The clips from each video, for every sampling but "sequential".
+        when_short: What fills a clip that its video is too short for, with `valid` false: "repeat" the last frame,
+            "loop", or "pad" with black frames whose index and time are -1. "error" refuses such a video.
+        shuffle: Mix the videos anew in each epoch, and then the clips within each group of `group_size` videos.
+        group_size: A larger group mixes better. A smaller one is faster, since one pass over a file gives more clips.
+        seed: Of the shuffle, the sampling and every random stage. All ranks need the same.
+        shard: This process's part of the epoch. "auto" asks `torch.distributed` when an epoch starts, or reads `RANK`
+            and `WORLD_SIZE` if there is no process group. `(rank, ranks)` sets it, and False reads everything. All
+            ranks plan by the lengths that the first has found; with no process group each must see the same files.
+        shard_by: "video" keeps the clips of each video together and on one rank, and `clip.last` marks its last. An
+            empty dataset is then no error. See `whole_videos` for work that has one result for each video.
+        classes: The class names in the order of their numbers: a list, a dict from name to number, or a file with one
+            on each line. Its lines may be numbered, as in `1 Jump`, and a manifest's integers then stand for those.
+            A manifest with no labels takes its videos' folders, if all are classes. By default the names are sorted,
+            by value if all are digits.
+        columns: A dict such as `{"path": "take", "label": "verb"}` says which column holds a field, or with None that
+            none does. Once you name one bound, no other is looked for. `{"times": None}` says that such a column
+            names no frames. A list such as `["path", "frames", "label"]` names each column of a text file, and a
+            last name such as `"*label"` takes the rest of the row.
+        root: The folder that a manifest's paths are relative to. By default it is the manifest's own, or for ids its
+            parent if it is called `annotations`. For a table in memory it is the working folder.
+        encoding: Of manifests and the file of classes, unless they start with a byte order mark.
+        where: The rows to keep. In a dict, each column has a value, a list of values or a test of the cell, and `1`
+            also matches the text `1`. A value that no row has is an error. A function gets `meta`, with `path` and
+            the `label` as written, and is slow for millions of rows. Class numbers come from all rows.
+        weights: Draw as many videos as there are rows, each as often as its share says, rounded up or down by chance.
+            "balanced" gives each class the same share. Or give a column's name, a number for each chosen row, or a
+            number for each item of the list `videos`. With "sequential" clips, `len` then differs between epochs.
+        name: The name in stats and errors.
     """
     check_choice("shard_by", shard_by, ("clip", "video"))
     check_choice("tail", tail, ("pad", "drop"))

@@ -53,10 +53,37 @@ def streams(
     where: Where | None = None,
     name: str | None = None,
 ) -> Pipeline:
-    """A source for stateful models: `slots` videos are read side by side, `frames` at a time.
+    """A source for models with a state: each row of a batch goes on where the same row of the last batch ended.
 
-    A slot takes the next video once its own has ended. Of each video it gives at most `max_frames`, from
-    `start_frame` on, or with `random_start` from a random place after that.
+    Each row is a slot, which reads one video to its end, fills up the last clip with its last frame, and takes the next
+    video. `batch.first` is true where a video starts. Every frame comes once in an epoch, and near its end the slots
+    with no video left hold padding. A random stage draws once for each video, so a crop stays in place.
+
+    Stages that would move a video to another row are refused: `filter` and `flat_map` before `batch`,
+    `ordered=False`, and a `batch` with a time-out or another size than `slots`.
+
+    A resumed run goes on in mid-video, with `first` false, so save your model's hidden state too. It needs the same
+    number of ranks. With `shuffle` or `random_start`, `len` differs between epochs, and Lightning would cut the longer
+    ones short: set `reload_dataloaders_every_n_epochs=1`, and call `set_epoch` in `train_dataloader`.
+
+    Args:
+        videos: The dataset, in any form that `clips` takes.
+        slots: The videos that are read side by side on each rank, which is the batch size.
+        frames: The frames in a clip.
+        stride: Take every so many frames of the file.
+        fps: In place of `stride`: take the frame that is on screen at each tick of this rate.
+        start_frame: The frames to pass over at the start of each video. One with no more counts as unreadable.
+        random_start: Start at a random place that leaves room for `max_frames`, or else for one clip.
+        max_frames: The most frames that are given of each video.
+        shuffle: Mix the videos anew in each epoch.
+        seed: Of the shuffle, the starts and every random stage. All ranks need the same.
+        shard: This process's part of the epoch, as in `clips`.
+        classes: The class names in the order of their numbers, as in `clips`.
+        columns: Which column holds which field, as in `clips`.
+        root: The folder that a manifest's paths are relative to.
+        encoding: Of manifests and the file of classes, unless they start with a byte order mark.
+        where: The rows to keep, as in `clips`.
+        name: The name in stats and errors.
     """
     sampler = make_sampler(frames, stride, fps, when_short="repeat")
     skipped = check_count("start_frame", start_frame, least=0)
