@@ -181,6 +181,17 @@ class Bench:
         )
         return {row.loader: row for row in rows}
 
+    def rate(self, side: Side) -> float:
+        """Return the items a second of one side that is never stopped, and report nothing."""
+        with Heat(self.launchers, self.scratch, Timing(self.seconds, 0, 0, 0, _TIMEOUT_S), None) as heat:
+            watch = heat.start(self._spec("the side", side, 1, 0, None), Row("", "side", False, "", "", "", {}))
+            run_together(heat, [watch], self.pick(1.0, 0.5), self.seconds)
+            heat.finish()
+            self.need(_outcome(watch)[0] == "ok", "the side is not installed")
+            sample = heat.samples[watch]
+            assert sample
+            return sample.rate
+
     def first_item(self, side: Side) -> FirstItem:
         """Return what a new process takes from the call of `side` to its first item. Imports are not part of that."""
         with Heat(self.launchers, self.scratch, Timing(0, 0, 0, 0, _TIMEOUT_S), None) as heat:

@@ -7,30 +7,21 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any, NamedTuple
-
-
-class Served(NamedTuple):
-    urls: list[str]
-    counts: Callable[[], tuple[int, ...]]  # the requests and the bytes so far
+from typing import Any
 
 
 @contextlib.contextmanager
-def serve_slowly(paths: Sequence[str], delay_s: float) -> Iterator[Served]:
+def serve_slowly(paths: Sequence[str], delay_s: float) -> Iterator[list[str]]:
+    """Give the files' URLs."""
     command = [sys.executable, "-I", __file__, str(delay_s), *paths]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-        def ask() -> tuple[int, ...]:
-            assert process.stdin and process.stdout
-            print(file=process.stdin, flush=True)
-            return tuple(map(int, process.stdout.readline().split()))
-
-        address = f"http://127.0.0.1:{ask()[0]}"
-        yield Served([f"{address}/{at}{Path(path).suffix}" for at, path in enumerate(paths)], lambda: ask()[1:])
+        assert process.stdout
+        address = f"http://127.0.0.1:{int(process.stdout.readline())}"
+        yield [f"{address}/{at}{Path(path).suffix}" for at, path in enumerate(paths)]
 
 
 class _SlowServer(ThreadingHTTPServer):
@@ -40,7 +31,6 @@ class _SlowServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _RangeHandler)
         self.paths = {f"/{at}{Path(path).suffix}": path for at, path in enumerate(paths)}
         self.delay_s = delay_s
-        self.sent: list[int] = []
 
     def handle_error(self, *_: Any) -> None:
         if not isinstance(sys.exception(), OSError):  # FFmpeg hangs up to seek
@@ -62,7 +52,6 @@ class _RangeHandler(BaseHTTPRequestHandler):
             first, last = int(asked[1]), min(int(asked[2] or status.st_size), status.st_size - 1)
             if first > last:
                 return self.send_error(HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
-            self.server.sent.append(last + 1 - first)
             self.send_response(HTTPStatus.PARTIAL_CONTENT)
             self.send_header("Accept-Ranges", "bytes")
             self.send_header("Content-Range", f"bytes {first}-{last}/{status.st_size}")
@@ -78,5 +67,5 @@ class _RangeHandler(BaseHTTPRequestHandler):
 if __name__ == "__main__":
     server = _SlowServer(sys.argv[2:], float(sys.argv[1]))
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    for _ in sys.stdin:  # which ends with the parent
-        print(server.server_port, len(server.sent), sum(server.sent), flush=True)
+    print(server.server_port, flush=True)
+    sys.stdin.read()  # which ends with the parent
