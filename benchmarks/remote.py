@@ -43,7 +43,7 @@ def _torchcodec(urls: list[str], lengths: list[int]) -> Iterator[Any]:
     os.environ["no_proxy"] = "127.0.0.1"
     span, pending = (_FRAMES - 1) * _STRIDE + 1, deque[Future[Any]]()
     with ThreadPoolExecutor(_PEER_THREADS) as pool:
-        for url, length in itertools.cycle(each for each in zip(urls, lengths, strict=True) if each[1] >= span):
+        for url, length in itertools.cycle(zip(urls, lengths, strict=True)):
             start = random.randint(0, length - span)
             pending.append(pool.submit(torchcodec_frames, url, range(start, start + span, _STRIDE)))
             if len(pending) >= 2 * _PEER_THREADS:

@@ -31,6 +31,7 @@ Side = Callable[[], Any]
 CHECKOUT = Path(__file__).resolve().parents[2]
 _ENDLESS = 20_000_000  # items
 _TIMEOUT_S = 120.0
+_FEWEST_FRAMES = 64  # a shorter video would give padding, which costs nothing
 _QUICK_LONGEST_S, _QUICK_LARGEST = 4.0, (320, 180)
 
 
@@ -88,6 +89,7 @@ class Bench:
         """Return indexed videos of this width and height: all the footage, or copies of it that make `files`."""
         encoding = Encoding(None, seconds, size, None if codec == "h264" else codec, keyframes)
         originals = gather(self.footage, encoding, 0, self.scratch)[0]
+        originals = [video for video in originals if seconds or len(video.times) >= _FEWEST_FRAMES]
         copies = self.made(f"copies {_digest([video.path for video in originals])}", Path.mkdir)
         paths = [video.path for video in with_copies(originals, files, copies)][: files or None]
         for path in paths:

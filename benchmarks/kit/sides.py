@@ -12,8 +12,8 @@ _MOST_LEVELS = 8  # in the mean: scalers differ by less
 
 
 def random_clips(videos: Any, frames: int = 8, stride: int = 8, **decoding: Any) -> sf.Pipeline:
-    """One whole random clip of each video an epoch, in batches of `BATCH`."""
-    clips = sf.clips(videos, frames, stride, sampling="random", shuffle=True, when_short="skip")
+    """One random clip of each video an epoch, in batches of `BATCH`."""
+    clips = sf.clips(videos, frames, stride, sampling="random", shuffle=True)
     return clips | sf.decode(**decoding) | sf.resize(SIDE, SIDE) | sf.batch(BATCH, drop_last=True)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from streamflow.bench.results import Sample
+from streamflow.bench.results import TimedRun
 from streamflow.bench.run.heat import Heat
 from streamflow.bench.run.process.loader_process import RunEndedError
 from streamflow.bench.run.stopwatch import Stopwatch
@@ -48,5 +48,5 @@ def run_together(
         own[:, 0] *= watch.spec.batch_units
         watch.read_memory()
         figures = int(own[:, 0].sum()), int(batches), elapsed, elapsed, 0.0, max(cpu_s, 1e-3), []
-        heat.samples[watch] = Sample(*figures, memory_bytes=watch.memory_bytes) if batches else None
+        heat.samples[watch] = TimedRun(*figures, memory_bytes=watch.memory_bytes) if batches else None
     return slices

@@ -18,7 +18,7 @@ _FADE = 0.15  # of the turns, at each end
 
 
 @dataclass
-class Sample:
+class TimedRun:
     """The timed part of one run. Units are frames, or items in the `items` workload."""
 
     units: int
@@ -81,7 +81,7 @@ class Row:
     status: str = "ok"  # or "wrong frames", "crashed", "hung", "not installed"
     problem: str = ""
     note: str = ""
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[TimedRun] = field(default_factory=list)
 
     @property
     def key(self) -> str:
@@ -171,7 +171,7 @@ def load_results(path: Path) -> Results:
             raise KeyError("format")
         if (version := stored.pop("version")) not in (1, VERSION):
             raise UsageError(f"{path}: these are in format {version!r}, and this streamflow reads up to {VERSION}")
-        rows = [Row(**{**row, "samples": [Sample(**one) for one in row["samples"]]}) for row in stored.pop("rows")]
+        rows = [Row(**{**row, "samples": [TimedRun(**one) for one in row["samples"]]}) for row in stored.pop("rows")]
         results = Results(**stored, rows=rows)
         if not _is_whole(results):
             raise KeyError

@@ -3,12 +3,13 @@
 import contextlib
 import io
 import textwrap
+import time
 from typing import NamedTuple
 
 import psutil
 
 from streamflow.bench import main
-from streamflow.bench.results import Results, Row, Sample, load_results
+from streamflow.bench.results import Results, Row, TimedRun, load_results
 from tests.footage import make_video
 
 SHORT = ["--seconds", "0.05", "--warmup", "0", "--repeats", "1", "--device", "cpu"]
@@ -66,6 +67,13 @@ def bench(folder, *arguments):
     return Run(status, printed.getvalue(), errors.getvalue(), load_results(stored) if stored.exists() else None)
 
 
+def wait_until(done, limit_s=90):
+    deadline = time.monotonic() + limit_s
+    while not done():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def still_alive(processes):
     """An orphan that has died stays listed until the system's first process reaps it."""
     alive = []
@@ -78,7 +86,7 @@ def still_alive(processes):
 def row_of(loader, rates, *, role="baseline", setting="", **fields):
     numbers = {"batch_size": 4, "frames": 10, "height": 8, "width": 8, "color": "rgb", "workers": None}
     numbers["workers"] = int(setting.split()[-1]) if setting else None
-    samples = [Sample(rate, 10, 1.0, 0.6, 0.4, 1.5, [0.01, 0.05, 0.2], 0.1, 2**27) for rate in rates]
+    samples = [TimedRun(rate, 10, 1.0, 0.6, 0.4, 1.5, [0.01, 0.05, 0.2], 0.1, 2**27) for rate in rates]
     return Row(loader, role, loader == "threads", "streams", "streams", setting, numbers, samples=samples, **fields)
 
 

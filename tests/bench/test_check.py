@@ -4,9 +4,10 @@ import pytest
 
 from streamflow.bench.run.check import Reference, frame_fault
 from streamflow.bench.workloads.videos import Encoding, gather
-from streamflow.video import Video, load_opencv
+from streamflow.video.video import Video
+from tests.conftest import need_module
 
-cv2 = load_opencv()
+cv2 = need_module("cv2")
 
 
 def swscale(**options):
@@ -31,7 +32,7 @@ SCALERS = {
 def sample(tmp_path_factory):
     sources, _ = gather([], Encoding(length=0.5, scale=(480, 270)), 1, tmp_path_factory.mktemp("scratch"))
     with Video(sources[0].path) as video:
-        return sources[0].path, video.read(range(len(video))), Reference({})
+        return sources[0].path, video.read(range(len(video))), Reference()
 
 
 @pytest.mark.parametrize("scaler", SCALERS)
@@ -43,7 +44,7 @@ def test_there_is_room_for_another_scaler_and_none_for_the_next_frame(sample, sc
 
 
 def test_a_scaler_that_squeezes_the_picture_by_a_pixel_is_not_taken_for_the_next_frame(shared_videos):
-    path, reference = str(shared_videos / "real/cockatoo.mp4"), Reference({})
+    path, reference = str(shared_videos / "real/cockatoo.mp4"), Reference()
     squeeze = np.array([[1 - 1.2 / 224, 0, -0.2], [0, 1, 0.45]])  # as FFmpeg 5's fast_bilinear does
     small = cv2.resize(reference.video(path).read([210])[0], (224, 224))
     squeezed = cv2.warpAffine(small, squeeze, (224, 224), borderMode=cv2.BORDER_REPLICATE)
@@ -61,7 +62,7 @@ def test_both_kinds_of_gray_pass_on_saturated_video_and_the_next_frame_does_not(
             file.mux(stream.encode(graph.pull()))
         file.mux(stream.encode(None))
     with av.open(path) as file:
-        frames, reference = list(file.decode(video=0)), Reference({})
+        frames, reference = list(file.decode(video=0)), Reference()
     for index, frame in enumerate(frames[:-1]):
         for gray in (
             frame.to_ndarray(format="gray"),
@@ -79,6 +80,6 @@ def test_swapped_channels_and_black_frames_are_wrong(sample):
 
 @pytest.mark.parametrize("scaler", SCALERS)
 def test_a_scalers_shift_in_a_slow_real_pan_is_not_taken_for_another_frame(shared_videos, scaler):
-    path, reference = str(shared_videos / "real/bikes.mp4"), Reference({})
+    path, reference = str(shared_videos / "real/bikes.mp4"), Reference()
     for index, picture in enumerate(reference.video(path).read(range(213, 219)), 213):
         assert frame_fault(SCALERS[scaler](picture), path, index, reference) is None

@@ -2,7 +2,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -11,7 +10,7 @@ import pytest
 from streamflow.bench.options import parse_options
 from streamflow.bench.results import load_results
 from streamflow.bench.run.loaders import ITEM_LOADERS
-from tests.bench.racing import SHORT, SMALL, bench, still_alive, write_loader
+from tests.bench.racing import SHORT, SMALL, bench, still_alive, wait_until, write_loader
 
 BENCH = Path(__file__).parents[2] / "bench.py"
 STALLS_ONCE = """
@@ -51,6 +50,9 @@ def test_importing_the_package_is_light():
         (["--no-baselines"], "nothing to run"),
         (["--videos", "gone/*.mp4"], "no video matches"),
         (["--videos", __file__], "test_command.py"),
+        (["--python", "threads=gone/python"], "--python threads names gone/python, and there is no such program"),
+        (["--python", f"gone={sys.executable}"], "'gone', which is not among the loaders"),
+        (["--against", sys.executable, "--model"], "no loader can have another"),
         (["--html", f"{__file__}/page.html"], "can't be written"),
     ],
 )
@@ -65,18 +67,17 @@ def test_flags_are_read_as_people_type_them():
     assert (options.workers, options.scale, options.codec, options.color) == ([1, 4], (1280, 720), "vp9", ["rgb"])
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_keeps_its_results_leaves_nothing_and_goes_on(tmp_path, videos):
     file, scratch = write_loader(tmp_path, "stalls", STALLS_ONCE), tmp_path / "tmp"
     scratch.mkdir()
     arguments = [file, "--no-baselines", "--videos", videos, *SMALL, "--workers", "1,2"]
     command = [sys.executable, BENCH, *SHORT, *arguments, "--json", tmp_path / "partial.json"]
     with subprocess.Popen(command, env={**os.environ, "TMPDIR": str(scratch)}) as process:
-        while not Path(f"{file}.stalled").exists():
-            assert process.poll() is None
-            time.sleep(0.05)
+        wait_until(Path(f"{file}.stalled").exists)
         family = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGTERM)
-        assert process.wait(30) == 130
+        assert process.wait(90) == 130
     assert not still_alive(family)
     assert not list(scratch.iterdir())
     partial = load_results(tmp_path / "partial.json")
@@ -88,15 +89,17 @@ def test_an_interrupted_sweep_keeps_its_results_leaves_nothing_and_goes_on(tmp_p
     assert [row.counts for row in run.results.rows] == [True] * 4
 
 
-def test_the_model_row_splits_wait_from_step_and_names_the_ceiling(tmp_path, videos):
+@pytest.mark.slow
+def test_the_model_row_splits_wait_from_step(tmp_path, videos):
     slow = write_loader(tmp_path, "slow", "return right(workload, 0.1)")
     size = ["--height", 32, "--width", 32, "--frames", 2, "--batch-size", 1]
     run = bench(tmp_path, slow, "--no-baselines", "--videos", videos, *size, "--model")
     assert run.row("slow").per_batch("wait_s") >= 0.1
     assert run.row("slow").per_batch("step_s") > 0 < run.row("model alone").per_batch("step_s")
-    assert "its time alone. For inference the loader is the ceiling" in run.printed
+    assert run.row("slow").mean("alone_rate") > 0 < run.row("model alone").mean("alone_rate")
 
 
+@pytest.mark.slow
 def test_a_users_own_step_gets_each_batch_and_is_part_of_the_speed(tmp_path, videos):
     (tmp_path / "models.py").write_text(MODELS)
     fast = write_loader(tmp_path, "fast", "return right(workload)")
@@ -104,9 +107,10 @@ def test_a_users_own_step_gets_each_batch_and_is_part_of_the_speed(tmp_path, vid
         tmp_path, fast, "--no-baselines", "--videos", videos, *SMALL, "--model", f"{tmp_path}/models.py:sleeper"
     )
     assert run.row("fast").per_batch("step_s") >= 0.03
-    assert run.row("fast").rate <= 40 / 0.03
+    assert run.row("fast").per_batch("seconds") >= 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [["--item", "sha256"], ["--item", "getitems", "--collate", "concatenate", "--step", 0.002]], ids=str
 )

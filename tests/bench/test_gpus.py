@@ -36,12 +36,12 @@ def deferred_error():
         (None, "is a build without CUDA"),
         (deferred_error, "DeferredCudaCallError: the driver is too old"),
         (lambda: os._exit(7), "status 7"),
-        (lambda: time.sleep(60), "did not start within 2 s"),
+        (lambda: time.sleep(60), "did not start within 0.1 s"),
     ],
 )
 def test_a_card_that_torch_cannot_use_has_a_cause(monkeypatch, init, cause):
     monkeypatch.setattr(gpus, "has_nvidia_card", lambda: True)
-    monkeypatch.setattr(gpus, "PROBE_S", 2)
+    monkeypatch.setattr(gpus, "PROBE_S", 0.1 if "did not start" in cause else 90)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: init is not None)
     monkeypatch.setattr(torch.cuda, "init", init)
     assert cause in gpus.probe_gpus(0)[1]

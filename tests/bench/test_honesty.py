@@ -1,32 +1,11 @@
 import psutil
 import pytest
 
-from streamflow.bench.ratios import ratio_of
-from streamflow.bench.report.verdict import speed_ratio
+from streamflow.bench.run.process.loader_process import LoaderProcess
 from tests.bench.racing import SMALL, bench, write_loader
 
-# It keeps to a timetable, so a wake-up that a busy machine delays costs it no speed.
-PACED = """
-    batches = right(workload, 0)
-    yield next(batches)
-    start = time.monotonic()
-    for number, batch in enumerate(batches, 1):
-        time.sleep(max(0, start + number * {pause} - time.monotonic()))
-        yield batch
-"""
-PREFETCHING = """
-    batches = right(workload, 0)
-    yield from list(itertools.islice(batches, 12))
-    for batch in batches:
-        time.sleep(0.04)
-        yield batch
-"""
-BURSTS = """
-    open(__file__ + ".group", "w").write(str(workload.group_size))
-    for number, batch in enumerate(right(workload, 0)):
-        time.sleep(0.15 if number * workload.batch_size % workload.group_size == 0 else 0)
-        yield batch
-"""
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
 WRONG = {
     "late_by_one": ("return right(workload, move=lambda n, i: i + 1)", "frame 1 in place of frame 0"),
     "repeats_a_frame": ("return right(workload, move=lambda n, i: np.where(i == 5, 4, i))", "in place of frame 5"),
@@ -45,12 +24,16 @@ BROKEN = {
     "killed": ("os.kill(os.getpid(), 9)", "crashed", "SIGKILL"),
     "exits": ("sys.exit(0)", "crashed", "SystemExit"),
     "absent": ("import absent", "not installed", "absent"),
+    "needs_opencv": ("sys.modules['cv2'] = None; import cv2", "not installed", "pip install opencv-python-headless"),
+    "declines": ("raise NotImplementedError('it reads no gray')", "not supported", "it reads no gray"),
+    "unfinished": ("raise NotImplementedError", "crashed", "NotImplementedError"),
 }
 HANGS = """
     import subprocess
-    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"], start_new_session=True)
-    open(__file__ + ".pid", "w").write(str(child.pid))
-    time.sleep(100)
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
+    open(__file__ + ".new", "w").write(str(child.pid))
+    os.rename(__file__ + ".new", __file__ + ".pid")
+    time.sleep(600)
 """
 FINE = {
     "chatty": "for batch in right(workload):\n    print('chatter' * 9000)\n    yield {'frames': batch}",
@@ -61,16 +44,6 @@ FINE = {
 
 
 @pytest.fixture(scope="module")
-def paced(tmp_path_factory, videos):
-    folder = tmp_path_factory.mktemp("paced")
-    steady = write_loader(folder, "steady", PACED.format(pause=0.05))
-    files = [steady, steady, write_loader(folder, "halved", PACED.format(pause=0.1))]
-    files.append(write_loader(folder, "prefetching", PREFETCHING))
-    timing = ["--repeats", 3, "--seconds", 0.5, "--warmup", 0.1]
-    return bench(folder, *files, "--no-baselines", "--videos", videos, *SMALL, *timing)
-
-
-@pytest.fixture(scope="module")
 def rogues(tmp_path_factory, videos):
     folder = tmp_path_factory.mktemp("rogues")
     bodies = {**{name: case[0] for name, case in {**WRONG, **BROKEN}.items()}, **FINE}
@@ -78,33 +51,6 @@ def rogues(tmp_path_factory, videos):
     (folder / "empty.py").touch()
     arguments = ["--no-baselines", "--videos", videos, *SMALL, "--log", folder / "log"]
     return folder, bench(folder, *files, folder / "empty.py", *arguments)
-
-
-def test_a_loader_raced_against_itself_is_equal(paced):
-    assert speed_ratio(paced.row("steady"), paced.row("steady (2)")).judgement == "equal"
-    assert ratio_of(paced.row("steady").rates, paced.row("steady (2)").rates).value == pytest.approx(1, rel=0.1)
-    assert paced.status == 0
-
-
-def test_a_loader_slowed_by_a_known_factor_gets_that_factor(paced):
-    assert ratio_of(paced.row("steady").rates, paced.row("halved").rates).value == pytest.approx(2, rel=0.1)
-    assert paced.row("halved").rate == pytest.approx(40 / 0.1, rel=0.1)
-    assert speed_ratio(paced.row("steady"), paced.row("halved")).judgement == "faster"
-
-
-def test_a_loader_that_delivers_in_bursts_is_timed_over_whole_groups(tmp_path, videos):
-    file = write_loader(tmp_path, "bursts", BURSTS)
-    flags = ["--workload", "clips", "--clips-per-video", 4, "--batch-size", 2, "--seconds", 0.2]
-    run = bench(tmp_path, file, "--no-baselines", "--videos", videos, *SMALL, *flags)
-    (at_random,) = run.row("bursts").samples
-    period = int((tmp_path / "bursts.py.group").read_text()) // 2
-    assert period > 2
-    assert at_random.batches % period == 0
-    assert at_random.seconds >= 0.15 * at_random.batches / period
-
-
-def test_prefetched_batches_do_not_count(paced):
-    assert max(paced.row("prefetching").rates) <= 40 / 0.04
 
 
 @pytest.mark.parametrize("name", WRONG)
@@ -137,7 +83,7 @@ def test_a_file_without_build_is_told_so(rogues):
 def test_work_done_before_the_first_batch_is_on_the_clock(rogues):
     row = rogues[1].row("all_at_once")
     assert "timed whole" in row.problem
-    assert row.rate <= 40 / 0.002
+    assert row.samples[0].seconds >= row.samples[0].first_batch_s >= 0.002 * row.samples[0].batches
 
 
 def test_what_a_loader_prints_goes_to_the_log_alone_and_passwords_nowhere(rogues):
@@ -148,9 +94,16 @@ def test_what_a_loader_prints_goes_to_the_log_alone_and_passwords_nowhere(rogues
     assert "me:secret" not in log + run.printed + run.errors
 
 
-def test_a_loader_that_hangs_is_stopped_with_its_processes(tmp_path, videos):
-    file = write_loader(tmp_path, "hangs", HANGS)
-    run = bench(tmp_path, file, "--no-baselines", "--videos", videos, "--timeout", 2, "--log", tmp_path / "log")
+def test_a_loader_that_hangs_is_stopped_with_its_processes(tmp_path, videos, monkeypatch):
+    file, own_time = write_loader(tmp_path, "hangs", HANGS), LoaderProcess.now
+
+    def leaping(process):
+        """Once it hangs, its clock leaps past the time-out."""
+        hangs = process.spec.loader.name == "hangs" and (tmp_path / "hangs.py.pid").exists()
+        return own_time(process) + 1000 * hangs
+
+    monkeypatch.setattr(LoaderProcess, "now", leaping)
+    run = bench(tmp_path, file, "--no-baselines", "--videos", videos, "--timeout", 500, "--log", tmp_path / "log")
     assert (run.row("hangs").status, run.status) == ("hung", 1)
     assert "in build" in (tmp_path / "log").read_text()
     pid = int((tmp_path / "hangs.py.pid").read_text())

@@ -73,38 +73,38 @@ def test_faster_slower_equal_and_inconclusive_are_told_apart(ratio, word):
 @pytest.mark.parametrize(
     ("rates", "words"),
     [
-        ([1500] * 3, "DALI is worth it here: it runs at 1.50× (95% CI 1.46 to 1.54) the speed of the best loader"),
+        ([1500] * 3, "DALI is worth it here. It runs at 1.50× (95% CI 1.46 to 1.54) the speed of the best loader"),
         (scaled(1.08), "DALI is barely worth it here"),
         (scaled(0.8), "DALI is not worth it here"),
         (scaled(1.02), "DALI gains nothing here"),
-        ([700, 1300, 1900], "Whether DALI is worth it here is inconclusive"),
-        ([5000], "Whether DALI is worth it here is inconclusive"),
+        ([700, 1300, 1900], "DALI is too close to call here."),
+        ([5000], "DALI is too close to call here."),
     ],
 )
 def test_the_answer_says_whether_dali_is_worth_it_against_the_best_other_loader(rates, words):
     rows = row_of("dali", rates, role="named"), row_of("slow", scaled(0.1)), row_of("threads", STEADY)
-    answer = answers(results_of(*rows, device="cuda:0"))["streams"]
+    answer = str(answers(results_of(*rows, device="cuda:0"))["streams"])
     assert answer.startswith(words)
     assert "without it, streamflow threads." in answer
 
 
 def test_a_drift_that_slows_a_whole_run_hides_no_difference():
     rows = row_of("mine", [840, 1210, 1550], role="named"), row_of("other", [700, 1000, 1300])
-    assert answers(results_of(*rows))["streams"].endswith("the best other loader, other: faster.")
+    assert str(answers(results_of(*rows))["streams"]).startswith("mine is faster than other.")
 
 
 @pytest.mark.parametrize(
     ("device", "note", "opening"),
     [
-        ("cpu", "PyAV decodes, since", "No GPU was used and PyAV did DALI's decoding, so"),
-        ("cpu", "its own CPU decoder", "No GPU was used, so"),
-        ("cuda:0", "PyAV decodes, since", "PyAV did DALI's decoding, so"),
+        ("cpu", "PyAV decodes, since", "Without a GPU, DALI gains nothing."),
+        ("cpu", "its own CPU decoder", "Without a GPU, DALI gains nothing."),
+        ("cuda:0", "PyAV decodes, since", "Without its own decoder, DALI gains nothing."),
         ("cuda:0", "NVDEC", "DALI gains nothing"),
     ],
 )
 def test_that_dali_did_not_decode_on_a_gpu_comes_first_in_every_report(tmp_path, device, note, opening):
     results = results_of(row_of("dali", STEADY, note=note), row_of("other", STEADY), device=device)
-    assert answers(results)["streams"].startswith(opening)
+    assert str(answers(results)["streams"]).startswith(opening)
     run = bench(tmp_path, "--load", saved(tmp_path / "in.json", results), "--out", tmp_path)
     for report in (run.printed, (tmp_path / "bench.md").read_text(), unescape((tmp_path / "bench.html").read_text())):
         assert report.index(opening) < report.index("frames/s")
@@ -126,6 +126,22 @@ def test_each_loader_is_judged_at_its_best_setting_that_was_right():
     ]
     sentence = details(results_of(*rows))["streams"][1]
     assert re.match(r"DALI \(workers 4\) runs at 2.00× .* other \(workers 1\)", sentence)
+
+
+@pytest.mark.parametrize(("rates", "words"), [([960, 1010, 1000], "can't be told from peer"), (scaled(0.9), "fastest")])
+def test_no_loader_is_the_fastest_while_the_next_is_within_the_interval(rates, words):
+    first, *_ = details(results_of(row_of("threads", STEADY), row_of("peer", rates)))["streams"]
+    assert words in first
+    assert ("fastest" in first) == (words == "fastest")
+
+
+@pytest.mark.parametrize(("loader_rate", "ceiling"), [(100, "loader"), (900, "model")])
+def test_the_slower_of_loader_and_model_is_named_as_the_ceiling(loader_rate, ceiling):
+    rows = row_of("mine", STEADY, role="named"), row_of("model alone", STEADY, role="model")
+    for row, rate in zip(rows, (loader_rate, 500), strict=True):
+        for sample in row.samples:
+            sample.alone_rate = rate
+    assert f"its time alone. For inference the {ceiling} is the ceiling" in details(results_of(*rows))["streams"][-1]
 
 
 def test_an_opt_in_row_is_never_the_fastest_loader():
@@ -161,11 +177,11 @@ def test_compare_says_when_the_machine_differs():
 
 def test_a_run_in_which_the_limit_did_not_get_the_cores_gives_no_verdict():
     rows = row_of("threads", STEADY), row_of("peer", scaled(0.5)), row_of("limit", STEADY, role="limit")
-    assert re.match("There is no verdict.* got only 1.5 of 2 cores", answers(results_of(*rows))["streams"])
+    assert re.match("There is no verdict.* got only 1.5 of 2 cores", str(answers(results_of(*rows))["streams"]))
     assert not details(results_of(*rows))["streams"]
     for sample in rows[2].samples:
         sample.cpu_s = 1.95
-    assert answers(results_of(*rows))["streams"].endswith("faster.")
+    assert str(answers(results_of(*rows))["streams"]).startswith("streamflow threads is faster than peer.")
 
 
 def test_results_of_several_commands_make_one_report_unless_they_clash(tmp_path):
@@ -180,13 +196,15 @@ def test_results_of_several_commands_make_one_report_unless_they_clash(tmp_path)
     assert "2.json: its machine" in bench(tmp_path, "--load", *files).errors
 
 
-def test_results_in_format_1_still_open(tmp_path):
-    """Users keep such files for --compare, so this one is never written again."""
-    stored = Path(__file__).with_name("results_v1.json")
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_results_still_open(tmp_path, version):
+    """Users keep such files for --compare, so these are never written again."""
+    stored = Path(__file__).with_name(f"results_v{version}.json")
     run = bench(tmp_path, "--load", stored, "--compare", stored, "--out", tmp_path)
     assert run.status == 0
     for row in json.loads(stored.read_text())["rows"]:
-        assert run.row(row["loader"]).rates == [sample["units"] / sample["seconds"] for sample in row["samples"]]
+        rates = [sample["units"] / sample["seconds"] for sample in row["samples"]]
+        assert run.row(row["loader"]).rates == pytest.approx(rates, rel=1e-4 if version == 2 else 0)
     assert "3 of 3 rows did not change" in run.printed
     assert "bare decoding" in (tmp_path / "bench.html").read_text()
 
@@ -204,6 +222,8 @@ def test_every_report_is_written_and_a_loaders_name_stays_text(tmp_path):
     rows = [row_of(loader, STEADY, setting=f"workers {n}") for loader in (name, "threads") for n in (1, 4)]
     rows += [row_of("limit", scaled(2), role="limit"), row_of("bad", [], status="crashed", problem="<img>\x1b[2J")]
     rows[-2].numbers["workers"] = 1
+    for sample in rows[-2].samples:
+        sample.cpu_s = 1.95
     results = results_of(*rows)
     run = bench(tmp_path, "--load", saved(tmp_path / "in.json", results), "--out", tmp_path / "out")
     page, markdown, log = ((tmp_path / f"out/bench.{kind}").read_text() for kind in ("html", "md", "log"))
@@ -213,12 +233,13 @@ def test_every_report_is_written_and_a_loaders_name_stays_text(tmp_path):
     with (tmp_path / "out/bench.csv").open() as file:
         lines = list(csv.DictReader(file))
     assert [(line["loader"], line["rate"]) for line in lines[:3]] == [(f"'{name}", f"{rate}.0") for rate in STEADY]
-    assert r"| =\<script\>a\|b\& | workers 1 | 1,000 ± 10 | 0.50 |" in markdown
+    assert r"| =\<script\>a\|b\& | workers 1 | 1,000 ± 10 | 1.00× |" in re.sub(" +", " ", markdown)
     assert "Verdict on streams" in log
     assert "\x1b" not in run.printed
     assert not re.search(r"<script|<img|src=|href=\"(?!data:)", page)
     plots = [ElementTree.fromstring(svg).get("aria-label") for svg in re.findall(r"<svg.*?</svg>", page)]
     assert [title.split(",")[0] for title in plots] == [
+        "The ratio",
         "streams: frames/s",
         "Wait for a batch",
         "One iteration",

@@ -8,7 +8,8 @@ import pytest
 
 from streamflow.bench.workloads.videos import Encoding, fetch, gather
 from streamflow.errors import VideoError
-from streamflow.video import Video, identity
+from streamflow.video.io.inputs import identity
+from streamflow.video.video import Video
 from tests.footage import frame_numbers, make_video
 
 
@@ -99,3 +100,12 @@ def test_copies_share_no_cached_index(tmp_path, videos):
 def test_encoding_av1_as_root_leaves_no_real_time_priority(tmp_path):
     gather([str(make_video(tmp_path / "a.mp4", 6, codec="libsvtav1"))], Encoding(codec="av1"), 1, tmp_path)
     assert os.sched_getscheduler(0) == os.SCHED_OTHER
+
+
+def test_a_long_video_joins_the_footage_and_repeats_its_packets(tmp_path, monkeypatch):
+    monkeypatch.setattr("streamflow.bench.workloads.videos._LONGEST_LAP_S", 0.5)
+    paths = [str(make_video(tmp_path / f"{start}.mp4", 10, start=start)) for start in (0, 100)]
+    (source,), _ = gather(paths, Encoding(length=1.0, scale=(96, 64), joined=True), 0, tmp_path)
+    with Video(source.path) as video:
+        assert frame_numbers(video[:]) == [*range(10), *range(100, 105)] * 2
+    assert source.has_constant_rate

@@ -44,8 +44,10 @@ class ProcessFamily:
     def cpu_seconds(self) -> float:
         total = 0.0
         for member in self.members:
-            with contextlib.suppress(psutil.Error):
-                total += sum(member.cpu_times()[:4])  # its own time, and that of the children it has reaped
+            with contextlib.suppress(psutil.Error, OSError):
+                user, system, *reaped = member.cpu_times()[:4]
+                # Those count hundredths of a second. This is Linux's number for the exact clock of a process.
+                total += sum(reaped) + (time.clock_gettime(~member.pid << 3 | 2) if psutil.LINUX else user + system)
         return total
 
     def memory_bytes(self) -> int:

@@ -17,7 +17,7 @@ from pathlib import Path
 from streamflow.bench.inside.delivery_log import FINISH
 from streamflow.bench.inside.family import end_families
 from streamflow.bench.inside.spec import RunResult, RunSpec
-from streamflow.bench.results import Reading, Row, Sample
+from streamflow.bench.results import Reading, Row, TimedRun
 from streamflow.bench.run.process.gil import find_sampler, sample_gil_share
 from streamflow.bench.run.process.launcher import Launchers
 from streamflow.bench.run.process.loader_process import LoaderProcess, RunEndedError
@@ -25,7 +25,7 @@ from streamflow.bench.run.stopwatch import Stopwatch
 
 _UNBROKEN_TURN_S = 1.0
 _LEAD_IN_S = 0.25
-_SHORTEST_TELLING_S = 0.2  # CPU time is counted in hundredths of a second
+_SHORTEST_TELLING_S = 0.2  # some systems count CPU time in hundredths of a second
 _MOSTLY_WAITING_CORES = 0.75
 _GAIN = 1.10
 _MOST_STRETCH = 2.5  # of a turn, either way, to keep loaders in step
@@ -73,7 +73,7 @@ class Heat:
         self._launchers, self._scratch, self._timing, self._on_reading = launchers, scratch, timing, on_reading
         self._watches: dict[Stopwatch, Row] = {}
         self._mark = 0  # where the first loader stood after its opening
-        self.samples: dict[Stopwatch, Sample | None] = {}
+        self.samples: dict[Stopwatch, TimedRun | None] = {}
 
     def __enter__(self) -> "Heat":
         return self
@@ -195,7 +195,7 @@ class Heat:
 
         return report_each_second
 
-    def _report(self, watch: Stopwatch, sample: Sample | None) -> None:
+    def _report(self, watch: Stopwatch, sample: TimedRun | None) -> None:
         if self._on_reading:
             figures = (sample.units, sample.wait_s, sample.cpu_s, sample.seconds) if sample else (0, 0.0, 0.0, 0.0)
             reading, process = Reading(*figures, watch.memory_bytes), watch.process

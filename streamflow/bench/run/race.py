@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from streamflow.bench.inside.spec import Loader, RunSpec
 from streamflow.bench.report.verdict import is_settled
-from streamflow.bench.results import Row, Sample
+from streamflow.bench.results import Row, TimedRun
 from streamflow.bench.run.check import Reference, first_wrong_frame
 from streamflow.bench.run.heat import Heat, OnReading, Timing
 from streamflow.bench.run.loaders import helper_files
@@ -165,7 +165,7 @@ class Race:
             helpers=helper_files(),
         )
 
-    def _record(self, row: Row, watch: Stopwatch, sample: Sample | None, number: int) -> None:
+    def _record(self, row: Row, watch: Stopwatch, sample: TimedRun | None, number: int) -> None:
         process, result = watch.process, watch.process.result
         assert result
         status, problem = process.outcome()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from streamflow.bench.inside.delivery import CHECKED_BATCHES
 from streamflow.bench.inside.delivery_log import BUILD_AT, STEPPING
-from streamflow.bench.results import Sample
+from streamflow.bench.results import TimedRun
 from streamflow.bench.run.process.loader_process import LoaderProcess
 
 FEWEST_TIMED_BATCHES = 4
@@ -109,7 +109,7 @@ class Stopwatch:
     def read_memory(self) -> None:
         self.memory_bytes = max(self.memory_bytes, self.process.family.memory_bytes())
 
-    def sample(self) -> Sample | None:
+    def sample(self) -> TimedRun | None:
         """Return what is timed so far."""
         if self._windows:
             spans = [(window.start, window.end) for window in self._windows]
@@ -126,12 +126,12 @@ class Stopwatch:
         sample.waits_s, sample.unbroken, sample.alone_rate = self._waits(waited), bool(self._windows), self.alone_rate
         return sample
 
-    def whole_sample(self) -> Sample:
+    def whole_sample(self) -> TimedRun:
         """Return the whole run as a sample, from `build` on, for a loader that always runs out of clips."""
         count, seconds = self.log.count, float(self.log.came_at[-1] - self.log.values[BUILD_AT])
         cpu_s, waits = self.process.family.cpu_seconds(), self._waits([(0, count)])
         units = count * self.spec.batch_units
-        return Sample(units, count, seconds, seconds, 0.0, cpu_s, waits, self.first_batch_s, self.memory_bytes, count)
+        return TimedRun(units, count, seconds, seconds, 0.0, cpu_s, waits, self.first_batch_s, self.memory_bytes, count)
 
     @property
     def first_batch_s(self) -> float:
@@ -188,14 +188,14 @@ class Stopwatch:
         done = np.interp(borders, times[counts - start], counts)
         return list(zip(np.diff(done).tolist(), np.diff(borders).tolist(), strict=True))
 
-    def _totals(self, spans: list[tuple[int, int]], busy_cores: float) -> Sample:
+    def _totals(self, spans: list[tuple[int, int]], busy_cores: float) -> TimedRun:
         clock, log = self.process.on_own_clock, self.log
         count = sum(end - start for start, end in spans)
         seconds = sum(self._own_time(end) - self._own_time(start) for start, end in spans)
         wait_s = sum(float((clock(log.came_at[a:b]) - clock(log.asked_at[a:b])).sum()) for a, b in spans)
         step_s = seconds - wait_s if self.spec.step_s or self.spec.model else 0.0
         times = seconds, wait_s, step_s, busy_cores * seconds
-        return Sample(
+        return TimedRun(
             count * self.spec.batch_units, count, *times, [], self.first_batch_s, self.memory_bytes, log.count
         )
 

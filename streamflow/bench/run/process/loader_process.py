@@ -19,6 +19,7 @@ from streamflow.errors import redact
 
 _POLL_S = 0.005
 _CHECK_S = 0.2
+_STACKS_S = 5.0
 _OUTPUT_KEPT = 20_000
 
 
@@ -128,7 +129,9 @@ class LoaderProcess:
             self.resume()
             with contextlib.suppress(psutil.Error):
                 self.family.leader.send_signal(signal.SIGUSR1)
-            time.sleep(0.1)
+            deadline = time.monotonic() + _STACKS_S
+            while "most recent call first" not in self.printed() and time.monotonic() < deadline:
+                time.sleep(_CHECK_S)
             problem = f"no batch came for {self._timeout_s:g} s, after {self.log.count} had (see --timeout)"
             return RunResult("hung", problem)
         return None
