@@ -1,4 +1,4 @@
-"""The figures that were last taken, and the tables of docs/performance.md that are made from them."""
+"""The figures that were last taken, and the tables in the docs that are made from them."""
 
 import json
 import math
@@ -43,11 +43,12 @@ def write_docs(figures: Path, docs: Path) -> None:
         write_whole(docs / "throughput.svg", as_svg(replace(joined, rows=named)))
     if kept := sorted(figures.glob("*.tables.json")):
         parts["others"] = [line for path in kept for line in _benchmark(path)][1:]
-    text = (docs / "performance.md").read_text(encoding="utf-8")
-    for name, lines in parts.items():
-        block = "\n".join([f"<!-- figures: {name} -->", *lines, "<!-- end -->"])
-        text = re.sub(rf"<!-- figures: {name} -->.*?<!-- end -->", block.replace("\\", r"\\"), text, flags=re.S)
-    write_whole(docs / "performance.md", text)
+    for page in filter(Path.exists, [docs / "performance.md", docs.parent / "README.md"]):
+        text = page.read_text(encoding="utf-8")
+        for name, lines in parts.items():
+            block = "\n".join([f"<!-- figures: {name} -->", "", *lines, "", "<!-- end -->"])
+            text = re.sub(rf"<!-- figures: {name} -->.*?<!-- end -->", block.replace("\\", r"\\"), text, flags=re.S)
+        write_whole(page, text)
 
 
 def _benchmark(path: Path) -> list[str]:
@@ -88,6 +89,7 @@ def _headline(results: Results) -> dict[str, list[str]]:
     about = facts(results)
     tables = {
         "headline": Table("", header, standing, []),
+        "summary": Table("", header[:3], [line[:3] for line in standing], []),
         "speeds": Table("", ["Frames a second", *_NAMES.values()], speeds, list(dict.fromkeys(notes))),
         "release": Table("", ["Work", "This release to the one before"], releases, []),
     }

@@ -45,6 +45,36 @@ PRESETS: dict[str, dict[str, Any]] = {
         "warmup": 0.2,
     },
 }
+_EPILOG = """workloads:
+  streams        4 slots x 10 frames, each slot going on through its video; gray 240x320, TBHWC
+  sequences      10 consecutive clips x 16 frames; RGB 256x256
+  clips          4 random clips x 8 frames at stride 8; RGB 224x224
+  slowfast       4 random clips x 32 frames at 15 fps, every 4th as the slow pathway, and labels
+  items          no video: the overhead of source, map and batch, beside DataLoader and SPDL. An --item is looked up
+                 (memory, getitems), hashed without the GIL (sha256) or computed with it (python)
+  sequences-256, sequences-454, streams-720p, clips-454
+                 the same work, from the videos scaled to 256x256, 454x256 or 1280x720
+  clips-hevc, clips-av1, clips-vp9, clips-unopened
+                 clips-454 in another codec, or from a new copy for each clip
+  upload-5min, upload-25s
+                 16 or 64 evenly spaced frames of one MP4 of 720p in memory, never seen before
+
+Each loader is judged at its best batch size, frames, workers, prefetch and initial fill. Each value of another number
+gets a verdict of its own. Different settings run at different times, so ratios between them need three runs or more.
+The presets classic and overhead take about an hour each, and flags override a preset's values.
+
+The baselines are threads and process_pool (ours), dali, iterable_dataset and opencv_loop (OpenCV). The other packaged
+loaders are shared_memory (OpenCV), torchcodec, decord2, spdl and kohakuclip. TorchCodec and SPDL need the system's
+FFmpeg libraries.
+
+opt-in rows are variants of threads. They are reported apart with their cost, and never win:
+  keyframe       in clips: every clip starts on a keyframe
+  prepare        in clips: from copies that `streamflow prepare` made, of up to 16 videos
+  cache          in clips: from a filled sf.cache, of up to 8 videos
+  fast           in streams and sequences: fast_bilinear scaling, which aliases like the peers'
+  quality        decode(quality="fast"), which leaves out the deblocking filter
+  fixed          half, one and two workers a core, to judge workers="auto"
+  exporter       without the Prometheus exporter while the others have it, to show its cost"""
 
 
 def parse_options(argv: Sequence[str] | None, prog: str | None) -> argparse.Namespace:
@@ -74,6 +104,8 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
         prog,
         usage="%(prog)s [FILE ...] [--videos VIDEOS ...] [--workload NAME] [options]",
         description="Race video loaders on the same clips, check their frames, and say which is faster.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.set_defaults(peers_gil=True)
@@ -82,15 +114,13 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
         "files", nargs="*", metavar="FILE", help="a file that defines build(workload), a folder, or a name such as dali"
     )
     add("--no-baselines", action="store_true", help="run only the named files, and the limit")
-    add(
-        "--workload", **_list(_one_of(*DEFAULTS)), default=["streams"], help=f"{', '.join(DEFAULTS)} (default: streams)"
-    )
+    add("--workload", **_list(_one_of(*DEFAULTS)), default=["streams"], help="see below (default: streams)")
     add(
         "--preset",
         choices=PRESETS,
         help="headline: every loader on ten kinds of work; classic: the OpenCV-against-DALI grid; overhead: no video",
     )
-    add("--opt-in", **_list(_one_of(*OPT_INS)), default=[], help=f"rows to report apart: {', '.join(OPT_INS)}")
+    add("--opt-in", **_list(_one_of(*OPT_INS)), default=[], help="rows to report apart: see below")
     add("--model", nargs="?", const="small", type=_model, help="train on each batch: small, or FILE.py:FUNCTION")
     add(
         "--python",
@@ -108,7 +138,7 @@ def _parser(prog: str | None) -> argparse.ArgumentParser:
     add("--trim", type=_span, metavar="START:END", help="keep these seconds of each video")
     add("--length", type=_number(float), metavar="SECONDS", help="cut or loop each video to this length")
     add("--scale", type=_size, metavar="WxH", help="scale each video to this size")
-    add("--codec", type=_one_of(*ENCODERS), help=f"{', '.join(ENCODERS)} (default: h264, at x264's defaults)")
+    add("--codec", type=_one_of(*ENCODERS), help=f"{', '.join(ENCODERS)} (default: h264)")
     add("--keyframes", type=_number(int), metavar="N", help="a keyframe every N frames")
     add("--copies", type=_number(int), default=1, metavar="N", help="copy the videos until there are N files")
     add("--warm-indexes", action="store_true", help="index the files before the clock starts, as after a first epoch")

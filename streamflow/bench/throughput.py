@@ -29,9 +29,16 @@ class ThroughputStats:
 class ModelThroughput:
     """Times `model` on the first `max_batches` batches of a loader, without gradients.
 
-    `threads` call it at once, each `warmup` times off the clock, then `iterations` times in all. `transform` turns a
-    batch into the model's input, or into a tuple of inputs. Without it the input is a batch's `frames`, the first of a
-    tuple or list, or the batch itself.
+    It wraps `torch.utils.ThroughputBenchmark`: `ModelThroughput(model).run(loader).batches_per_second`.
+
+    Args:
+        model: The module to time. It is in evaluation mode meanwhile.
+        threads: How many call it at once.
+        warmup: The calls of each thread before the clock starts.
+        iterations: The timed calls of all threads together.
+        max_batches: How many batches are kept as its inputs.
+        transform: Turns a batch into the model's input, or into a tuple of inputs. Without it the input is a batch's
+            `frames`, the first of a tuple or list, or the batch itself.
     """
 
     def __init__(
@@ -62,7 +69,14 @@ class ModelThroughput:
         return self._stats
 
     def run(self, loader: Iterable[Any]) -> ThroughputStats:
-        """Take batches from `loader`, then time the model on them."""
+        """Take batches from `loader`, then time the model on them.
+
+        Args:
+            loader: A pipeline, or any iterable of batches.
+
+        Returns:
+            The figures `batches_per_second`, `latency_ms`, `iterations` and `threads`.
+        """
         batches = iter(loader)
         inputs = [self._inputs(batch) for batch in itertools.islice(batches, self._max_batches)]
         if batches is not loader and hasattr(batches, "close"):
@@ -72,7 +86,11 @@ class ModelThroughput:
 
     @contextlib.contextmanager
     def attach(self, engine: Any) -> Iterator[Self]:
-        """Inside this block, an ignite `Engine` keeps its first batches, and times the model when its run ends."""
+        """Inside this block, an ignite `Engine` keeps its first batches, and times the model when its run ends.
+
+        Args:
+            engine: The engine. After `with meter.attach(engine): engine.run(loader)`, the result is `meter.stats`.
+        """
         from ignite.engine import Events
 
         inputs: list[tuple[Any, ...]] = []
