@@ -134,6 +134,7 @@ class Bench:
         waits: bool = False,
         same: Callable[[Any, Any], object] | None = None,
         skip: int = 0,
+        slow_calls: bool = False,
         seconds: float | None = None,
     ) -> dict[str, Row]:
         """Time the sides, and report the first one's speed as a ratio to each of the others.
@@ -150,12 +151,14 @@ class Bench:
             waits: The sides wait for a server, which goes on during a stop. So their turns are long and unbroken.
             same: Says whether the first side's first item and another side's are the same work.
             skip: The items that each side gives before the clock starts, such as a first epoch.
+            slow_calls: Each item takes seconds of computing, and none is made ahead. Only a few are then timed.
             seconds: For how long each side is timed, in place of `--seconds`.
         """
         by_cpu, seconds = together or by == "cpu", self.seconds if self.quick or not seconds else seconds
         timing = Timing(seconds, 0 if self.quick else 1.0 if together else 0.3, 0.04, 0, _TIMEOUT_S)
         kept = Path(tempfile.mkdtemp(dir=self.scratch))
         specs = [self._spec(*pair, each, skip, same and kept / str(at)) for at, pair in enumerate(sides.items())]
+        specs = [replace(spec, one_at_a_time=slow_calls) for spec in specs]
         for unbroken in (waits, True):
             rows = [Row(name, "side", False, title, title, "", {}) for name in sides]
             with Heat(self.launchers, self.scratch, timing, None) as heat:

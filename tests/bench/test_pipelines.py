@@ -102,7 +102,7 @@ def test_an_upload_is_raced_by_the_files_that_read_one_and_is_never_the_same_twi
         ["limit", "threads", "torchcodec", "noting"], True
     )
     seen = (tmp_path / "noting.py.seen").read_text().splitlines()
-    assert len(set(seen)) == len(seen) > 4
+    assert len(set(seen)) == len(seen) > 3
     assert all(line.endswith("(0, 4, 8)") for line in seen)
 
 

@@ -47,9 +47,17 @@ def test_a_loader_that_delivers_in_bursts_is_timed_over_whole_groups(machine):
     assert sample.rate == pytest.approx(6 * FRAMES / 0.15, rel=0.01)
 
 
-def test_batches_of_seconds_are_timed_rightly_in_short_turns(machine):
-    rows = machine.race({"fast": computing(0.7), "slow": computing(1.4)})
+@pytest.mark.parametrize("one_at_a_time", [False, True])
+def test_batches_of_seconds_are_timed_rightly_in_short_turns(machine, one_at_a_time):
+    rows = machine.race({"fast": computing(0.7), "slow": computing(1.4)}, one_at_a_time=one_at_a_time)
     assert [row.rate for row in rows.values()] == pytest.approx([FRAMES / 0.7, FRAMES / 1.4], rel=0.01)
+
+
+def test_slow_calls_share_their_turns_to_the_end_and_a_slow_first_one_does_not_count(machine):
+    rows = machine.race({name: itertools.chain([(0, 9)], computing(5)) for name in "ab"}, 1.0, one_at_a_time=True)
+    (sample,) = rows["a"].samples
+    assert (sample.batches, sample.rate) == (3, pytest.approx(FRAMES / 5, rel=0.01))
+    assert len(sample.turns) * 0.04 == pytest.approx(10, rel=0.05)
 
 
 def test_a_loader_that_mostly_waits_is_never_stopped_while_it_is_timed(machine):

@@ -81,10 +81,10 @@ def _run(spec: RunSpec, folder: Path, result: RunResult, clean_up: contextlib.Ex
         from streamflow.bench.run.metrics import export_from_run
 
         source = export_from_run(source, loader.name, folder)
-    batches = iter(source)
+    batches, result.made_ahead = iter(source), isinstance(source, list | tuple)
     for closable in (source, batches):
         clean_up.callback(getattr(closable, "close", lambda: None))
-    _take_batches(batches, spec.batches, _receiver(spec, folder), step, log)
+    _take_batches(batches, spec.batches, _receiver(spec, folder), step, log, to_the_end=result.made_ahead)
     result.ran_out = not log.values[FINISH]
     if trainer and spec.inference_s:
         result.inference_rate = trainer.inference_rate(spec.inference_s) * spec.batch_units
@@ -99,7 +99,13 @@ def uploads(read: Callable[..., Any], workload: Workload) -> Iterator[Any]:
 
 
 def _take_batches(
-    batches: Iterator[Any], most: int, receiver: Receiver, step: Callable[[Any], None] | None, log: DeliveryLog
+    batches: Iterator[Any],
+    most: int,
+    receiver: Receiver,
+    step: Callable[[Any], None] | None,
+    log: DeliveryLog,
+    *,
+    to_the_end: bool,
 ) -> None:
     values, now, next_to_inspect = log.values, time.monotonic, 0
     for number in range(most):
@@ -112,7 +118,7 @@ def _take_batches(
         values[DELIVERED] = number + 1
         if number == next_to_inspect:
             next_to_inspect = receiver.inspect(number)
-        if values[FINISH]:
+        if values[FINISH] and not to_the_end:
             break
         if step is not None and values[STEPPING]:
             step(frames)

@@ -37,6 +37,7 @@ class RunSpec:
     period: int = 1  # a loader may deliver this many batches in one burst, so timing starts and ends between them
     warm_cache: str | None = None  # a cache folder that the runs share, in place of an empty one each
     device: str = "cpu"
+    one_at_a_time: bool = False  # each batch is computed when it is asked for, and may take seconds
     helpers: tuple[str, ...] = ()  # files that the loader may import, wherever it has been copied to
 
 
@@ -46,6 +47,7 @@ class RunResult:
     problem: str = ""
     note: str = ""
     ran_out: bool = False  # the list of clips was too short
+    made_ahead: bool = False  # `build` returned every batch at once, so only the whole run can be timed
     inference_rate: float | None = None
 
 

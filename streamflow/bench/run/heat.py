@@ -5,6 +5,7 @@ bad moments on every loader.
 """
 
 import contextlib
+import itertools
 import math
 import shutil
 import statistics
@@ -121,18 +122,22 @@ class Heat:
         """Return False if stops turned out to help a loader, which makes these turns worthless."""
         timing, lead_in_s = self._timing, min(_LEAD_IN_S, self._timing.warmup_s)
         rounds = math.ceil(timing.seconds / (_UNBROKEN_TURN_S if unbroken else timing.turn_s))
-        for number in range(rounds):
+        for number in itertools.count():
             if not (racing := self._racing()):
                 break
+            # The last turn lasts until enough batches have come. Where one takes seconds, the turns go on instead.
+            last = number >= rounds - 1 and (unbroken or all(watch.can_end_soon for watch in racing))
             paces, places = [watch.pace for watch in racing], [watch.log.count for watch in racing]
             for watch, seconds in zip(racing, turn_lengths(timing.seconds / rounds, paces, places), strict=True):
                 with self._unless_ended(watch):
                     if unbroken:
                         watch.unbroken_turn(lead_in_s, seconds)
                     else:
-                        watch.short_turn(seconds, last=number == rounds - 1)
+                        watch.short_turn(seconds, last=last)
                     if unbroken or number % math.ceil(1 / timing.turn_s) == 0:
                         watch.read_memory()
+            if last:
+                break
         for watch in self._racing():
             watch.read_memory()
             self.samples[watch] = watch.sample()

@@ -162,6 +162,7 @@ class Race:
             period=builder.period(),
             warm_cache=str(cache) if self.warm_indexes and (role == "limit" or not builder.case.never_seen) else None,
             device=builder.device if builder.case.workload != "items" else "cpu",
+            one_at_a_time=builder.case.workload == "upload",
             helpers=helper_files(),
         )
 
@@ -169,7 +170,7 @@ class Race:
         process, result = watch.process, watch.process.result
         assert result
         status, problem = process.outcome()
-        if result.ran_out:
+        if status == "ok" and (result.ran_out or result.made_ahead):
             sample = watch.whole_sample()
             problem = "it ran out of clips before the timing ended, so a run is timed whole, start-up included"
         reference = self.references[watch.spec.loader.crops]

@@ -4,6 +4,7 @@ Batches come in bursts, and some were made ahead of time. So timing starts and e
 batch has just come, and the next isn't ready. Between lulls, the work is taken to be done at an even pace.
 """
 
+import math
 import time
 from dataclasses import dataclass
 
@@ -60,12 +61,28 @@ class Stopwatch:
         """The cores that it kept busy when it ran undisturbed."""
         return self._opening.busy_cores
 
+    @property
+    def can_end_soon(self) -> bool:
+        return not self.spec.one_at_a_time or self.log.count - self._opening.end >= FEWEST_TIMED_BATCHES - 2
+
     def open(self, warmup_s: float, seconds: float, mark: int) -> None:
         """Without a stop: the first batch, the warm-up, and a window that goes on a while if `mark` isn't reached."""
         process = self.process
         # With no step in the warm-up, whatever was prefetched is used up before the clock starts.
         self.log.values[STEPPING] = self.spec.loader.role == "model"
         process.wait_until(lambda: self.log.count)
+        if self.spec.one_at_a_time and not self.spec.model:  # nothing is made ahead, so the first batch is enough
+            process.family.look_for_members()
+            self.log.values[STEPPING] = True
+            self._opening = UnbrokenWindow(0, self.log.count, process.now(), math.inf)
+        else:
+            self._warm_up_and_open(warmup_s, seconds, mark)
+        self.pace = self._opening.pace
+        process.pause()
+        self.read_memory()
+
+    def _warm_up_and_open(self, warmup_s: float, seconds: float, mark: int) -> None:
+        process = self.process
         process.sleep(warmup_s)
         process.wait_until(lambda: self.log.count >= CHECKED_BATCHES - 1)
         process.family.look_for_members()
@@ -73,9 +90,6 @@ class Stopwatch:
             self.alone_rate = self._window(seconds).pace * self.spec.batch_units
         self.log.values[STEPPING] = True
         self._opening = self._window(seconds, mark)
-        self.pace = self._opening.pace
-        process.pause()
-        self.read_memory()
 
     def short_turn(self, seconds: float, *, last: bool) -> None:
         process, start = self.process, self._opening.end
@@ -85,7 +99,7 @@ class Stopwatch:
         process.on_check()
         process.sleep(seconds)
         if last:
-            self._stop = self._next_lull(start + FEWEST_TIMED_BATCHES)
+            self._stop = self._next_lull(start + FEWEST_TIMED_BATCHES - self.spec.one_at_a_time)
         process.pause()
         process.check()
         self._turn_ends.append(process.now())
@@ -128,7 +142,7 @@ class Stopwatch:
 
     def whole_sample(self) -> TimedRun:
         """Return the whole run as a sample, from `build` on, for a loader that always runs out of clips."""
-        count, seconds = self.log.count, float(self.log.came_at[-1] - self.log.values[BUILD_AT])
+        count, seconds = self.log.count, self.first_batch_s + self._own_time(self.log.count) - self._own_time(1)
         cpu_s, waits = self.process.family.cpu_seconds(), self._waits([(0, count)])
         units = count * self.spec.batch_units
         return TimedRun(units, count, seconds, seconds, 0.0, cpu_s, waits, self.first_batch_s, self.memory_bytes, count)
