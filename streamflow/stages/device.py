@@ -68,7 +68,7 @@ class ToDevice(Stage):
     def describe(self, spec: Spec) -> Spec:
         need_decoded(self, spec)
         device = resolve_device(self.device)
-        return spec.converted_by(lambda blank: blank.to(device)).but(scope=scope_of(device))
+        return spec.but(scope=scope_of(device))
 
     def build(self, context: StageContext) -> list[Step]:
         device = resolve_device(self.device)

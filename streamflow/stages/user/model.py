@@ -20,7 +20,7 @@ from streamflow.stages.device import deliver_from_gpu, move_arrays
 from streamflow.stages.user.advice import offer_model_advice
 from streamflow.stages.user.functions import is_async
 from streamflow.stages.user.rows import take_rows
-from streamflow.stages.user.skipping import OnError, SkippingStep, SkippingWork, check_on_error, describe_skips, rows_of
+from streamflow.stages.user.skipping import OnError, SkippingStep, SkippingWork, check_on_error, describe_skips
 from streamflow.video.cuda.ordering import on_default_stream
 
 
@@ -86,7 +86,7 @@ class _Infer(Work):
 
     def run(self, task: Task) -> Any:
         item = task.value
-        count = len(item) if isinstance(item, Batch) else rows_of(task)
+        count = len(item) if isinstance(item, Batch) else task.rows
         if self._when is None:
             result = self._infer(item)
         elif count is None:
