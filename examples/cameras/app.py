@@ -3,7 +3,22 @@
     python examples/cameras/app.py
     python examples/cameras/app.py door=rtsp://user:password@192.168.1.20/stream yard=yard.mp4 /dev/video0
 
-With no cameras named, it plays three drawn street scenes. On the page, cameras can be added, recorded and removed.
+On the page, cameras can be added, recorded and removed. The app remembers that in recordings/cameras.json. With no
+camera named or remembered, it plays three drawn street scenes.
+
+It has no login, and listens on loopback unless --host says otherwise. Whoever reaches it can make it connect to any
+stream. It refuses what a browser sends for another site's page, and any host name but localhost, a number, and those
+of --host and --allow-host.
+
+    GET /cameras                       each camera's status and tracked things
+    POST /cameras                      adds {"name": …, "address": …}
+    DELETE /cameras?camera=NAME        removes it
+    PUT, DELETE /recording?camera=NAME starts and stops its recording
+    GET /recordings?skip=0             20 recordings, the newest first. X-Total-Count says how many there are
+    GET /recordings/CAMERA/FILE        one of them
+    GET /picture?camera=NAME           the last annotated picture
+    POST /upload                       what is in three frames of the video in the body, of 64 MiB at most
+    GET /metrics                       Prometheus metrics
 """
 
 import argparse
@@ -20,12 +35,13 @@ from typing import Annotated
 import torch
 import uvicorn
 from detector import DEFAULT_MODEL, load_detector
-from fastapi import Body, FastAPI, HTTPException, Request, Response
+from fastapi import Body, FastAPI, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from guard import check_address, own_page_only
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-from recorder import Recorder
+from recorder import PAGE, Recorder, describe_files
+from saved import Saved
 from street import sample_cameras
 from tracker import Tracker, annotate, things_in
 
@@ -34,6 +50,7 @@ import streamflow as sf
 HEIGHT, WIDTH = 288, 512
 MAX_UPLOAD_BYTES = 64 * 2**20
 MAX_CAMERAS = 16
+UPLOAD_TIMEOUT_S = 120
 
 
 def create_app(cameras, detector, *, recordings="recordings", allow_files=False, host_names=()):
@@ -74,7 +91,23 @@ def create_app(cameras, detector, *, recordings="recordings", allow_files=False,
     ).named("uploads")
 
     latest = {}  # by camera: its things, and its picture
-    recorder = Recorder(cameras, recordings)
+    recorder, saved = Recorder(cameras, recordings), Saved(recordings)
+
+    def restore():
+        for name, address in saved.addresses.items():
+            try:
+                check_address(address, allow_files)
+                cameras.add(name, address)
+            except (sf.StreamflowError, HTTPException) as error:
+                logging.warning("The camera %r in %s is left out: %s", name, saved.file, error)
+        for name in saved.recorded & cameras.status().keys():
+            recorder.start(name)
+
+    def remember():
+        try:
+            saved.write()
+        except OSError as error:
+            raise HTTPException(500, f"That is done, but a restart will forget it: {error.strerror}.") from None
 
     async def watch():
         """The pipeline ends only if all cameras are files that have failed. One that is added later must still run."""
@@ -92,7 +125,8 @@ def create_app(cameras, detector, *, recordings="recordings", allow_files=False,
 
     @contextlib.asynccontextmanager
     async def lifespan(app):
-        async with uploads.serve(max_pending=8) as infer, asyncio.TaskGroup() as tasks:
+        async with uploads.serve(max_pending=8, timeout_s=UPLOAD_TIMEOUT_S) as infer, asyncio.TaskGroup() as tasks:
+            restore()
             watcher = tasks.create_task(watch())
             yield {"infer": infer}
             watcher.cancel()
@@ -122,41 +156,57 @@ def create_app(cameras, detector, *, recordings="recordings", allow_files=False,
         return [
             asdict(status)
             | {"name": name, "things": latest[name][0] if name in latest else None}
-            | {"recording": recorder.is_recording(name), "recording_error": recorder.errors.get(name)}
+            | {"error": status.error and status.error.replace("the option ca_file", "the app's --ca-file")}
             for name, status in cameras.status().items()
         ]
 
     @app.post("/cameras", status_code=201)
-    def add(address: Annotated[str, Body(max_length=2000)], name: Annotated[str, Body(max_length=100)] = ""):
+    async def add(address: Annotated[str, Body(max_length=2000)], name: Annotated[str, Body(max_length=100)] = ""):
         check_address(address := address.strip(), allow_files)
         if len(cameras.status()) >= MAX_CAMERAS:
             raise HTTPException(409, f"The app takes at most {MAX_CAMERAS} cameras.")
+        before = cameras.status().keys()
         try:
-            cameras.add(name.strip() or address, address)  # a URL as a name loses its password
+            cameras.add(name.strip() or address, address)  # a URL as a name loses its login and query
         except sf.StreamflowError as error:
             raise HTTPException(422, str(error)) from None
+        saved.addresses |= dict.fromkeys(cameras.status().keys() - before, address)
+        remember()
 
     @app.delete("/cameras")
     async def remove(camera: str):
         cameras.remove(known(camera))
         latest.pop(camera, None)
+        saved.addresses.pop(camera, None)
+        saved.recorded.discard(camera)
         await recorder.stop(camera)
+        remember()
 
     @app.put("/recording")
     async def start_recording(camera: str):
-        recorder.start(known(camera))
+        if cameras.status()[known(camera)].state != "live":
+            raise HTTPException(409, "The camera is down, so there is nothing to record.")
+        try:
+            recorder.start(camera)
+        except sf.UsageError:
+            raise HTTPException(500, "The app can't write into its folder of recordings.") from None
+        saved.recorded.add(camera)
+        remember()
 
     @app.delete("/recording")
     async def stop_recording(camera: str):
-        await recorder.stop(known(camera))
+        saved.recorded.discard(known(camera))
+        await recorder.stop(camera)
+        remember()
 
     @app.get("/recordings")
-    def list_recordings():
-        return recorder.newest()
+    def list_recordings(skip: Annotated[int, Query(ge=0)] = 0):
+        files = recorder.files()
+        return JSONResponse(describe_files(files[skip : skip + PAGE]), headers={"X-Total-Count": str(len(files))})
 
     @app.get("/recordings/{camera}/{file}")
     def play_recording(camera: str, file: str):
-        for path in recorder.folder.glob("*/*.mp4"):  # the caller's text is compared, and never made a path
+        for path in recorder.files():  # the caller's text is compared, and never made a path
             if (path.parent.name, path.name) == (camera, file):
                 return FileResponse(path)
         raise HTTPException(404, "There is no such recording.")
@@ -179,8 +229,8 @@ def create_app(cameras, detector, *, recordings="recordings", allow_files=False,
             return await request.state.infer(bytes(video))
         except sf.VideoError as error:
             raise HTTPException(422, f"This video can't be read: {error.cause}") from None
-        except sf.OverloadedError as error:
-            raise HTTPException(503, str(error), {"Retry-After": "1"}) from None
+        except (sf.OverloadedError, TimeoutError):
+            raise HTTPException(503, "The app is too busy. Try again in a moment.", {"Retry-After": "1"}) from None
 
     @app.get("/metrics")
     def metrics():
@@ -203,13 +253,15 @@ def main():
     parser.add_argument("--recordings", default="recordings", metavar="FOLDER", help="where recordings go")
     parser.add_argument("--allow-files", action="store_true", help="let callers add this machine's files and devices")
     parser.add_argument("--allow-host", action="append", default=[], metavar="NAME", help="a name of this machine")
+    parser.add_argument("--ca-file", metavar="FILE", help="the certificates of cameras that sign their own")
     options = parser.parse_args()
     logging.basicConfig(format="%(levelname)s: %(message)s")
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # the cameras need a core too
     with tempfile.TemporaryDirectory() as folder:
         try:
-            cameras = sf.live(loop=True)
-            for name, location in options.cameras or sample_cameras(folder).items():
+            cameras = sf.live(loop=True, options=options.ca_file and {"ca_file": options.ca_file})
+            has_own = options.cameras or Saved(options.recordings).addresses
+            for name, location in options.cameras if has_own else sample_cameras(folder).items():
                 cameras.add(name, location)
             allowed = {"allow_files": options.allow_files, "host_names": [options.host, *options.allow_host]}
             app = create_app(cameras, load_detector(options.model), recordings=options.recordings, **allowed)

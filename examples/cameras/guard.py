@@ -17,9 +17,11 @@ def check_address(address, allow_files):
     """Let only streams through, whatever else an address could mean. A remote playlist opens no local file."""
     if not address.isprintable():
         raise HTTPException(422, "The address has a line break, or a character that can't be seen.")
-    if not allow_files and not re.match(r"(rtsps?|https?)://", address, re.IGNORECASE | re.ASCII):
+    if not allow_files and not re.match(r"(rtsps?|rtmps?|https?|srt)://", address, re.IGNORECASE | re.ASCII):
         raise HTTPException(
-            403, "An address starts with rtsp:// or http://. For files and devices, start the app with --allow-files."
+            403,
+            "An address starts with rtsp://, http://, rtmp:// or srt://. "
+            "For files, devices and udp://, start the app with --allow-files.",
         )
 
 

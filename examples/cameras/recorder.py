@@ -1,55 +1,53 @@
 """Recordings that are started and stopped one camera at a time."""
 
 import asyncio
-import logging
+import contextlib
+import functools
 from pathlib import Path
 
-import streamflow as sf
+import av
 
-SEGMENT_S = 600
+PAGE = 20
 
 
 class Recorder:
-    """Each recording is a branch of its own, so it has the camera's full rate however slow the detector is."""
+    """A recording has the camera's own packets, so it has the full rate however slow the detector is."""
 
     def __init__(self, cameras, folder):
         self.cameras, self.folder = cameras, Path(folder).absolute()
-        self.tasks, self.errors = {}, {}  # by camera
-
-    def is_recording(self, camera):
-        return camera in self.tasks and not self.tasks[camera].done()
+        self.running = {}  # by camera
 
     def start(self, camera):
-        if not self.is_recording(camera):
-            self.errors.pop(camera, None)
-            self.tasks[camera] = asyncio.create_task(self.record(camera))
+        if camera not in self.running:
+            folder = str(self.folder).replace("{", "{{").replace("}", "}}")
+            self.running[camera] = self.cameras.record(folder + "/{camera}/{time}.mp4", camera=camera)
 
     async def stop(self, camera):
         """Return once the file is complete."""
-        self.errors.pop(camera, None)
-        if task := self.tasks.pop(camera, None):
-            task.cancel()
-            await asyncio.wait([task])
+        if recording := self.running.pop(camera, None):
+            await asyncio.to_thread(recording.stop)
 
     async def close(self):
-        await asyncio.gather(*map(self.stop, list(self.tasks)))
+        await asyncio.gather(*map(self.stop, list(self.running)))
 
-    def newest(self, count=20):
-        files = sorted(self.folder.glob("*/*.mp4"), key=lambda file: file.name, reverse=True)[:count]
-        return [{"camera": file.parent.name, "file": file.name, "bytes": file.stat().st_size} for file in files]
+    def files(self):
+        """Return all recordings, the newest first."""
+        return sorted(self.folder.glob("*/*.mp4"), key=lambda file: file.name, reverse=True)
 
-    async def record(self, camera):
-        folder = str(self.folder).replace("{", "{{").replace("}", "}}")
-        pipeline = (
-            self.cameras.branch(when_full="drop_oldest", buffer=50)
-            | sf.filter(lambda clip: clip.path == camera, executor="inline")
-            | sf.decode()
-            | sf.write(folder + "/{camera}/{time}.mp4", SEGMENT_S)
-        )
-        try:
-            async with pipeline.open() as clips:
-                async for _ in clips:
-                    pass
-        except sf.StreamflowError as error:
-            logging.error("The recording of %r has ended: %s", camera, error)
-            self.errors[camera] = f"The recording has ended: {error}"
+
+def describe_files(files):
+    described = []
+    for file in files:
+        with contextlib.suppress(OSError):  # it may just have been deleted
+            size = file.stat().st_size
+            described.append(
+                {"camera": file.parent.name, "file": file.name, "bytes": size, "seconds": length(file, size)}
+            )
+    return described
+
+
+@functools.lru_cache(1000)
+def length(file, size):
+    """`size` is here so that a file that has grown is measured again."""
+    with contextlib.suppress(av.FFmpegError), av.open(f"file:{file}") as video:
+        return video.duration and video.duration / av.time_base

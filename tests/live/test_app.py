@@ -18,12 +18,13 @@ from pathlib import Path
 from typing import ClassVar
 
 import pytest
-import torch
 
 import streamflow as sf
 from benchmarks.kit.cameras import free_port
 from tests.conftest import need_module, need_program
 from tests.footage import make_video
+
+torch = need_module("torch")
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cameras"
 ODD_NAME = "<img src=x onerror=alert(1)> & #1"
@@ -60,8 +61,8 @@ def video(example, tmp_path_factory):
 
 
 @contextlib.contextmanager
-def serving(app):
-    uvicorn, port = need_module("uvicorn"), free_port()
+def serving(app, port=None):
+    uvicorn, port = need_module("uvicorn"), port or free_port()
     server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=port, log_config=None))
     thread = threading.Thread(target=server.run)
     thread.start()
@@ -200,11 +201,14 @@ def test_cameras_are_added_recorded_and_removed_on_the_page(address, browser, si
         return next(iter(browser.find_elements("xpath", f"//div[@id='cameras']/article[.//h3='{name}']")), None)
 
     def press(name, label):
-        wait_for(lambda: card(name).find_elements("xpath", f".//button[.='{label}' and not(@disabled)]"))[0].click()
+        wait_for(lambda: card(name).find_elements("xpath", f".//button[.='{label}' and not(@aria-disabled='true')]"))[
+            0
+        ].click()
 
     browser.get(address)
-    submit("mine", "/dev/video-absent")
+    submit("mine", "ftp://me:secret@127.0.0.1/door")
     wait_for(lambda: "--allow-files" in browser.find_element("id", "refusal").text)
+    assert not browser.find_element("id", "address").get_property("value")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         submit("dead", f"rtsp://me:secret@127.0.0.1:{closed.getsockname()[1]}/door")
@@ -213,11 +217,16 @@ def test_cameras_are_added_recorded_and_removed_on_the_page(address, browser, si
         figures = r"live.*Frames/s\s+[\d.]+\s+Analysed/s\s+[\d.]+\s+Dropped\s+\d+%"
         wait_for(lambda: card("../web") and re.search(figures, card("../web").text, re.DOTALL))
         assert "secret" not in browser.page_source + str(cameras_of(address))
-        press("dead", "Remove")
+        press("dead", "Record")
+        wait_for(lambda: "nothing to record" in card("dead").text)
+        assert not cameras_of(address)["dead"]["recording"]
+        remove = card("dead").find_element("class name", "remove")
+        need_module("selenium.webdriver").ActionChains(browser).click(remove).pause(0.4).click().perform()
         wait_for(lambda: not card("dead"))
 
     press("../web", "Record")
     wait_for(lambda: json.loads(fetch(f"{address}/recordings")[1]))
+    wait_for(lambda: re.search(r"Recording\. \d+ frames kept, none lost", card("../web").text))
     press("../web", "Stop recording")
     wait_for(lambda: "Stop" not in card("../web").text)
     press("../web", "Remove")
@@ -229,6 +238,58 @@ def test_cameras_are_added_recorded_and_removed_on_the_page(address, browser, si
     assert browser.execute_async_script(plays) == 96
     assert {file.parent.parent for file in recordings.parent.rglob("*.mp4")} == {recordings}
     assert list(cameras_of(address)) == ["gate", ODD_NAME, "usb"]
+
+
+def test_every_recording_can_be_reached_with_its_length_and_new_ones_leave_the_focus_alone(example, browser, tmp_path):
+    def listed():
+        return browser.execute_script("return [...document.querySelectorAll('#recordings li')].map(li => li.innerText)")
+
+    first = make_video(tmp_path / "door/00.mp4", 65, rate=1)
+    for number in range(1, 25):
+        os.link(first, first.with_stem(f"{number:02}"))
+    with serving(example["app"].create_app(sf.live(), RedThing(), recordings=tmp_path)) as address:
+        browser.get(address)
+        assert wait_for(listed)[0].startswith("door: 24.mp4 1:05") and len(listed()) == 20
+        browser.execute_script("document.querySelectorAll('#recordings a')[3].focus()")
+        os.link(first, first.with_stem("25"))
+        wait_for(lambda: listed()[0].startswith("door: 25"))
+        assert browser.switch_to.active_element.text == "door: 21.mp4"
+        browser.find_element("id", "older").click()
+        wait_for(lambda: len(listed()) == 6 and listed()[-1].startswith("door: 00"))
+
+
+def test_a_restart_keeps_cameras_and_recordings_and_shows_no_negative_rate(example, browser, site, tmp_path):
+    def start():
+        return serving(example["app"].create_app(sf.live(loop=True), RedThing(), recordings=tmp_path), port)
+
+    port = free_port()
+    with start() as address:
+        for name in ("door", "gone"):
+            assert add(address, name, f"{site}/remote.m3u8".replace("//", "//me:secret@"))[0] == 201
+        browser.get(address)
+        wait_for(lambda: cameras_of(address)["door"]["received"] > 60)
+        assert fetch(f"{address}/recording?camera=door", method="PUT")[0] == 200
+        assert fetch(f"{address}/cameras?camera=gone", method="DELETE")[0] == 200
+        browser.execute_script("""window.shown = new Set();
+            setInterval(() => document.querySelectorAll('dd').forEach(cell => shown.add(cell.textContent)), 20)""")
+    assert (tmp_path / "cameras.json").stat().st_mode & 0o777 == 0o600
+    with start() as address:
+        wait_for(lambda: cameras_of(address)["door"]["recorded_frames"] > 50)
+        assert list(cameras_of(address)) == ["door"]
+    assert not [text for text in browser.execute_script("return [...shown]") if text.startswith("-")]
+
+
+def test_on_a_phone_the_figures_keep_apart(address, browser):
+    phone = {"width": 300, "height": 700, "deviceScaleFactor": 1, "mobile": True}
+    gaps = """const boxes = [...document.querySelector('dl')?.children ?? []].map(cell => cell.getBoundingClientRect());
+        return boxes.slice(1).map((box, at) => box.top > boxes[at].top ? 99 : box.left - boxes[at].right)"""
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    try:
+        browser.get(address)
+        assert min(wait_for(lambda: browser.execute_script(gaps))) >= 8
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= 300
+    finally:
+        browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
 
 def test_a_recording_has_the_cameras_full_rate(address, recordings):
@@ -257,7 +318,8 @@ def test_a_caller_can_open_no_local_file(address, video, site, recordings):
 
 def test_with_files_allowed_one_that_fails_stops_no_later_camera(example, video, tmp_path):
     (broken := tmp_path / "broken.mp4").write_text("<html>")
-    with serving(example["app"].create_app(sf.live(fps=5, loop=True), RedThing(), allow_files=True)) as address:
+    app = example["app"].create_app(sf.live(fps=5, loop=True), RedThing(), recordings=tmp_path, allow_files=True)
+    with serving(app) as address:
         assert [add(address, "a", file)[0] for file in (tmp_path / "absent.mp4", broken, video)] == [422, 201, 422]
         wait_for(lambda: cameras_of(address)["a"]["state"] == "failed")
         assert add(address, "b", video)[0] == 201
@@ -327,7 +389,7 @@ def test_one_command_starts_it_and_ctrl_c_ends_it(example, tmp_path):
     sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
     tiny = transformers.DetrConfig(backbone_config=backbone, num_queries=3, **sizes)
     transformers.DetrForObjectDetection(tiny).save_pretrained(tmp_path)
-    command = [sys.executable, EXAMPLE / "app.py", "--model", tmp_path, "--port", str(port)]
+    command = [sys.executable, EXAMPLE / "app.py", "--model", tmp_path, "--port", str(port), "--recordings", tmp_path]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as app:
         try:
             for camera in ("crossing", "station", "square"):
