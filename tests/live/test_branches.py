@@ -135,7 +135,7 @@ class Witness(Stage, Operator):
         return [self]
 
     def push(self, chunk):
-        self.seen += [(each.kind, each.lane) for each in chunk if each.kind in (VALUE, LANE_END)]
+        self.seen += [(each.kind, each.sample.lane) for each in chunk if each.kind in (VALUE, LANE_END)]
         return chunk
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import streamflow as sf
+from tests.conftest import need_module
 from tests.footage import make_video
 from tests.live.watching import read, until
 
@@ -24,6 +25,7 @@ def own_batch(batch):
 
 
 def test_the_capture_time_outlives_users_functions_windows_and_batches(short):
+    need_module("torch")
     stages = sf.map(own_clip) | sf.window(2) | sf.map(own_clip) | sf.flat_map(lambda clip: [own_clip(clip)])
     stages |= sf.batch(4) | sf.map(own_batch) | sf.to_device("cpu")
     start = time.time()

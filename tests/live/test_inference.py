@@ -4,12 +4,13 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
 import streamflow as sf
+from tests.conftest import need_module
 from tests.footage import frame_numbers
 from tests.live.watching import number_of, read
 
+torch = need_module("torch")
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
 
 

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import streamflow as sf
 from benchmarks.kit.cameras import Publisher, RtspServer
 from streamflow.video.write import streams
-from tests.conftest import need_program
+from tests.conftest import need_module, need_program
 from tests.footage import draw_frame, make_video
 from tests.live.watching import read_until, until
 from tests.write.playing import play
 
+torch = need_module("torch")
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
 
 GUIDE = (Path(__file__).parents[2] / "docs/online-inference.md").read_text()

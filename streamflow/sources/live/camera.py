@@ -60,6 +60,7 @@ class Listener(Protocol):
     """A branch's end of a camera. The camera's threads call it."""
 
     blocks: bool
+    keeps_latest: bool
     fps: float | None
 
     def offer(self, frame: LiveFrame) -> None: ...
@@ -78,7 +79,7 @@ class CameraReader:
         settings, name = camera.settings, f"streamflow-camera-{camera.number}"
         self.camera = camera
         self.listeners: tuple[Listener, ...] = ()
-        self.wants_pictures = False
+        self.wants_pictures = self.wants_only_latest = False
         self.history = PacketHistory(
             camera.name, settings.history_s, settings.history_bytes, camera.writing, realtime=settings.stream.realtime
         )
@@ -92,13 +93,10 @@ class CameraReader:
         self._state_lock = threading.RLock()
 
     def listen(self, listener: Listener) -> None:
-        # Those that may hold the thread up come last, so that the others have had the frame by then.
-        self.listeners = tuple(sorted((*self.listeners, listener), key=lambda each: each.blocks))
-        self.wants_pictures = True
+        self._serve([*self.listeners, listener])
 
     def leave(self, listener: Listener) -> None:
-        self.listeners = tuple(each for each in self.listeners if each is not listener)
-        self.wants_pictures = bool(self.listeners)
+        self._serve([each for each in self.listeners if each is not listener])
 
     def start(self) -> None:
         self.camera.has_connected = False
@@ -149,6 +147,11 @@ class CameraReader:
     def interrupt(self) -> None:
         for listener in self.listeners:
             listener.interrupt()
+
+    def _serve(self, listeners: list[Listener]) -> None:
+        # Those that may hold the thread up come last, so that the others have had the frame by then.
+        self.listeners = tuple(sorted(listeners, key=lambda each: each.blocks))
+        self.wants_pictures, self.wants_only_latest = bool(listeners), all(each.keeps_latest for each in listeners)
 
     def _snapshot_fps(self) -> float:
         return max((listener.fps or _SNAPSHOT_FPS for listener in self.listeners), default=_SNAPSHOT_FPS)

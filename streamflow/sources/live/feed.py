@@ -11,7 +11,6 @@ import anyio.abc
 
 from streamflow.engine.context import StageContext
 from streamflow.engine.envelope import LANE_END, ROUND, VALUE, Envelope, Kind, Lane, Sample
-from streamflow.engine.runtime.queue import Queue
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.steps import Head
 from streamflow.engine.stats.counters import State
@@ -47,8 +46,6 @@ class LiveFeed(Head):
 
     A mark follows each round through the stages. When the consumer comes to it, the place is free for the next.
     """
-
-    straight_to: Queue | None = None
 
     def __init__(
         self, context: StageContext, cameras: CameraSet, branch: Branch, making: ClipMaking, places: Places

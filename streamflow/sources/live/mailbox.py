@@ -71,7 +71,7 @@ class Mailbox:
         on_change: Callable[["Mailbox"], None],
     ) -> None:
         self.camera = reader.camera
-        self.blocks = not branch.drops
+        self.blocks, self.keeps_latest = not branch.drops, branch.keeps_latest
         self.counts = branch.counts(self.camera)
         self.clips: deque[Mail] = deque()
         self.open_lane: Lane | None = None  # that clips have been taken of, and whose end has not been told

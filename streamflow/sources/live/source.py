@@ -130,7 +130,6 @@ class Live(Stage):
     step: int = 1
     round_size: int = 1  # the clips that are sent on together
     round_timeout_s: float | None = None
-    drops_results: bool = False
     widest_stage: int = 0  # the most rounds that a later stage works on at once
     frames: FrameSettings | None = None  # if each camera's thread converts its frames too
 
@@ -195,10 +194,11 @@ class Live(Stage):
     ) -> Recording:
         """Write the cameras' own packets, with their sound, to files, from the last keyframe until it is stopped.
 
-        It needs no pipeline and decodes no video. No pipeline can make it lose a frame: one that is too slow for
-        hundreds of frames loses its own, even with "block". A camera that comes back after an outage begins a new
-        file. If the disk is full or too slow, the error is logged, `status()` counts the lost frames, and the recording
-        goes on when it can. Sound that the file can't hold, such as G.711 in MP4, becomes AAC.
+        It needs no pipeline and decodes no video. No pipeline can make it lose a frame: if decoding falls 500 frames
+        behind (50 for "latest"), the pipeline misses frames up to a keyframe, even with "block". A camera that comes
+        back after an outage begins a new file. If the disk is full or too slow, the error is logged, `status()` counts
+        the lost frames, and the recording goes on when it can. Sound that the file can't hold, such as G.711 in MP4,
+        becomes AAC.
 
         The files are completed when Python exits, and at SIGTERM, if the program handles that or calls `record` in
         its main thread. After SIGKILL every file plays, and lacks about its last second.
@@ -240,7 +240,7 @@ class Live(Stage):
         return self.cameras.save(name, path, before_s, after_s)
 
     def describe(self, spec: Spec) -> Spec:
-        spec = spec.but(item=DecodedClip, shape=(1, None, None, None), facts=frozenset([ARRIVAL]))
+        spec = spec.but(item=DecodedClip, shape=(1, None, None, None), extras=frozenset([ARRIVAL]))
         spec = spec.but(live=self.own.realtime)
         return spec.but(on_demand=self.own.drops, uncounted="its source is live", unresumable="its source is live")
 

@@ -16,12 +16,13 @@ from streamflow.video.live.timing import CaptureClock, Pacer, RisingTimes
 
 _FASTEST_RECORDING, _FASTEST_PLAYLIST = 2.0, 1.25  # times real time. A playlist is late at many a segment
 _AWAITED_S = 0.005  # a packet that takes longer to read was not in a buffer
-_MOST_BEHIND = 500  # packets that may wait to be decoded
+_MOST_BEHIND, _MOST_BEHIND_LATEST = 500, 50  # packets that may wait to be decoded
 _REORDERED_S = 1.0
 
 
 class Audience(Protocol):
     wants_pictures: bool
+    wants_only_latest: bool
 
     def note_packet(self, now: float, *, missed: bool) -> None:
         """A frame has come. One that is `missed` won't be decoded, since decoding is too far behind."""
@@ -71,12 +72,12 @@ class _Choice:
         self._is_whole = True  # none has been skipped since the keyframe
         self._skipped = 0
 
-    def takes(self, packet: Packet, key: bool, now: float, behind: int) -> bool:
+    def takes(self, packet: Packet, key: bool, now: float, *, has_room: bool) -> bool:
         if self.waiting and (key or len(self.waiting) >= _MOST_BEHIND):
             self._skipped += sum(1 + skipped for _, skipped, _ in self.waiting)
             self.waiting.clear()
             self._is_whole = False
-        self._is_whole = behind < _MOST_BEHIND and (key or (self._is_whole and not self._keyframes_only))
+        self._is_whole = has_room and (key or (self._is_whole and not self._keyframes_only))
         if self._is_whole:
             self.waiting.append((packet, self._skipped, now))
         self._skipped = 0 if self._is_whole else self._skipped + 1
@@ -180,7 +181,8 @@ class LiveStream:
                 if watched and history.recorders and settings.realtime and backlog.thread is None:
                     backlog.detach()
                 inline, awaited = backlog.thread is None, now - asked > _AWAITED_S
-                is_taken = choice.takes(packet, key, now, len(backlog.calls))
+                most_behind = _MOST_BEHIND_LATEST if audience.wants_only_latest else _MOST_BEHIND
+                is_taken = choice.takes(packet, key, now, has_room=len(backlog.calls) < most_behind)
                 stamp = packet.dts if (pts := packet.pts) is None else pts
                 stamp_s = now if not tracks.timed else None if stamp is None else stamp * time_base
                 waits = not (is_taken and watched and inline)  # or its picture does
