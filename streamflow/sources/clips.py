@@ -61,6 +61,13 @@ def clips(
     - The bounds: also `start_time`, `time_start`, `start_s`, `stop`, `frame_start` and the like. With no header, a
       row is `path label [start end]` in seconds, and a negative bound counts from the video's end, as in DALI.
 
+    A segment has the frames that start within it, and one that stays on screen well into it. A row's `times` and
+    `indices` count from its start, while `clip.times` and `clip.indices` are always the file's own.
+
+    In place of a path, a row may have `cameras`: for each name a path, or a dict with `path` and any of `start` (the
+    second of that file at which the row's time 0 lies), `color` and `stream`. The sampling picks frames of the first,
+    and each other gives its frames nearest to the same moments, as `extras[name]`, with the same crop and flip.
+
     A manifest may have any line ending, commas, semicolons, tabs or `|`, quotes, blank rows, `#` comments, a title
     and a repeated header. With pyarrow, a local UTF-8 table of 8 MiB or more whose rows are alike starts sooner and
     stays on disk, at 12 bytes of memory a row. Don't rewrite it during a run: a state belongs to its exact content.
@@ -73,7 +80,8 @@ def clips(
             the videos as bytes, in `video`, `bytes`, `video_bytes` or `mp4`. In a shard, `.cls` is the label, the keys
             of `.json` go into `meta`, and so does each other side file, under its ending. A local folder of numbered
             images is a video of 30 frames a second. With no `videos` this is a stage, which takes one clip of each
-            video or dict that it is given. In `serve()` it can take several, and each answer is then a list.
+            video that it is given, or of each dict with `path`, `video`, `bytes` or `cameras`.
+            In `serve()` it can take several, and each answer is then a list.
         frames: The frames in a clip. "uniform" also takes `(least, most)`: a video then gives all its frames, or
             `fps` a second, within those bounds.
         stride: Take every so many frames of the file.
@@ -88,8 +96,10 @@ def clips(
             has fewer different clips. "spaced" goes evenly from the start to the end, and one clip is the middle one.
             "uniform" takes a frame from each of `frames` equal parts of the video, and "segments" a random one from
             each, as TSN does. "given" reads each row's `times` or `indices`. A function `sampling(times, meta, rng)`
-            returns frame numbers.
-        tolerance_s: For "given": how far the nearest frame may be from a time.
+            returns frame numbers, in any order; it runs in the decoding worker. With `fps`, a video whose rate varies
+            is sampled by time, so "uniform" may repeat a frame.
+        tolerance_s: For "given": how far the nearest frame may be from a time, to catch data that is out of step. A
+            time outside the video is always an error.
         step: For "sequential": the frames, or ticks of `fps`, from one clip's start to the next. By default they
             don't overlap.
         tail: For "sequential": "pad" fills a video's last clip as `when_short` says, and "drop" leaves it out.
