@@ -67,7 +67,7 @@ def test_no_two_classes_share_a_name():
     places = defaultdict(list)
     for module, file in MODULES.items():
         for node in ast.walk(TREES[file]):
-            if isinstance(node, ast.ClassDef):
+            if isinstance(node, ast.ClassDef) and ".compat." not in module:  # whose names are those of other libraries
                 places[node.name].append(module)
     assert not {name: modules for name, modules in places.items() if len(modules) > 1}
 

@@ -1,0 +1,8 @@
+"""decord's interface for reading on the CPU. Put `streamflow.compat.` before `decord` in your imports."""
+
+from streamflow.compat.decord import bridge
+from streamflow.compat.decord.arrays import cpu, gpu
+from streamflow.compat.decord.reader import VideoReader
+from streamflow.compat.opening import ReadError as DECORDError
+
+__all__ = ["DECORDError", "VideoReader", "bridge", "cpu", "gpu"]
