@@ -72,7 +72,7 @@ class Envelope:
     kind = VALUE
     frames = nbytes = 0
     members: list["Envelope"] | None = None  # the items of a batch, without their values
-    row: Any = None  # the place in a batch that was reserved for this item
+    place: Any = None  # the row of a batch that was reserved for it
 
     def __init__(self, value: Any, position: int, arrival: float, sample: Sample = _UNKNOWN) -> None:
         self.value = value
@@ -129,20 +129,6 @@ class Envelope:
         error.add_note(f"In stage {stage!r}, at item {self.position}: {doing or _describe(self.value)}")
         self.kind, self.value, self.nbytes, self.frames = ERROR, error, 0, 0
         return self
-
-
-def _former(name: str) -> property:
-    def assign(envelope: Envelope, value: Any) -> None:
-        envelope.sample = envelope.sample._replace(**{name: value})
-
-    return property(lambda envelope: getattr(envelope.sample, name), assign)
-
-
-# Until all sources use `sample`.
-for _name in Sample._fields[:-1]:
-    setattr(Envelope, _name, _former(_name))
-Envelope.stand_in, Envelope.facts = False, None
-Envelope.rowless = property(lambda envelope: envelope.kind is HOLE)
 
 
 def hole(position: int, value: Any = None) -> Envelope:

@@ -70,13 +70,7 @@ class Spec:
     scheduling: Scheduling = Scheduling()
     holes: bool = False  # some places may have no item
 
-    @property
-    def facts(self) -> frozenset[str]:
-        return self.extras | ({"sample fields"} if self.decoded else set())
-
     def but(self, **changes: Any) -> "Spec":
-        if (facts := changes.pop("facts", None)) is not None:
-            changes |= {"extras": facts - {"sample fields"}, "decoded": "sample fields" in facts}
         return dataclasses.replace(self, **changes)
 
     def without_count(self, reason: str) -> "Spec":
@@ -88,6 +82,3 @@ class Spec:
     def without_form(self) -> "Spec":
         """Return the spec of what a user's function makes of these items."""
         return self.but(item=object, shape=None)
-
-    def converted_by(self, convert: Callable[[Any], Any]) -> "Spec":
-        return self

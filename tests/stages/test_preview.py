@@ -8,7 +8,7 @@ import torch
 from streamflow.errors import UsageError
 from streamflow.items import Batch
 from streamflow.monitor.preview import preview
-from streamflow.video import Video
+from streamflow.video.video import Video
 from tests.footage import draw_frame, frame_numbers
 
 FRAMES = np.array([[draw_frame(100 * clip + step) for step in range(5)] for clip in range(3)])

@@ -19,9 +19,6 @@ from streamflow.engine.stats.counters import StageCounters
 _CLEAN_UP_S = 1.0
 
 
-FiniteFeed = Head
-
-
 class MemoryFeed(Head):
     """Reads an iterator that never waits, on the loop."""
 

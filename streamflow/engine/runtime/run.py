@@ -22,6 +22,8 @@ from streamflow.forks import ProcessBound
 
 _STOP_S = 1.0
 _EXIT_S = 60.0
+_STUCK_S = 5.0  # with no item done, after which a stop gives up on what the cameras still hold
+_POLL_S = 0.005
 
 
 class Run(ProcessBound):
@@ -37,6 +39,7 @@ class Run(ProcessBound):
         self._starting = threading.Lock()
         self._closing = threading.RLock()
         self._stopping = self._closed = False
+        self._executing_in: threading.Thread | None = None
         self._on_demand = self.segments[0].head if plan.spec.on_demand else None
         if self._on_demand is not None and len(self.segments) == 1 and not self.segments[0].operators:
             self._on_demand.straight_to = self.output
@@ -50,6 +53,7 @@ class Run(ProcessBound):
 
     async def execute(self) -> None:
         """Run until `close`. Errors reach the consumer through `poll`, and are never raised here."""
+        self._executing_in = threading.current_thread()
         try:
             async with anyio.create_task_group() as tasks:
                 with self._starting:
@@ -68,6 +72,7 @@ class Run(ProcessBound):
                 error = error.exceptions[0]
             self.abort(error)
         finally:
+            self._executing_in = None
             self.abort(StreamflowError("the pipeline's task was cancelled"), crash=False)  # unless it was told to stop
             self._enter_stopped()
 
@@ -124,13 +129,32 @@ class Run(ProcessBound):
             return
         if reason is not None:
             self.abort(reason, crash=False)
-        with self._starting:
-            self._stopping = True
-        self._stop.set()
         with self._closing:
-            if not self._closed:
-                self._closed = True
+            if self._closed:
+                return
+            self._closed = True
+            try:
+                self._wind_down()
+            finally:
+                with self._starting:
+                    self._stopping = True
+                self._stop.set()
                 self._tear_down()
+
+    def _wind_down(self) -> None:
+        """A camera's frames never come again, so let those that wait reach the last stage that keeps them."""
+        last = next((segment for segment in reversed(self.segments) if segment.head.finishes), None)
+        if last is None or not self.plan.spec.live or self._executing_in in (None, threading.current_thread()):
+            return
+        last.discard()
+        self.segments[0].head.wind_down()
+        done, since = -1, 0.0
+        while self._executing_in is not None and not last.head.ended:
+            if done < (done := sum(stage.items for segment in self.segments for stage in segment.stages)):
+                since = time.monotonic()
+            elif time.monotonic() > since + _STUCK_S:
+                return
+            time.sleep(_POLL_S)
 
     def _tear_down(self) -> None:
         complete = self.failure is None and self.output.ended

@@ -1,13 +1,14 @@
 """A segment is one task on the loop: it moves items from its head, through its operators, into its queue."""
 
 import itertools
+import logging
 import time
 from collections import deque
 
 import anyio.abc
 
 from streamflow.engine.context import RunContext
-from streamflow.engine.envelope import VALUE, Envelope
+from streamflow.engine.envelope import ERROR, VALUE, Envelope
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.steps import Head, Operator, Relay, Step
 from streamflow.engine.stats.counters import StageCounters, State
@@ -16,6 +17,8 @@ _TURN_S = 1e-3  # then other tasks on the loop get theirs
 _GIL_TURN_S = 5e-3  # then other threads get theirs
 _MAX_CHUNK = 128
 _HEAVY_BYTES = 2**20
+
+_log = logging.getLogger("streamflow")
 
 
 class Segment:
@@ -32,7 +35,7 @@ class Segment:
         # Where no stage works on single items, a smaller chunk than a batch would only be held by the next step.
         first = next((step for step in operators if step.stage or step.gathers > 1), None)
         self._least_chunk = self._chunk_size = first.gathers if first and not run.counters.tracer else 1
-        self._flushed = False
+        self._flushed = self._discards = False
         self._serving = serving
         self._without_nap_s = 0.0
         self.later: list[Head] = []
@@ -58,6 +61,11 @@ class Segment:
         self.clock.enter(State.WORKING)
         self.head.start(self.wake, tasks)
 
+    def discard(self) -> None:
+        """From now on keep the head going, and throw its results away. Called from any thread."""
+        self._discards = True
+        self.wake.set()
+
     def finish(self) -> None:
         """Let go of every item, once the run has stopped."""
         self.head.finish()
@@ -68,6 +76,8 @@ class Segment:
 
     def _advance(self) -> None:
         head, output, pending = self.head, self.output, self._pending
+        if self._discards:
+            return self._throw_away()
         turn_ends = time.monotonic() + _TURN_S
         while True:
             head.pump()
@@ -90,6 +100,14 @@ class Segment:
                 self._move(chunk, start)
             elif not self._flush(every=head.ended):
                 return self.clock.enter(State.STARVED if head.starved else State.WORKING)
+
+    def _throw_away(self) -> None:
+        self.head.pump()
+        for envelope in (chunk := self.head.take(_MAX_CHUNK)):
+            if envelope.kind is ERROR:
+                _log.warning("A stage failed as the pipeline stopped.", exc_info=envelope.value)
+        if chunk:
+            self.wake.set()
 
     def _share_the_gil(self, worked_s: float) -> None:
         """A busy loop drops the GIL so briefly at each turn that no waiting thread gets it, nor ever asks for it."""

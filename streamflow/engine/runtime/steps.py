@@ -26,6 +26,7 @@ class Head(ABC):
 
     input: Queue  # for all but the source
     straight_to: Queue | None = None  # the consumer's, where no step follows an on-demand source and so no loop need
+    finishes = False  # what a live source has accepted must still reach it when the run stops
     gathered = 1  # how many of its items its segment makes into one
 
     def __init__(self, *stages: StageCounters) -> None:
@@ -70,6 +71,9 @@ class Head(ABC):
     def hand_over(self, envelope: Envelope) -> bool:
         """Show an on-demand source what the consumer is about to get, or a ROUND. Return whether it should get it."""
         return True
+
+    def wind_down(self) -> None:  # noqa: B027
+        """Tell a live source, from any thread, to accept nothing more, to send what it holds, and then to end."""
 
     def stop(self) -> None:  # noqa: B027
         """Tell its threads to end, from any thread, without waiting. May come before `start`, or twice."""

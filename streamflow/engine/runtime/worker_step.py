@@ -223,10 +223,10 @@ class WorkerStep(Head):
     def _make_job(self, envelope: Envelope) -> Job:
         out = countdown = None
         if self.reserve_row is not None and envelope.kind in (VALUE, HOLE):
-            envelope.row = self.reserve_row()
+            envelope.place = self.reserve_row()
             if self._rows % self.gathered == 0:
                 self._countdown = itertools.count(self.gathered - 1, -1)
-            out, countdown, self._rows = envelope.row.frames, self._countdown, self._rows + 1
+            out, countdown, self._rows = envelope.place.frames, self._countdown, self._rows + 1
         sample = envelope.sample
         seed = (sample.seed or f"{self._spec.seed}/{envelope.key}") if self.work.random else ""
         rows = len(envelope.rows) if envelope.members else None

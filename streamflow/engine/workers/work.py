@@ -16,8 +16,6 @@ class Task(NamedTuple):
     row: Any = None  # of its `Sample`
     rows: int | None = None  # how many it has, if it is a batch
 
-    facts = None
-
 
 @dataclass(slots=True)
 class Outcome:

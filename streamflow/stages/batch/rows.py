@@ -23,22 +23,15 @@ class ReservedRow(NamedTuple):
 
 
 class RowSupply:
-    def __init__(self, batch: BatchShape, dtype: Any, buffers: Buffers | None = None) -> None:
+    def __init__(self, batch: BatchShape, dtype: Any, buffers: Buffers) -> None:
         self._batch = batch
         self._dtype = dtype
         self._buffers = buffers
-        self._free: list[ReservedRow] = []
 
     def __call__(self, shared: Buffers | None) -> list[ReservedRow]:
         """Return the rows of a new batch, in the `shared` memory if the workers need one."""
         frames = (shared or self._buffers).empty(self._batch.shape, self._dtype)
         return [ReservedRow(frames, row) for row in arrange(frames, self._batch.layout)]
-
-    def reserve(self) -> ReservedRow:
-        if not self._free:
-            frames = self._dtype(self._batch.shape)
-            self._free = [ReservedRow(frames, row) for row in arrange(frames, self._batch.layout)][::-1]
-        return self._free.pop()
 
 
 class FinishRows(Operator):
@@ -55,11 +48,11 @@ class FinishRows(Operator):
         for envelope in chunk:
             if envelope.kind is not VALUE or not (members := envelope.members):
                 continue
-            frames = members[0].row.batch
+            frames = members[0].place.batch
             for member in members:
                 if member.kind is PADDING:
-                    member.row.frames[...] = 0
-                member.row = None
+                    member.place.frames[...] = 0
+                member.place = None
             if len(members) < frames.shape[axis]:
                 frames = frames[(slice(None),) * axis + (slice(len(members)),)]
                 frames = np.ascontiguousarray(frames) if isinstance(frames, np.ndarray) else frames.contiguous()

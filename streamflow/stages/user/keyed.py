@@ -48,7 +48,7 @@ class KeyedStep(SkippingStep):
         self._timeout_s = timeout_s
         self._open: dict[Hashable, _Closing] = {}
         super().__init__(context, work, awaited=awaited, **options)
-        self._by_path, self._finishes, self._awaited = by_path, finishes, awaited
+        self._by_path, self.finishes, self._awaited = by_path, finishes, awaited
         self._trusts_last = context.output.count is not None  # or all parts and windows of a last clip may be `last`
         self._grows = self.tuned and not self.backend.sticky  # to a worker for each camera
         self.tuned = self._grows and not self._spec.live
@@ -85,7 +85,7 @@ class KeyedStep(SkippingStep):
 
     def stop(self) -> None:
         with self._stopping:
-            if self._finishes and not self._stopped and isinstance(self.pool, _ClosingPool):
+            if self.finishes and not self._stopped and isinstance(self.pool, _ClosingPool):
                 jobs = map(self._make_job, self._take_input(len(self.input)))
                 self.pool.finish_first([job for job in jobs if not job.ready])
             self._stopped = True

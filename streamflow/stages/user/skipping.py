@@ -45,10 +45,6 @@ def _keeps_places(spec: Spec) -> bool:
     return spec.ranks > 1 or spec.serving or bool(spec.slots) or (of_videos and spec.count is not None)
 
 
-def rows_of(task: Task) -> int | None:
-    return task.rows
-
-
 class Fault(NamedTuple):
     """An error as text, which can leave any process and holds no frames."""
 
