@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from streamflow.errors import StreamflowError
 from streamflow.video.io.storage import Storage
+from streamflow.video.limits import rule_out_low_memory
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ class _Stoppable(Storage):
 def off_the_main_thread(scan: Callable[[Storage], T], storage: Storage) -> T:
     if threading.current_thread() is not threading.main_thread():
         return scan(storage)
+    rule_out_low_memory()  # a thread that can't allocate its own variables ends the process
     stoppable, running = _Stoppable(storage), threading.Lock()
     results: list[T] = []
     errors: list[BaseException] = []

@@ -72,6 +72,7 @@ class PacketListing:
 
 def list_packets(file: FileBytes) -> PacketListing:
     """List the packets of any file, and decode until its first keyframe is out."""
+    rule_out_low_memory()  # FFmpeg passes over failures while it probes a file
     with closing(Demuxer(file.storage)) as demuxer:
         return _list(file, demuxer, _decode_opening)
 
@@ -127,6 +128,7 @@ def _list(
                     return found
                 blank = True
                 demuxer.blank_the_data()
+    rule_out_low_memory()  # or packets may be missing
     if not found.sizes:
         raise VideoError(storage.name, "its video stream holds no frames, so it was probably cut short.")
     if blank and table:  # FFmpeg's parsers judge keyframes by the data
@@ -134,7 +136,6 @@ def _list(
     if not opened:
         _decode_opening(found, stream, None)
     if loss := _loss(found, storage, demuxer, structure, table, partial):
-        rule_out_low_memory()
         found.losses.append(loss)
     return found
 

@@ -58,7 +58,6 @@ class _Frames(NamedTuple):
 
 
 def build_index(storage: Storage) -> VideoIndex:
-    rule_out_low_memory()  # FFmpeg passes over failures while it probes a file
     try:
         index = _scan(storage)
         check_index(index, storage.size)
