@@ -86,12 +86,12 @@ class NalParser:
         """Return whether an H.264 packet is plainly a picture that no other refers to."""
         return next((unit[0] for unit in self._units(data) if 1 <= unit[0] & 31 <= _H264_IDR), 0) == 1
 
-    def has_temporal_layers(self) -> bool:
-        """Return whether an HEVC "non-reference" frame may yet be a reference for a higher layer."""
+    def has_unknown_layers(self) -> bool:
+        """Return whether an HEVC "non-reference" frame may be a reference for a layer that readers don't know of."""
         if not self._hevc:
             return False
         if self._length_bytes:
-            return self._extradata[21] >> 3 & 7 != 1
+            return self._extradata[0] != 1 or not self._extradata[21] >> 3 & 7
         layers = [unit[2] >> 1 & 7 for unit in self._units(memoryview(self._extradata)) if unit[0] >> 1 == _HEVC_SPS]
         return not layers or any(layers)
 

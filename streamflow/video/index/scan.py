@@ -194,7 +194,7 @@ def _from_timestamps(found: PacketListing, storage: Storage) -> _Frames | None:
 def _may_skip(found: PacketListing) -> bool:
     assert found.first
     if found.nal:
-        return not found.first.interlaced and not found.nal.has_temporal_layers()
+        return not found.first.interlaced and not found.nal.has_unknown_layers()
     return found.codec in ("mpeg1video", "mpeg2video")
 
 
