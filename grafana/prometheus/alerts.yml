@@ -159,7 +159,9 @@ groups:
           action: Follow the live dashboard's "Next step", lower fps=, or use when_full="latest". If it keeps up, check the camera's clock.
 
       - alert: StreamflowCameraDown
-        expr: streamflow_source_up == 0 and ignoring (source) streamflow_running == 1 unless streamflow_source_ended == 1
+        expr: |
+          (streamflow_source_up == 0 and ignoring (source) streamflow_running == 1 or streamflow_source_up < streamflow_source_recording)
+          unless streamflow_source_ended == 1
         for: 1m
         labels:
           severity: warning
@@ -168,7 +170,7 @@ groups:
           action: The log and status() give the cause. Check the camera's power, network, address and password.
 
       - alert: StreamflowCameraFlapping
-        expr: increase(streamflow_source_reconnections_total[10m]) >= 3 and ignoring (source) streamflow_running == 1
+        expr: increase(streamflow_source_reconnections_total[10m]) >= 3
         labels:
           severity: warning
         annotations:

@@ -1,5 +1,6 @@
 """What the live page is told: the last minutes of one or several processes, and a way to wait for the next second."""
 
+import logging
 import secrets
 import threading
 import time
@@ -12,6 +13,8 @@ from streamflow.monitor.view import Json, compare_ranks
 FORMAT_VERSION = 1
 TICK_S = 1.0
 _KEPT_TICKS = 300
+
+_log = logging.getLogger("streamflow")
 
 
 class Point(NamedTuple):
@@ -62,15 +65,24 @@ class Board:
                 return
             self._ticked_at = now if force else now - (now - self._ticked_at) % TICK_S
             self._tick += 1
-            if self._read:
-                (own,) = self._own
-                own.summary, values = self._read()
-                own.news.append((now, values))
-                own.seen_at = now
+            for own in self._own:
+                self._take_reading(own, now)
             for timeline in (*self._own, *self._others):
                 while timeline.news:
                     timeline.points.append(Point(self._tick, *timeline.news.popleft()))
             self._ticked.notify_all()
+
+    def _take_reading(self, own: Timeline, now: float) -> None:
+        assert self._read is not None
+        try:
+            own.summary, values = self._read()
+        except Exception:  # which must not end the serving, nor the program
+            if not own.problem:
+                _log.exception("Could not read the figures for the live page")
+            own.problem = "Its figures can't be read. Its log has the error."
+        else:
+            own.news.append((now, values))
+            own.seen_at, own.problem = now, ""
 
     def end(self, *, finished: bool) -> None:
         """Tell those who are waiting how this process ends."""

@@ -50,7 +50,8 @@ def serve_metrics(
     or a signal. Python shows `sys.exit(1)`, and any ending of a child of `multiprocessing`, only to a `with` block.
 
     Args:
-        *pipelines: Those to show. With none, every pipeline of this process.
+        *pipelines: Those to show. With none, every pipeline of this process that has run. So name a `live()` source
+            that is only recorded.
         port: Each rank of a distributed job adds its number on the host, which comes from torchrun, Open MPI, MPICH,
             Slurm or `torch.distributed`: with `mp.spawn`, call `init_process_group` first. Each rank's page shows
             the host's other ranks too. 0 takes any free port. One that is in use raises `StreamflowError`.

@@ -132,7 +132,7 @@ def _families(readings: list[RecentStats], crashes: Mapping[str, Crash], farewel
     yield from _verdicts(readings)
     info = family("info", "Always 1. Its kind is loader, job, live or serve.", ["pipeline", "kind"])
     for label, total, _ in readings:
-        if total.stages:
+        if total.stages or total.sources:
             info.add_metric([label, kind_of(total)], 1)
     yield info
     yield from _endings(crashes, farewell)

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from streamflow.errors import StreamflowError, UsageError, redact
 from streamflow.forks import ForkGuard
 from streamflow.items import Batch, Clip, split_rows
-from streamflow.video import load_opencv, resize_frames
+from streamflow.video.decode.opencv import load_opencv
+from streamflow.video.pixels.convert import resize_frames
 
 Pixels = NDArray[np.uint8]
 

@@ -48,6 +48,8 @@ def labels_of(names: list[str], shown: Callable[[str], str] = str) -> dict[str, 
 
 def kind_of(stats: Stats) -> str:
     """What is healthy depends on this: only a loader's consumer should never wait."""
+    if not stats.stages:  # cameras that are only recorded
+        return "live"
     if stats.stages[0].role == "arrivals":
         return "serve" if stats.stages[0].kind == "requests" else "live"
     return "job" if any(stage.kind in ("model", "write") for stage in stats.stages) else "loader"

@@ -68,4 +68,9 @@ class RemoteTimeline(Timeline):
         (process,), now = answer["processes"], time.monotonic()
         self.news.extend((now - age_s, values) for age_s, values in process.pop("points"))
         self.summary = process | {"name": self.summary["name"], "own": False}
-        self.state, self.problem, self.seen_at, self._cursor = process["state"], "", now, answer["cursor"]
+        self.state, self.problem, self.seen_at, self._cursor = (
+            process["state"],
+            process["problem"],
+            now,
+            answer["cursor"],
+        )

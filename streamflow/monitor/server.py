@@ -111,7 +111,6 @@ class _Server(socketserver.TCPServer):
     def __init__(self, pages: Pages, host: str, port: int, farewell: Farewell, board: Board | None) -> None:
         self.pages = pages
         self.board = board
-        self._has_complained = False
         self.farewell = farewell
         self._connections: dict[threading.Thread, socket.socket] = {}
         choices = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -119,13 +118,8 @@ class _Server(socketserver.TCPServer):
         super().__init__(address, _Handler)  # type: ignore[arg-type]
 
     def service_actions(self) -> None:
-        try:
-            if self.board:
-                self.board.tick()
-        except Exception:  # which must not end the serving
-            if not self._has_complained:
-                _log.exception("Could not read the figures for the live page")
-            self._has_complained = True
+        if self.board:
+            self.board.tick()
 
     def say_farewell(self, error: BaseException | None) -> None:
         if self.board:

@@ -20,6 +20,7 @@ from streamflow.monitor.recent import Watcher, as_label, kind_of
 Json = dict[str, Any]
 
 _FAULTS = {Cause.FAILING, Cause.STUCK, Cause.LOOP_BLOCKED, *AT_CAMERAS}
+_SHORTEST_CHARTED_S = 1.0
 _LONG_STEP_S = 60.0
 _RECENT_CRASH_S = 600.0
 _SLOWER_WAIT, _SLOWER_RATE = 0.2, 0.75
@@ -29,7 +30,7 @@ def read_process(watcher: Watcher) -> tuple[Json, Json]:
     """Return a summary of this process, and the values to chart, by the `key` of a stage or camera in it."""
     values: Json = {}
     readings = watcher.read()
-    pipelines = [_pipeline(label, total, recent, values) for label, total, recent in readings if total.stages]
+    pipelines = [_pipeline(*each, values) for each in readings if each.total.stages or each.total.sources]
     running = {label for label, total, _ in readings if total.running}
     notes = [
         _note("bad", f"Pipeline {label!r} has ended with {as_label(crash.error)}.", "The log has the traceback.")
@@ -73,9 +74,10 @@ def _pipeline(label: str, total: Stats, recent: Stats, values: Json) -> Json:
     unit = "frames" if total.frames else "requests" if kind_of(total) == "serve" else "items"
     rate = (recent.frames if total.frames else recent.items) / seconds
     stages = [_stage(stage, total[stage.name], seconds) for stage in recent.stages]
-    if kind_of(total) != "serve":
+    if stages and kind_of(total) != "serve":
         figures = [rate, *_quantiles(recent.latency), 1 - recent.wait_share, None]
         stages.append({"name": CONSUMER, "runs_on": "your loop", "unit": unit, "losses": [], "values": figures})
+    active = total.running or any(figures.get("recording") for figures in total.sources.values())
     cameras = [_camera(name, total, recent) for name in recent.sources]
     for stage in stages:
         stage["blamed"], stage["name"] = stage["name"] == blamed, as_label(stage["name"])
@@ -83,13 +85,13 @@ def _pipeline(label: str, total: Stats, recent: Stats, values: Json) -> Json:
         for number, part in enumerate(parts):
             part["key"] = f"{label}\n{part['name']}\n{number if group == 'stage' else group}"
             part["values"] = [None if value is None else float(f"{value:.4g}") for value in part["values"]]
-            if total.running:
+            if active and (group == "camera" or recent.elapsed_s > _SHORTEST_CHARTED_S):
                 values[part["key"]] = part["values"]
     p50_s, p99_s = _quantiles(recent.latency)
     return {
         "name": label,
         "kind": kind_of(total),
-        "running": total.running,
+        "running": active,
         "stalled": total.running and not recent.items and bool(advice and advice.cause is Cause.STUCK),
         "elapsed_s": total.elapsed_s,
         "unit": unit,
@@ -97,11 +99,13 @@ def _pipeline(label: str, total: Stats, recent: Stats, values: Json) -> Json:
         "delivered": total.frames or total.items,
         "wait": recent.wait_share,
         "dropped": recent.drop_share,
-        "unanswered": evidence.unanswered_share(recent),
+        "unanswered": evidence.unanswered_share(recent) if stages else 0.0,
         "p50_s": p50_s,
         "p99_s": p99_s,
-        "verdict": _verdict(advice, recent),
-        "notes": list(_notes(total, recent, advice, cameras)) if total.running else [],
+        "verdict": _note("ok", "No pipeline reads these cameras.")
+        if active and not total.running
+        else _verdict(advice, recent),
+        "notes": list(_notes(total, recent, advice, cameras)) if active else [],
         "stages": stages,
         "cameras": cameras,
     }
@@ -116,7 +120,7 @@ def _verdict(advice: Advice | None, recent: Stats) -> Json:
 
 def _notes(total: Stats, recent: Stats, advice: Advice | None, cameras: list[Json]) -> Iterator[Json]:
     """Yield what is wrong beside the verdict, which can name only one thing."""
-    named = advice.cameras if advice else ()
+    named = advice.cameras if advice and total.running else ()
     troubled = defaultdict(list)
     for camera in cameras:
         if camera["tone"] in ("bad", "warn") and (camera["name"] not in named or camera["state"] == "flapping"):
@@ -150,7 +154,7 @@ def _camera(name: str, total: Stats, recent: Stats) -> Json:
     now, seconds = recent.sources[name], max(recent.elapsed_s, 1e-9)
     fault, error = camera_fault(now), redact(now.get("error") or "")
     hung_in = [stage.name for stage in recent.stages if name in evidence.hung_cameras(stage, recent)]
-    if not total.running or now.get("ended"):
+    if not (total.running or now.get("recording")) or now.get("ended"):
         tone, state, why = "idle", "ended" if now.get("ended") else "stopped", ""
     elif now["flaps"] >= FLAPS:
         why = f"It has reconnected {now['flaps']} times in {FLAP_WINDOW_S / 60:.0f} minutes. {_sentence(error)}"
@@ -165,6 +169,7 @@ def _camera(name: str, total: Stats, recent: Stats) -> Json:
         tone, state, why = "warn", "slow", f"It sends {now['fps']:.1f} frames a second, of {now['usual_fps']:.0f}."
     else:
         tone, state, why = "ok", "recording" if now.get("recording") else "live", ""
+    why = f"{why} Its recording is failing now." if now["recording_error"] else why
     losses = [f"{loss}." for loss in saving_losses(total.sources[name])]
     return {
         "name": name,
@@ -174,7 +179,7 @@ def _camera(name: str, total: Stats, recent: Stats) -> Json:
         "delivered": now["delivered"] / seconds,
         "dropped": min(1.0, now["drops"] / max(1, now["offered"])),
         "lag_s": now["lag_s"] if now["up"] else None,
-        "values": [now.get("received", now["frames"]) / seconds],
+        "values": [now["received"] / seconds if total.running and seconds > _SHORTEST_CHARTED_S else now["fps"]],
     }
 
 

@@ -18,11 +18,15 @@ def carried_on(first, second, instance="here"):
 
     before, after = by_series(first), by_series(second)
     clock = next(key for key in after if key[0].endswith(("running_seconds_total", "measured_seconds_total")))
-    seconds = after[clock] - before.get(clock, 0)
+    seconds = after[clock] - before.get(clock, 0) or 1
     series = [{"series": f'up{{job="streamflow", instance="{instance}"}}', "values": f"1x{STEPS}"}]
     for key, value in after.items():
         name, *labels = key
-        rate = (value - before.get(key, 0)) / seconds if name.endswith(("_total", "_bucket")) else name in _AGES
+        rate = (
+            (value - before.get(key, 0)) / seconds
+            if name.endswith(("_total", "_bucket"))
+            else name in _AGES and value > 0
+        )
         labels = ", ".join(f"{k}={json.dumps(v)}" for k, v in [("job", "streamflow"), ("instance", instance), *labels])
         series.append({"series": f"{name}{{{labels}}}", "values": f"{value:f}+{rate * STEP_S:f}x{STEPS}"})
     return series

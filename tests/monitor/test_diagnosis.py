@@ -295,7 +295,7 @@ def arriving(drops=0):
         (0, [0.2, 0.6, 0.15], 0.99, ("live", Cause.ARRIVALS), None),
         (0, [0.02, 0.95, 0.02], 0.99, ("live", Cause.ARRIVALS), None),
         (2, [0.02, 0.02, 0.02], 0.05, ("live", Cause.ARRIVALS), None),
-        (70, [0.2, 0.6, 0.15], 0.99, ("map_2", Cause.WORKERS), "Give 'map_2' workers=3."),
+        (70, [0.2, 0.6, 0.15], 0.99, ("live", Cause.IN_TURNS), "Give 'live' under_way=2."),
         (355, [0.01, 0.99, 0.01], 0.99, ("map_2", Cause.WORKERS), "Give 'map_2' workers=6."),
         (70, [0.05, 0.05, 0.05], 0.15, ("consumer", Cause.CONSUMER_BEHIND), "into a map() with workers=3."),
         (1330, [0.01, 0.01, 0.01], 0.01, ("consumer", Cause.CONSUMER_BEHIND), "into a map() with workers=8."),
@@ -311,9 +311,9 @@ def test_a_live_pipeline_keeps_up_if_and_only_if_it_drops_nothing(video, drops, 
     assert "fast enough" not in stats.diagnosis + NEXT_STEPS[expected[1]]
 
 
-def test_a_stage_that_gets_one_frame_at_a_time_is_blamed_though_most_of_its_workers_idle(video):
-    one_of_four = spent(0.24, workers=4, cores=0.95, **HOLDS_THE_GIL)
-    assert steps(counted(watching(video, sf.map(same)), live=arriving(400), map=one_of_four)) == [IN_PROCESSES]
+def test_a_stage_whose_workers_idle_for_lack_of_frames_under_way_is_not_given_more(video):
+    stats = counted(watching(video, sf.map(same, 4), under_way=1), live=arriving(400), map=spent(0.24, workers=4))
+    assert steps(stats) == ["Give 'live' under_way=2."]
 
 
 def test_frames_that_a_slow_start_cost_are_held_against_nobody(video):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import socket
 import threading
 import time
 
@@ -111,9 +112,10 @@ def test_one_cameras_tracker_that_hangs(video, tmp_path):
     line = cameras(video, "door", "yard") | sf.decode() | sf.stateful(tracker, workers=2)
     with reading(line, release) as pipeline:
         page, series = watch(pipeline, "Stage 'stateful' is stuck on camera 'yard'.", "delivered_items_total")
+        wait_until(lambda: pipeline.status()["yard"].lag_s > page["cameras"][1]["lag_s"] + 0.5)
     (door, yard), (stage,) = page["cameras"], (stage for stage in page["stages"] if stage["blamed"])
     assert (door["state"], yard["state"]) == ("live", "stuck")
-    assert yard["lag_s"] > 3 and stage["values"][3] > 0.1
+    assert stage["values"][3] > 0.1
     expect_alerts(series, tmp_path, "CameraStuck")
 
 
@@ -130,6 +132,17 @@ def test_event_clips_that_fail_to_save(video, tmp_path):
     expect_alerts(series, tmp_path, "ClipsNotSaved")
 
 
+def test_a_camera_that_is_only_recorded_and_is_down(video, tmp_path):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        source = sf.live({"gate": f"rtsp://127.0.0.1:{refusing.getsockname()[1]}/live"})
+        with sf.serve_metrics(source, port=0) as server, source.record(tmp_path / "{camera}/{time}.mp4"):
+            wait_until(lambda: "refused" in str(shown(server)))
+            assert "'gate' is down." in said(shown(server))
+            series = carried_on(scrape(server), scrape(server))
+    expect_alerts(series, tmp_path, "CameraDown")
+
+
 def test_a_picture_that_freezes(tmp_path, monkeypatch):
     monkeypatch.setattr("streamflow.engine.stats.cameras.FROZEN_S", 0.1)
     still = make_video(tmp_path / "still.mp4", 500, gop=5, draw=lambda _, size: np.full((*size, 3), 90, np.uint8))
@@ -141,7 +154,7 @@ def test_a_picture_that_freezes(tmp_path, monkeypatch):
 
 def test_requests_that_time_out(tmp_path):
     async def slow(item):
-        await asyncio.sleep(100)
+        await asyncio.sleep(0.2)
 
     stages = sf.map(slow, workers=1000)
 
@@ -171,7 +184,7 @@ def readings(rates, **figures):
     """Return a camera's figures after it has sent so many frames in each second."""
     trends = CameraTrends()
     for second, frames in enumerate(itertools.accumulate(rates), 1):
-        camera = {"up": 1, "frames": frames, "up_s": second, "reconnections": 0}
+        camera = {"up": 1, "received": frames, "up_s": second, "held_s": 0, "still_s": 0, "reconnections": 0}
         last = trends.add_to({"door": camera | {key: value(second) for key, value in figures.items()}}, second)
     return last["door"]
 

@@ -102,7 +102,9 @@ def test_a_loader_shows_its_stages_its_bottleneck_and_its_advice(page, video):
         page.open(server.page_url)
         page.wait_for(".note", f"(?s)The bottleneck is '{MARKUP}'.* workers=")
         assert page.each(".stage h3 span:first-child") == ["clips", "decode", MARKUP, "batch", "consumer"]
-        page.wait_for(".blamed", r"bottleneck\s+thread ×1\s+frames/s\s+[\d.]+\s+median\s+[\d.]+ m?s\s+p99\s+[\d.]+ m?s")
+        page.wait_for(
+            ".blamed", r"bottleneck\s+thread ×1\s+frames/s\s+[\d.]+\s+latency\s+[\d.]+ m?s\s+p99\s+[\d.]+ m?s"
+        )
         painted = "element.getContext('2d').getImageData(0, 0, element.width, element.height).data.some(Boolean)"
         wait_until(lambda: page.each(".blamed canvas", painted) == [True] * 4)
         assert len(set(page.each(".stage", "element.offsetTop"))) == 1

@@ -20,6 +20,7 @@ class Cause(enum.StrEnum):
     CAMERA_FROZEN = "camera_frozen"
     CAMERA_SLOW = "camera_slow"
     CONSUMER_BEHIND = "consumer_behind"
+    IN_TURNS = "in_turns"
     BURSTS = "bursts"
     SOURCE = "source"
     INDEXING = "indexing"

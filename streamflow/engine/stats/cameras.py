@@ -36,8 +36,8 @@ class CameraTrends:
 
 
 def _follow(trend: _Trend | None, figures: Mapping[str, Any], now: float) -> _Trend:
-    frames, reconnections = figures.get("received", figures["frames"]), figures["reconnections"]
-    read_s = figures.get("up_s", 0.0) - figures.get("held_s", 0.0)
+    frames, reconnections = figures["received"], figures["reconnections"]
+    read_s = figures["up_s"] - figures["held_s"]
     if trend is None or frames < trend.frames:  # or another camera has taken its name
         return _Trend(frames, read_s, reconnections)
     returns = (*trend.returns, *[now] * (reconnections - trend.reconnections))
@@ -52,8 +52,8 @@ def _follow(trend: _Trend | None, figures: Mapping[str, Any], now: float) -> _Tr
 
 def camera_fault(figures: Mapping[str, Any]) -> Cause | None:
     if not figures["up"]:
-        return None if figures.get("ended") else Cause.CAMERA_DOWN
-    if figures.get("still_s", 0.0) > FROZEN_S:
+        return None if figures["ended"] else Cause.CAMERA_DOWN
+    if figures["still_s"] > FROZEN_S:
         return Cause.CAMERA_FROZEN
     return Cause.CAMERA_SLOW if figures["fps"] < SLOW_SHARE * figures["usual_fps"] else None
 

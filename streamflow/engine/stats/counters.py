@@ -173,7 +173,7 @@ class Tracer(Protocol):
 class PipelineCounters(ProcessBound):
     """All the counters of one pipeline."""
 
-    def __init__(self) -> None:
+    def __init__(self, read_sources: Callable[[], dict[str, dict[str, Any]]] = dict) -> None:
         self.name: str | None = None
         self.stages: dict[str, StageCounters] = {}
         self.consumer = Clock()
@@ -184,7 +184,7 @@ class PipelineCounters(ProcessBound):
         self.skipped: dict[str, str] = {}
         self.warnings: deque[Warning] = deque()  # raised in the consumer's thread, where its filters apply
         self.tracer: Tracer | None = None
-        self.read_sources: Callable[[], dict[str, dict[str, Any]]] = dict  # a live source's figures, by camera
+        self.read_sources = read_sources  # a live source's figures, by camera
         self.loop = LoopWatch(lambda clock=self.consumer: clock.read()[0][State.STARVED])
         self._warned: set[str] = set()
         self._cpu = CpuMeter()

@@ -52,11 +52,7 @@ def _judge_live(stats: PipelineFigures) -> Advice:
     loads = {name: load for name, load in _loads(stats).items() if stats[name].role != "arrivals"}
     loads[CONSUMER] = 1 - stats.wait_share
     name = max(loads, key=loads.__getitem__)
-    dropping = evidence.lost_share(stats) > NEGLIGIBLE_LOSS
-    if dropping and loads[name] < NEARLY:
-        # Where frames go through one at a time, the stages' times add up, on any workers.
-        in_turns = {each: stats[each].busy_s / stats.elapsed_s if each != CONSUMER else loads[each] for each in loads}
-        name, dropping = max(in_turns, key=in_turns.__getitem__), sum(in_turns.values()) > 0.5
+    dropping = evidence.lost_share(stats) > NEGLIGIBLE_LOSS and loads[name] >= NEARLY
     if not dropping and not (evidence.falls_behind(stats) and loads[name] > SATURATED):
         return _blame_input(stats)
     if name == CONSUMER:

@@ -16,10 +16,11 @@ NEXT_STEPS = {
     Cause.FAILING: "It fails on most of its items: the log has the errors.",
     Cause.STUCK: "A call has not returned, so it is very slow or stuck: look at what it waits for.",
     Cause.LOOP_BLOCKED: "Other code blocks the event loop: move the blocking call into asyncio.to_thread().",
-    Cause.CAMERA_DOWN: "A camera is down: status() and the log say why.",
+    Cause.CAMERA_DOWN: "Check the camera's power, network, address and password.",
     Cause.CAMERA_FROZEN: "A camera sends one picture over and over: restart it.",
     Cause.CAMERA_SLOW: "A camera sends a fraction of its usual frames: check it and its network.",
     Cause.CONSUMER_BEHIND: "The consumer is too slow for the cameras, and its work belongs in a stage with workers.",
+    Cause.IN_TURNS: "Too few frames are under way for the stages to overlap, so their times add up.",
     Cause.BURSTS: "The stages have time to spare, but input comes in bursts.",
     Cause.SOURCE: "The source is slow to give items.",
     Cause.INDEXING: "Files are being indexed for the first time. Later epochs and runs will not need that.",
@@ -95,7 +96,8 @@ def listed(names: Sequence[str]) -> str:
 
 def _evidence(advice: Advice, stats: PipelineFigures) -> list[str]:
     if advice.cause in AT_CAMERAS:
-        return []
+        error = stats.sources[advice.cameras[0]].get("error") if len(advice.cameras) == 1 else None
+        return [error[0].upper() + error[1:]] if error else []
     if advice.cause is Cause.LOOP_BLOCKED:
         return [_symptom(stats), f"The loop stood still {evidence.blocked_loop_share(stats):.0%} of the time."]
     if advice.stage == CONSUMER:

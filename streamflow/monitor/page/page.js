@@ -4,6 +4,7 @@ import { draw } from "./charts.js";
 
 const KEPT_S = 300;
 const SILENT_S = 5;
+const QUEUE = 4; // its place among a stage's values
 const KINDS = { loader: "loader", job: "job", live: "cameras", serve: "request service" };
 const STATES = {
   live: ["ok", "Live"],
@@ -37,6 +38,13 @@ const count = or(number);
 const percent = or((share) => `${Math.round(100 * share)}%`);
 const time = or((s) => (s >= 1 ? `${number(s)} s` : s >= 1e-3 ? `${number(1e3 * s)} ms` : `${Math.round(1e6 * s)} µs`));
 const ago = (s) => (s < 90 ? `${Math.round(s)} s` : s < 5400 ? `${Math.round(s / 60)} min` : `${number(s / 3600)} h`);
+
+// A queue is read at an instant, where the other figures are of the last five seconds.
+const smoothed = (line) =>
+  line.map((value, at) => {
+    const last = line.slice(Math.max(0, at - 4), at + 1).filter((each) => each != null);
+    return value == null ? null : last.reduce((sum, each) => sum + each) / last.length;
+  });
 
 // Elements. They are kept from second to second, so that focus and selections stay.
 
@@ -133,17 +141,18 @@ function showPipeline(section, pipeline, history, alive) {
   const moment = lookBack == null ? null : span[0] + lookBack * (end - span[0]);
   const plot = (part, element, columns, top) => {
     const lines = columns.map((column) => history.map(([, values]) => values[part.key]?.[column] ?? null));
-    if (redraws) draw(element, times, lines, span, top);
+    if (redraws) draw(element, times, columns[0] === QUEUE ? lines.map(smoothed) : lines, span, top);
   };
   const valuesOf = (part) => (moment == null ? part.values : (history.find(([at]) => at >= moment)?.[1][part.key] ?? []));
 
   section.classList.toggle("past", !running || !alive);
   section.dataset.tone = verdict.tone;
-  fill(section, { name, about: `${KINDS[kind]} · ${running && alive ? "running for" : "ran for"} ${ago(elapsed_s)}` });
-  keep($(".totals", section), "total", totalsOf(pipeline), fill);
+  const lasted = elapsed_s ? ` · ${running && alive ? "running for" : "ran for"} ${ago(elapsed_s)}` : "";
+  fill(section, { name, about: KINDS[kind] + lasted });
+  keep($(".totals", section), "total", pipeline.stages.length ? totalsOf(pipeline) : [], fill);
   const notes = verdict.tone === "ok" ? [...pipeline.notes, verdict] : [verdict, ...pipeline.notes];
   showNotes($(".notes", section), notes);
-  write($(".span", section), moment == null ? `The charts show the last ${ago(end - span[0])}.` : `${ago(end - moment)} earlier`);
+  write($(".span", section), moment == null ? `The charts show the last ${ago(end - span[0])}. Latency is the median.` : `${ago(end - moment)} earlier`);
 
   keep($(".stages", section), "stage", pipeline.stages, (card, stage) => {
     const [rate, p50, p99, busy, queue] = valuesOf(stage);
@@ -157,14 +166,14 @@ function showPipeline(section, pipeline, history, alive) {
       losses: stage.losses.join(", "),
       unit: `${stage.unit}/s`,
       rate: count(rate),
-      latency: isConsumer ? "median age" : "median",
+      latency: isConsumer ? "age" : "latency",
       p50: time(p50),
       p99: time(p99),
       busy: percent(busy),
       queue: queue == null ? "–" : `${queue} of ${stage.capacity}`,
     });
     const charts = card.querySelectorAll(".chart");
-    [[[0]], [[1, 2]], [[3], 1], [[4], stage.capacity]].forEach((chart, at) => plot(stage, charts[at], ...chart));
+    [[[0]], [[1, 2]], [[3], 1], [[QUEUE], stage.capacity]].forEach((chart, at) => plot(stage, charts[at], ...chart));
   });
 
   $(".cameras", section).hidden = !pipeline.cameras.length;
@@ -191,6 +200,8 @@ function render({ charts = true } = {}) {
     const subject = connection !== "live" && !current?.own ? "This page's server" : title(current);
     const last = state === "absent" ? "" : ` These figures are ${ago(clock() - answeredAt + (current?.age_s ?? 0))} old.`;
     notes.unshift({ tone, headline: `${subject}: ${label.toLowerCase()}.`, details: (current?.problem || why) + last });
+  } else if (current?.problem) {
+    notes.unshift({ tone: "bad", headline: title(current), details: current.problem });
   } else if (current && !current.pipelines.length && !current.races?.length) {
     notes.push({ tone: "idle", headline: "No pipeline has run yet.", details: "It will show here when it starts." });
   }

@@ -15,14 +15,14 @@ _HICCUP = 15  # frames, which one stall of the machine may cost
 _MOST_THREADS = 4
 
 
-def offer_camera_advice(context: StageContext, cameras: CameraSet, *, capacity: int) -> None:
+def offer_camera_advice(context: StageContext, cameras: CameraSet, *, capacity: int, under_way: int = 0) -> None:
     for stage in (context.counters, *context.fused):
         stage.executor, stage.role, stage.lanes = "thread", "arrivals", 1
     threads = max((camera.settings.stream.threads for camera in cameras.cameras()), default=1)
-    context.counters.advice = functools.partial(_advise, capacity, threads)
+    context.counters.advice = functools.partial(_advise, capacity, under_way, threads)
 
 
-def _advise(capacity: int, threads: int, stage: StageStats, stats: PipelineFigures) -> Advice | None:
+def _advise(capacity: int, under_way: int, threads: int, stage: StageStats, stats: PipelineFigures) -> Advice | None:
     if not stats.sources:
         return None
     in_cameras, spare = [each for each in stats.stages if each.role == "arrivals"], evidence.spare_cores(stats)
@@ -37,6 +37,9 @@ def _advise(capacity: int, threads: int, stage: StageStats, stats: PipelineFigur
             return Advice(Cause.DECODING, stage.name, (give(stage.name, threads=wanted),))
         return Advice(Cause.CORES, stage.name)
     if evidence.lost_share(stats) > evidence.NEGLIGIBLE_LOSS and stage.drops > _HICCUP:
+        later_s = sum(each.busy_s for each in stats.stages if each.role != "arrivals")
+        if under_way and later_s / stats.elapsed_s + 1 - stats.wait_share > 0.6 * under_way:
+            return Advice(Cause.IN_TURNS, stage.name, (give(stage.name, under_way=2 * under_way),))
         if spare < 0.1 * usable_cores():
             return Advice(Cause.CORES, stage.name)
         more_room = give(stage.name, when_full="drop_oldest", buffer=max(_BURST_BUFFER, 4 * capacity))
