@@ -8,18 +8,33 @@ from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 import streamflow as sf
+from streamflow.video.decode import splitting
+from streamflow.video.decode.reader import Reader
 from streamflow.video.index import file_format, store
 from streamflow.video.index.store import load_index
 from streamflow.video.io.inputs import identity
 from streamflow.video.io.storage import LocalFile
 from tests.footage import make_video
 from tests.fuzz.mutations import mutate_bytes, mutate_json, mutate_text
+from tests.native.reading import read as read_rows
+from tests.native.reading import through_pyav
 from tests.video.kinds import KINDS
 
 MP4S = ("h264.mp4", "hevc.mp4", "edit_list.mp4", "fragmented.mp4", "mpeg4.mp4", "variable_rate.mp4", "alpha.mov")
 STREAMS = ("h264.mp4", "open_gop.mp4", "hevc.mp4", "av1.mp4", "vp8.webm", "vp9.webm", "h264.ts", "h264.h264")
-STREAMS += ("h264.mkv", "h264.flv", "mpeg2.mpg", "mpeg4.avi", "mjpeg.avi", "vp8.ogg", "yuv420p10le.mp4")
+STREAMS += (
+    "hevc_layers.mp4",
+    "h264.mkv",
+    "h264.flv",
+    "mpeg2.mpg",
+    "mpeg4.avi",
+    "mjpeg.avi",
+    "vp8.ogg",
+    "yuv420p10le.mp4",
+)
 INDEXED = ("h264.mp4", "hevc.mp4", "vp9.webm", "h264.ts", "mpeg4.avi", "mjpeg.avi")
 TABLES = (
     rb"mvhd|tkhd|elst|mdhd|hdlr|stsd|avcC|hvcC|pasp|stts|ctts|stss|stsc|stsz|stco|sgpd|sbgp|trex|tfhd|tfdt|trun|tfra"
@@ -53,6 +68,21 @@ def bitstream_headers(draw):
     settings = data.find(extradata := index.decoder.extradata) if index.decoder.extradata else -1
     first = [(settings, settings + min(len(extradata), 128))] if settings >= 0 else packets[:1]
     read(written(name, mutate_bytes(data, draw, draw.choice((first, packets, packets)))), draw)
+
+
+def av1_headers(draw):
+    """A frame that plain decoding gives with no sign of damage is the same when other frames are left out."""
+    data, packets = (path := sound("av1.mp4")).read_bytes(), load_index(path).packets
+    spans = [
+        (at, at + min(size, 12)) for at, size in zip(packets.offsets.tolist(), packets.sizes.tolist(), strict=True)
+    ]
+    path, size = written("av1.mp4", mutate_bytes(data, draw, spans)), (32, 48)
+    with suppress(sf.VideoError), through_pyav(path) as plain, Reader(path) as reader:
+        if plain.index.height * plain.index.width <= _MOST_PIXELS_UNRESIZED:
+            numbers = range(draw.randrange(len(plain.index)), len(plain.index), draw.choice((2, 5, 8)))[:4]
+            got, expected = (read_rows(each, numbers, size, final=draw.random() < 0.5) for each in (reader, plain))
+            assert plain.met_damage or np.array_equal(got, expected)
+    read(path, draw)
 
 
 def indexes(draw):
@@ -89,16 +119,17 @@ def manifests(draw):
                     json.dumps(loader.state_dict())
 
 
-INPUTS = {each.__name__: each for each in (mp4_tables, bitstream_headers, indexes, manifests)}
+INPUTS = {each.__name__: each for each in (mp4_tables, bitstream_headers, av1_headers, indexes, manifests)}
 
 
 def read(path, draw):
+    splitting.LEAST_PIXELS = 1  # so that threads share these small files
     try:
         with sf.Video(path, threads=draw.choice((1, 1, 2))) as video:
             for _ in range(3 * (video.height * video.width <= _MOST_PIXELS_UNRESIZED)):
                 start = draw.randrange(min(len(video), 100))
                 with suppress(sf.VideoError):
-                    video.read(range(start, len(video), draw.choice((1, 5)))[:6])
+                    video.read(range(start, len(video), draw.choice((1, 5, 9)))[:6])
         source = sf.clips(path, 4, **draw.choice(({"stride": 3}, {"fps": 10})), sampling="random")
         decode = sf.decode(draw.choice(("rgb", "gray")), executor="inline", on_error="skip")
         with source | decode | sf.resize(32, 48) as loader:

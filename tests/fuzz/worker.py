@@ -2,6 +2,7 @@
 
 import faulthandler
 import logging
+import os
 import resource
 import signal
 import sys
@@ -28,7 +29,7 @@ def main(name, first, end, deadline):
     faulthandler.enable()
     for number in (signal.SIGPROF, signal.SIGALRM):
         faulthandler.register(number, chain=True)
-    if sys.platform == "linux":
+    if sys.platform == "linux" and "asan" not in os.environ.get("LD_PRELOAD", ""):  # which reserves terabytes
         resource.setrlimit(resource.RLIMIT_AS, (MOST_ADDRESSES, MOST_ADDRESSES))
     at_first = peak_memory()
     for case in range(first, end):

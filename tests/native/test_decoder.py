@@ -23,24 +23,10 @@ from streamflow.video.pixels.geometry import Scale
 from streamflow.video.pixels.viewport import Viewport
 from streamflow.video.video import Video
 from tests.footage import frame_numbers, make_video
+from tests.native.reading import NATIVE, read, through_pyav
 from tests.video.kinds import KINDS
 
-NATIVE = "the native core"
 unresized = pytest.mark.skipif(platform.machine() != "x86_64", reason="here swscale converts unresized colour frames")
-
-
-def read(reader, numbers, size=None, **options):
-    viewport = Viewport.whole(reader.index.height, reader.index.width)
-    viewport = viewport.then(Scale(size, "area")) if size else viewport
-    rows = np.zeros((len(numbers), *viewport.result, 3), np.uint8)
-    reader.read_into([Output(np.array(numbers, np.int64), viewport, "rgb", rows)], **options)
-    return rows
-
-
-def through_pyav(source, **options):
-    reader = Reader(source, **options)
-    reader._decoder.native.refusal = "the test says so"
-    return reader
 
 
 def assert_reads_as_pyav(path, size, threads=1, quality="exact"):

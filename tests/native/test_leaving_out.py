@@ -9,7 +9,7 @@ import pytest
 from streamflow.video.decode.reader import Reader
 from tests.conftest import need_program
 from tests.footage import draw_frame, make_video
-from tests.native.test_decoder import NATIVE, read, through_pyav
+from tests.native.reading import NATIVE, read, through_pyav
 
 FRAMES, SIZE = 70, (32, 48)
 SVT = {
@@ -73,6 +73,17 @@ def test_av1_from_other_encoders_reads_as_with_plain_decoding(encoder, tmp_path)
     )
     subprocess.run([need_program("ffmpeg"), *words.split(), tmp_path / "a.mkv"], input=frames, check=True)
     assert_reads_as_plain_decoding(tmp_path / "a.mkv")
+
+
+@pytest.mark.parametrize("layers", [0, 2, 3])
+def test_hevc_leaves_out_what_its_highest_layer_does_not_need(layers, tmp_path):
+    options = {"x265-params": f"log-level=none:pools=none:keyint=40:temporal-layers={layers}"}
+    path = make_video(tmp_path / "a.mp4", FRAMES, codec="libx265", options=options, draw=grainy)
+    assert_reads_as_plain_decoding(path)
+    numbers = range(3, FRAMES, 8)
+    with Reader(path) as reader, through_pyav(path) as pyav:
+        assert np.array_equal(read(reader, numbers, SIZE), read(pyav, numbers, SIZE))
+        assert max(reader.decoded, pyav.decoded) < 0.75 * FRAMES
 
 
 @pytest.mark.parametrize("final", [True, False])

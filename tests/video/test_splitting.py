@@ -13,7 +13,7 @@ from streamflow.video.decode.file_decoder import FileDecoder
 from streamflow.video.decode.reader import Reader
 from streamflow.video.index.store import load_index
 from tests.footage import frame_numbers, make_video
-from tests.native.test_decoder import read
+from tests.native.reading import read
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 

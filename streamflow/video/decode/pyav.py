@@ -74,7 +74,7 @@ class PyAVFrames:
         self._salvager = Salvager(self._source, index, quality_options(index.decoder, quality))
         self._salvaging = bool(index.losses)
         self._decoded = 0
-        self._h264 = NalParser("h264", index.decoder.extradata) if index.decoder.name == "h264" else None
+        self._nal = NalParser(index.decoder.name, index.decoder.extradata)
 
         self._packets: Iterator[Packet] | None = None  # None when the decoder is drained
         self._next_packet = 0
@@ -182,6 +182,15 @@ class PyAVFrames:
         self._keyframe = self._passed = self._skipped_to = run.keyframe
         self._last_out = self._passed - 1
 
+    def _is_disposable(self, packet: Packet) -> bool:
+        """Return whether the decoder may leave a packet out, should it call itself no reference."""
+        name, settings = self._index.decoder.name, self._index.decoder.extradata
+        if name == "h264":  # while it skips, that decoder says nothing of a packet that gave no frame
+            return self._nal.is_disposable(memoryview(packet))
+        # In HEVC, a higher temporal layer may still refer to it.
+        layers = settings[21] >> 3 & 7 if name == "hevc" and len(settings) > 21 and settings[0] == 1 else 1
+        return layers == 1 or int.from_bytes(self._nal.head(memoryview(packet)).slice_start[1:2]) & 7 == layers
+
     def _feed(self, keep: set[int], last: int, run: Run) -> bool:
         """Decode one more packet, or drain the decoder if no more are needed. Return whether all is well."""
         assert self._decoder is not None and self._packets is not None
@@ -193,9 +202,7 @@ class PyAVFrames:
             if index.decoder.may_skip:
                 # A frame past the last wanted one is never skipped: the next call may ask for it.
                 number = index.packets.frames.item(self._next_packet)
-                skip = number < last and number not in keep
-                if skip and self._h264:  # while it skips, that decoder says nothing of a packet that gave no frame
-                    skip = self._h264.is_disposable(memoryview(packet))
+                skip = number < last and number not in keep and self._is_disposable(packet)
                 self._decoder.skip_frame = "NONREF" if skip else "DEFAULT"
                 if skip and number >= self._skipped_to:
                     self._skipped_to = number + 1

@@ -223,10 +223,9 @@ static int is_wanted(const Reading *r, int64_t packet) {
            bsearch(&frame, r->wanted, (size_t)r->count, sizeof frame, by_number);
 }
 
-// Returns whether an H.264 packet is plainly a picture that no other refers to.
-static int is_disposable(const Decoder *d) {
-    const uint8_t *data = d->packet->data, *settings = d->setup.extradata;
-    int length_bytes = d->setup.extradata_size > 4 && settings[0] == 1 ? (settings[4] & 3) + 1 : 0;
+// Returns the two bytes that start the first slice of an H.264 or HEVC packet, or 0.
+static int slice_header(const Decoder *d, int hevc, int length_bytes) {
+    const uint8_t *data = d->packet->data; // which is padded
     for (int64_t place = 0, size = d->packet->size; place + (length_bytes ? length_bytes : 3) < size;) {
         int64_t length = 0;
         if (length_bytes) {
@@ -238,21 +237,22 @@ static int is_disposable(const Decoder *d) {
         } else {
             place += 3;
         }
-        int kind = data[place] & 31;
-        if (kind >= 1 && kind <= 5)
-            return data[place] == 1;
+        int kind = hevc ? data[place] >> 1 & 63 : data[place] & 31;
+        if (hevc ? kind < 32 : kind >= 1 && kind <= 5)
+            return data[place] << 8 | data[place + 1];
         place += length;
     }
     return 0;
 }
 
-// Tells the decoder whether it may leave the next packet out, should no other frame depend on it.
-static void choose_skipping(Reading *r) {
-    Decoder *d = r->decoder;
-    int skip = !is_wanted(r, d->next_packet);
-    if (skip && !strcmp(d->setup.codec, "h264")) // while it skips, that decoder says nothing of a lost frame
-        skip = is_disposable(d);
-    *d->skip_frame = skip ? AV_DISCARD_NONREF : AV_DISCARD_DEFAULT;
+// Returns whether the decoder may leave the packet out, should it call itself no reference. As in decode/pyav.py.
+static int is_disposable(const Decoder *d) {
+    const uint8_t *settings = d->setup.extradata;
+    int size = d->setup.extradata_size;
+    if (!strcmp(d->setup.codec, "h264"))
+        return slice_header(d, 0, size > 4 && settings[0] == 1 ? (settings[4] & 3) + 1 : 0) >> 8 == 1;
+    int layers = !strcmp(d->setup.codec, "hevc") && size > 21 && settings[0] == 1 ? settings[21] >> 3 & 7 : 1;
+    return layers == 1 || (slice_header(d, 1, (settings[21] & 3) + 1) & 7) == layers;
 }
 
 // Finds which AV1 frames are needed, in as many of the run's coming packets as fit in memory.
@@ -285,7 +285,8 @@ static Status load_next_packet(Reading *r) {
         const Av1Packet *headers = r->survey + (d->next_packet - r->survey_start);
         d->packet->size = (int)drop_unneeded_av1_frames(headers, d->packet->data, d->packet->size);
     } else if (r->video->may_skip) {
-        choose_skipping(r);
+        int skip = !is_wanted(r, d->next_packet) && is_disposable(d);
+        *d->skip_frame = skip ? AV_DISCARD_NONREF : AV_DISCARD_DEFAULT;
     }
     d->next_packet++;
     return DONE;
