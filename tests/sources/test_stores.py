@@ -14,7 +14,7 @@ import torch
 import streamflow as sf
 from streamflow.cli import main
 from streamflow.sources.dataset import extents, indexer, sampled
-from streamflow.video import Reader
+from streamflow.video.decode.reader import Reader
 from tests.conftest import need_module
 from tests.footage import draw_frame, frame_numbers, make_video
 from tests.sources.deadly import Deadly

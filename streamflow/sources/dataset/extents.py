@@ -10,11 +10,12 @@ from xxhash import xxh3_64_intdigest
 
 from streamflow.errors import VideoError
 from streamflow.video.index.file_format import FORMAT_VERSION
+from streamflow.video.index.model import VideoIndex
 from streamflow.video.io.inputs import VideoInput, identity, local_path
 from streamflow.video.io.kept import KeptFile, max_bytes
 from streamflow.video.io.remote.urls import unsigned
 from streamflow.video.request import VideoSegment
-from streamflow.video.sampling import MAX_TICKS
+from streamflow.video.sampling import MAX_TICKS, Span
 
 # With no frames, an extent is unknown.
 EXTENT = np.dtype(
@@ -48,10 +49,8 @@ def extent_key(video: VideoInput, segment: VideoSegment, stream: int = 0) -> int
     return upper >> _IDENTITY_BITS << _IDENTITY_BITS | lower % 2**_IDENTITY_BITS
 
 
-def extent_of(index: Any, span: Any = None) -> tuple[int, float, int, int, float]:
+def extent_of(index: VideoIndex, span: Span) -> tuple[int, float, int, int, float]:
     """Return every field of an extent but its key."""
-    if span is None:  # until the callers pass the index
-        return index.end - index.first, index.seconds, 0, 0, 1
     return span.end - span.first, span.seconds, index.height, index.width, float(index.pixel_aspect)
 
 

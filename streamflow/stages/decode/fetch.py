@@ -8,6 +8,7 @@ from streamflow.engine.context import StageContext
 from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import VideoError
+from streamflow.sources.lerobot.request import RowRequest
 from streamflow.stages.decode.advice import advise_on_fetching
 from streamflow.video.decode.spans import byte_spans
 from streamflow.video.index.model import VideoIndex
@@ -57,17 +58,31 @@ class FetchWork(Work):
 
     def run(self, task: Task) -> Any:
         request = task.value
-        if not isinstance(request, ClipRequest) or not is_url(url := request.video):
+        if isinstance(request, RowRequest):
+            return self._fetch_row(request, task.seed)
+        if not isinstance(request, ClipRequest) or not is_url(request.video):
             return request
-        fetched = Fetched(url)
+        fetched = self._fetch(request, task.seed, self._most_bytes)
+        return FetchedRequest(*(getattr(request, field.name) for field in fields(ClipRequest)), fetched=fetched)
+
+    def _fetch_row(self, request: RowRequest, seed: str) -> RowRequest:
+        with self._session.using(), suppress(VideoError):
+            request.cells()  # which leaves its rows in the cache folder
+        videos = [request.camera(feature) for feature in request.cameras if feature.dtype == "video"]
+        most_bytes = self._most_bytes // max(1, len(videos))
+        return replace(
+            request, fetched=tuple(self._fetch(replace(each, last=False), seed, most_bytes) for each in videos)
+        )
+
+    def _fetch(self, request: ClipRequest, seed: str, most_bytes: int) -> Fetched:
+        fetched = Fetched(url := str(request.video))
         try:
             with self._session.using(), closing(RemoteFile(url)) as file:
                 fetched = Fetched(url, file.version)
-                spans = _spans_of(request, index_of(file), task.seed)
-                fetched = fetched._replace(pieces=self._pieces.fetch(file, spans, self._most_bytes))
+                spans = _spans_of(request, index_of(file), seed)
+                return fetched._replace(pieces=self._pieces.fetch(file, spans, most_bytes))
         except VideoError as error:
-            fetched = fetched._replace(failure=VideoError(error.path, error.cause))
-        return FetchedRequest(*(getattr(request, field.name) for field in fields(ClipRequest)), fetched=fetched)
+            return fetched._replace(failure=VideoError(error.path, error.cause))
 
 
 def _spans_of(request: ClipRequest, index: VideoIndex, seed: str) -> list[ByteSpan]:

@@ -82,13 +82,14 @@ class FrameCache(ProcessBound):
         settings: str = "",
         path: str = "",
         stream: int = 0,
+        dtype: Any = np.uint8,
     ) -> "CacheEntry":
         """Return the frames kept under `key`, which must cover everything that their pixels depend on.
 
         The others say what is out of date. Entries of `settings` that nobody uses any more give way when the
         budget is spent, and an entry replaces the one that the same `path` and `stream` had under another key.
         """
-        identity = (key, frame_count, frame_shape, settings, path, stream)
+        identity = (key, frame_count, frame_shape, settings, path, stream, dtype)
         with self._lock:
             if entry := self._entries.get(identity):
                 self._entries.move_to_end(identity)
@@ -149,7 +150,7 @@ class _OpenFile:
             self.rows = (block, rows)
         return _ROW.unpack_from(rows, place * _ROW.size)
 
-    def pixels(self, offset: int, size: int, out: NDArray[np.uint8] | None) -> bytes | memoryview:
+    def pixels(self, offset: int, size: int, out: NDArray[Any] | None) -> bytes | memoryview:
         """Return up to `size` bytes: fewer where the file ends too soon. They may be read into `out`."""
         self.reads += 1
         mapping, end = self.mapping, offset + size
@@ -180,11 +181,13 @@ class CacheEntry:
         settings: str,
         path: str,
         stream: int,
+        dtype: Any,
     ) -> None:
         self._cache = cache
         self._count = int(frame_count)
         self._shape = tuple(map(int, frame_shape))
-        self._frame_bytes = math.prod(self._shape)
+        self._dtype = np.dtype(dtype)
+        self._frame_bytes = math.prod(self._shape) * self._dtype.itemsize
         self._slot_bytes = _aligned(self._frame_bytes)
         self._table_end = _aligned(_HEADER_BYTES + self._count * _ROW.size)
         self._header = xxh3_128_digest(ascii((VERSION, key, self._count, self._shape, settings)).encode())
@@ -202,7 +205,7 @@ class CacheEntry:
             return file.read(_HEADER_BYTES) == self._header
         return False
 
-    def get(self, number: int, out: NDArray[np.uint8] | None = None) -> NDArray[np.uint8] | None:
+    def get(self, number: int, out: NDArray[Any] | None = None) -> NDArray[Any] | None:
         """Return a frame, verified, or None if it has to be decoded. It is `out`, or else read-only."""
         number = int(number)
         if not 0 <= number < self._count:
@@ -219,7 +222,7 @@ class CacheEntry:
             pixels = file.pixels(offset, self._frame_bytes, out)
             if len(pixels) == self._frame_bytes and xxh3_64_intdigest(pixels, self._seed ^ number) == checksum:
                 is_out = isinstance(pixels, memoryview) and pixels.obj is out  # type: ignore[comparison-overlap]
-                return out if is_out else np.ndarray(self._shape, np.uint8, pixels)
+                return out if is_out else np.ndarray(self._shape, self._dtype, pixels)
             self._discard(file)
         except OSError:
             self._file = None
@@ -260,11 +263,11 @@ class CacheEntry:
             cache._pause_writing(error)
             return False
 
-    def put(self, number: int, frame: NDArray[np.uint8]) -> bool:
+    def put(self, number: int, frame: NDArray[Any]) -> bool:
         """Store a frame. Return whether it is there now, which it isn't when the budget or the disk is full."""
         number = int(number)
-        if frame.shape != self._shape or frame.dtype != np.uint8 or not 0 <= number < self._count:
-            wanted = f"{self._count} uint8 frames of shape {self._shape}"
+        if frame.shape != self._shape or frame.dtype != self._dtype or not 0 <= number < self._count:
+            wanted = f"{self._count} {self._dtype} frames of shape {self._shape}"
             raise ValueError(f"frame {number}, {frame.dtype} of shape {frame.shape}, is not one of {wanted}")
         if not self.missing([number]):
             return True

@@ -8,21 +8,20 @@ import numpy as np
 
 from streamflow.errors import VideoError
 from streamflow.video.index.model import PacketTable, VideoIndex
-from streamflow.video.io.frame_folder import FRAME_FOLDER_RATE, FrameFolder
+from streamflow.video.io.frame_folder import FRAME_FOLDER_RATE, ImageSeries
 from streamflow.video.io.storage import Storage
 from streamflow.video.io.uploads import BytesFile
 
 
-def index_frames(folder: FrameFolder, scan: Callable[[Storage], VideoIndex]) -> VideoIndex:
+def index_frames(folder: ImageSeries, scan: Callable[[Storage], VideoIndex]) -> VideoIndex:
     if folder.stream:
         raise VideoError(folder.name, f"there is no video stream {folder.stream}: a folder of images has one.")
-    images = folder.images
-    if not images.sizes.all():
-        raise VideoError(folder.name, f"its image {os.fsdecode(images.names[images.sizes.argmin()])} is empty.")
-    name = os.path.join(folder.name, os.fsdecode(images.names[0]))
-    first = scan(BytesFile(name, folder.read(0, int(images.sizes[0]))))
-    numbers = np.arange(count := len(images.names), dtype=np.int64)
-    missing = images.missing
+    if not folder.sizes.all():
+        raise VideoError(folder.name, f"its image {folder.image_name(int(folder.sizes.argmin()))} is empty.")
+    name = os.path.join(folder.name, folder.image_name(0))
+    first = scan(BytesFile(name, folder.read(0, int(folder.sizes[0]))))
+    numbers = np.arange(count := len(folder.sizes), dtype=np.int64)
+    missing = folder.missing
     return replace(
         first,
         times=numbers / FRAME_FOLDER_RATE,
@@ -30,7 +29,7 @@ def index_frames(folder: FrameFolder, scan: Callable[[Storage], VideoIndex]) -> 
         rate=FRAME_FOLDER_RATE,
         keyframes=numbers,
         decoder=replace(first.decoder, stateless=True, needs_first_packet=False),
-        packets=PacketTable(images.offsets, images.sizes, np.ones(count, bool), numbers[:0], numbers, direct=True),
+        packets=PacketTable(folder.offsets, folder.sizes, np.ones(count, bool), numbers[:0], numbers, direct=True),
         frame_packets=numbers,
         key_packets=numbers,
         from_timestamps=True,

@@ -9,13 +9,12 @@ from streamflow.video.index.frame_folder import index_frames
 from streamflow.video.index.interrupts import off_the_main_thread
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.scan import build_index
-from streamflow.video.io.frame_folder import FrameFolder
+from streamflow.video.io.frame_folder import ImageSeries
 from streamflow.video.io.inputs import VideoInput, local_identity, open_storage
 from streamflow.video.io.kept import KeptFile
 from streamflow.video.io.recent import RecentlyUsed
 from streamflow.video.io.storage import Storage
 from streamflow.video.io.turns import Turns
-from streamflow.video.limits import rule_out_low_memory
 
 _MEMORY_BYTES = 128 * 2**20
 _ENTRY_BYTES = 2048  # the Python objects around an index's arrays
@@ -67,11 +66,10 @@ def _read(storage: Storage) -> VideoIndex | None:
 
 
 def _scan(storage: Storage) -> VideoIndex:
-    if isinstance(storage, FrameFolder):
+    if isinstance(storage, ImageSeries):
         return index_frames(storage, build_index)
     if not storage.lasting:
         return build_index(storage)
-    rule_out_low_memory()  # a thread that can't allocate its own variables ends the process
     index = off_the_main_thread(build_index, storage)
     kept_index(storage).offer(to_bytes(index, storage.identity))
     return index

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -77,29 +78,52 @@ def _list(path: str, folder_identity: str) -> Images:
 _listed: RecentlyUsed[Images] = RecentlyUsed(_MOST_LISTED_BYTES)
 
 
-class FrameFolder(Storage):
-    """A long folder is listed once, so that a clip costs only its own images. Each is checked when it is read."""
+class ImageSeries(Storage):
+    """Images as one video."""
 
-    lasting = False  # its index is made from the listing, which is quicker than reading one
+    lasting = False  # its index is made from the sizes, which is quicker than reading one
+    sizes: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    missing = 0
+
+    @abstractmethod
+    def image_name(self, at: int) -> str: ...
+
+    @abstractmethod
+    def _image(self, at: int) -> bytes: ...
+
+    def read(self, offset: int, count: int) -> bytes:
+        end, parts = min(offset + count, self.size), []
+        while offset < end:
+            at = int(self.offsets.searchsorted(offset, "right")) - 1
+            start, data = self.offsets.item(at), self._image(at)
+            parts.append(data[offset - start : end - start])
+            offset = start + len(data)
+        return b"".join(parts)
+
+
+class FrameFolder(ImageSeries):
+    """A long folder is listed once, so that a clip costs only its own images. Each is checked when it is read."""
 
     def __init__(self, path: str) -> None:
         self.name, self.place = path, os.path.abspath(path)
         self._prefix = os.fsencode(os.path.join(path, ""))
         known = _listed.get(self.place)
         self._fresh = known is None or not self._still_holds(known)
-        self.images = self._list_anew() if known is None or self._fresh else known
-        self.size = int(self.images.offsets[-1] + self.images.sizes[-1])
+        self._images = self._list_anew() if known is None or self._fresh else known
+        self.sizes, self.offsets, self.missing = self._images.sizes, self._images.offsets, self._images.missing
+        self.size = int(self.offsets[-1] + self.sizes[-1])
 
     @property
     def _identity(self) -> str:  # type: ignore[override]
         # Cached frames are served without any image being read, so all are looked at, once in each epoch.
-        if self._fresh or (self.images.epoch is not None and self.images.epoch is current_session().epoch):
-            return self.images.identity
+        if self._fresh or (self._images.epoch is not None and self._images.epoch is current_session().epoch):
+            return self._images.identity
         return self._list_anew().identity
 
     @property
     def index_key(self) -> str:
-        return self._of_stream(self.images.identity)
+        return self._of_stream(self._images.identity)
 
     def _still_holds(self, images: Images) -> bool:
         """Adding or removing an image changes the folder. Extracting them all again in place changes these three."""
@@ -122,22 +146,19 @@ class FrameFolder(Storage):
             _listed.put(self.place, images, images.names.nbytes + 3 * images.sizes.nbytes)
         return images
 
-    def read(self, offset: int, count: int) -> bytes:
-        end, parts, images = min(offset + count, self.size), [], self.images
-        while offset < end:
-            at = int(images.offsets.searchsorted(offset, "right")) - 1
-            start, path = int(images.offsets[at]), self._prefix + images.names[at]
-            try:
-                with open(path, "rb", buffering=0) as file:
-                    data, status = file.read(), os.fstat(file.fileno())
-            except OSError as error:
-                raise unreadable(os.fsdecode(path), error) from None
-            if len(data) != images.sizes[at] or _stamp(status) != images.stamps[at]:
-                _listed.forget(self.place)
-                raise VideoError(self.name, CHANGED)
-            parts.append(data[offset - start : end - start])
-            offset = start + len(data)
-        return b"".join(parts)
+    def image_name(self, at: int) -> str:
+        return os.fsdecode(self._images.names[at])
+
+    def _image(self, at: int) -> bytes:
+        try:
+            with open(path := self._prefix + self._images.names[at], "rb", buffering=0) as file:
+                data, status = file.read(), os.fstat(file.fileno())
+        except OSError as error:
+            raise unreadable(os.fsdecode(path), error) from None
+        if len(data) != self.sizes[at] or _stamp(status) != self._images.stamps[at]:
+            _listed.forget(self.place)
+            raise VideoError(self.name, CHANGED)
+        return data
 
     def close(self) -> None:
         pass

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import stat
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TypeAlias, TypeGuard
 from urllib.parse import unquote_to_bytes
@@ -16,7 +16,7 @@ from streamflow.video.io.frame_folder import FrameFolder
 from streamflow.video.io.remote.file import RemoteFile
 from streamflow.video.io.remote.urls import video_name
 from streamflow.video.io.storage import LocalFile, Storage, file_identity, unreadable
-from streamflow.video.io.table import CellFile, is_table
+from streamflow.video.io.table import CellFile, ImageColumn, is_table
 from streamflow.video.io.uploads import BytesFile, FileObject
 
 
@@ -108,8 +108,7 @@ def _open(source: VideoInput) -> Storage:
     path = local_path(source)
     member = split_member(name) if (name := path or (source if is_url(source) else None)) else None
     if member and is_table(member[0]):
-        with closing(_open(member[0])) as table:
-            return CellFile(table, member[1])
+        return _open_in_table(*member)
     if path is not None:
         if member:
             return LocalMember(*member)
@@ -134,6 +133,16 @@ def _open(source: VideoInput) -> Storage:
         return FileObject(describe(source), source) if seekable else BytesFile(describe(source), source.read())
     except (OSError, ValueError) as error:
         raise unreadable(describe(source), error) from error
+
+
+def _open_in_table(name: str, member: str) -> Storage:
+    with ExitStack() as stack:
+        table = stack.enter_context(closing(_open(name)))
+        if "/" in member:
+            return CellFile(table, member)
+        column = ImageColumn(table, member)
+        stack.pop_all()
+        return column
 
 
 def _content_of(uri: str) -> bytes:

@@ -58,21 +58,23 @@ class KeptFile:
 
     def checked(self, file: LocalFile, part: int) -> bytes:
         """Return a part of the open file, or raise `VideoError`."""
-        offset, count, checksum = self._row(file, part)
+        part, offset, count, checksum = self._row(file, part)
         if xxh3_64_intdigest(data := file.read(offset, count), self._key ^ part) != checksum:
             raise VideoError(self.path, "it is damaged.")
         return data
 
     def span(self, file: LocalFile, part: int) -> ByteSpan:
-        return self._row(file, part)[:2]
+        return self._row(file, part)[1:3]
 
-    def _row(self, file: LocalFile, part: int) -> tuple[int, int, int]:
+    def _row(self, file: LocalFile, part: int) -> tuple[int, int, int, int]:
+        """Return the number of a part, where -1 is the last, and its row of the table."""
         parts, key = _END.unpack(file.read(file.size - _END.size, _END.size)) if file.size >= _END.size else (0, 0)
         table = file.size - _END.size - parts * _ROW.size
-        if key == self._key and part < parts and table >= 0:
+        if key == self._key and -parts <= part < parts and table >= 0:
+            part %= parts
             offset, count, checksum = _ROW.unpack(file.read(table + part * _ROW.size, _ROW.size))
             if offset + count <= table:
-                return offset, count, checksum
+                return part, offset, count, checksum
         raise VideoError(self.path, "it is stale or damaged.")
 
     def write(self, parts: Iterable[bytes]) -> None:

@@ -7,29 +7,38 @@ from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import quote, unquote
 
+import numpy as np
+from numpy.typing import NDArray
+
 from streamflow.errors import UsageError, VideoError
 from streamflow.system import cache_folder
 from streamflow.video.io.archive import member_name
+from streamflow.video.io.frame_folder import ImageSeries
 from streamflow.video.io.kept import KeptFile
 from streamflow.video.io.recent import RecentlyUsed
 from streamflow.video.io.storage import LocalFile, Storage, StorageFile, digest
 from streamflow.video.io.turns import Turns
 
-_VERSION = 2
+_VERSION = 3
 
 
 def cell_name(table: str, column: str, row: int) -> str:
     return member_name(table, f"{quote(column, safe='')}/{row}.mp4")
 
 
+def column_name(table: str, column: str) -> str:
+    """Return the name of a column of images, as a video that has a frame for each row."""
+    return member_name(table, quote(column, safe=""))
+
+
 def is_table(name: str) -> bool:
     return (name.partition("?")[0] if "://" in name else name).lower().endswith(".parquet")
 
 
-def open_parquet(storage: Storage) -> Any:
+def open_parquet(storage: Storage, metadata: Any = None) -> Any:
     import pyarrow.parquet
 
-    return pyarrow.parquet.ParquetFile(StorageFile(storage), buffer_size=2**20, pre_buffer=False)
+    return pyarrow.parquet.ParquetFile(StorageFile(storage), metadata=metadata, buffer_size=2**20, pre_buffer=False)
 
 
 def bytes_of(column: Any) -> Any:
@@ -42,7 +51,7 @@ _checked: RecentlyUsed[bool] = RecentlyUsed(2**16)  # so that a long video is no
 
 
 class ColumnCopy:
-    """A part for each row, and a last one with a byte for each row that says whether it has a video."""
+    """A part for each row, and a last one with the size of each, which is -1 where the cell is null."""
 
     def __init__(self, table: Storage, column: str) -> None:
         self._table, self._column = table, column
@@ -78,20 +87,46 @@ class ColumnCopy:
     def _parts(self) -> Iterator[bytes]:
         import pyarrow
 
-        filled = bytearray()
+        sizes = []
         try:
             for batch in open_parquet(self._table).iter_batches(8, columns=[self._column], use_threads=False):
                 for content in bytes_of(batch.column(0)).to_pylist():
-                    filled.append(content is not None)
+                    sizes.append(-1 if content is None else len(content))
                     yield content or b""
-        except (pyarrow.ArrowException, OSError, IndexError) as error:
+        except (pyarrow.ArrowException, OSError, IndexError, TypeError) as error:
             raise VideoError(self._table.name, f"it can't be read as Parquet ({error!s:.200}).") from None
-        yield bytes(filled)
+        yield np.array(sizes, "<i8").tobytes()
 
-    def filled_rows(self, rows: int) -> bytes:
-        file, offset, count = self.open(rows)
+    def read(self, part: int) -> bytes:
+        file, offset, count = self.open(part)
         with closing(file):
             return file.read(offset, count)
+
+    def sizes(self) -> NDArray[np.int64]:
+        return np.frombuffer(self.read(-1), "<i8")
+
+    def filled_rows(self, rows: int) -> bytes:
+        return (self.sizes() >= 0).tobytes()
+
+
+class ImageColumn(ImageSeries):
+    """A column of images as one video. It closes `table`."""
+
+    def __init__(self, table: Storage, member: str) -> None:
+        self.name, self.place = member_name(table.name, member), member_name(table.place, member)
+        self._table, self._copy = table, ColumnCopy(table, unquote(member))
+        self._identity = digest(table.identity, member)
+        self.sizes = self._copy.sizes().clip(0)
+        self.offsets, self.size = self.sizes.cumsum() - self.sizes, int(self.sizes.sum())
+
+    def image_name(self, at: int) -> str:
+        return f"in row {at}"
+
+    def _image(self, at: int) -> bytes:
+        return self._copy.read(at)
+
+    def close(self) -> None:
+        self._table.close()
 
 
 class CellFile(Storage):
