@@ -47,6 +47,10 @@ class Stage(ABC):
         """Return the settings that a saved state must agree with. One that is costly to work out may be a function."""
         return None
 
+    def read_sources(self) -> dict[str, dict[str, Any]]:
+        """Return the figures of each of a source's cameras, which may be connected while no pipeline runs."""
+        return {}
+
     def refuse(self, problem: str) -> UsageError:
         return refusal(self.title, problem)
 

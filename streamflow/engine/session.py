@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from streamflow.engine.context import RunContext, Settings
@@ -21,7 +21,7 @@ class Session(ProcessBound):
     def __init__(self, stages: Sequence[Stage], settings: Settings) -> None:
         self.stages = tuple(stages)
         self.settings = settings
-        self.counters = PipelineCounters()
+        self.counters = PipelineCounters(self._read_sources())
         self.given_name: str | None = None
         self.progress = Progress()
         self.run: Run | None = None
@@ -29,7 +29,7 @@ class Session(ProcessBound):
         weakref.finalize(self, self._resources.close)
 
     def after_fork(self) -> None:
-        self.run, self.counters = None, PipelineCounters()
+        self.run, self.counters = None, PipelineCounters(self._read_sources())
         self.counters.name = getattr(self, "given_name", None)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -79,6 +79,9 @@ class Session(ProcessBound):
         if (run := self.run) is not None:
             self.end(run, "the pipeline was closed")
         self._resources.close()
+
+    def _read_sources(self) -> Callable[[], dict[str, dict[str, Any]]]:
+        return stages[0].read_sources if (stages := getattr(self, "stages", ())) else dict
 
     def _line(self, feed: Stage | None) -> tuple[Stage, ...]:
         if feed is not None and self.stages[0].is_source:
