@@ -1,7 +1,9 @@
 """What a decoding worker does, with the pixel stages and the cache that are fused into it."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,8 +12,10 @@ from streamflow.engine.spec import Scheduling, Spec
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
 from streamflow.items import Clip, is_array, seed_of
+from streamflow.sources.lerobot.request import RowRequest
 from streamflow.stages.decode.cameras import read_cameras
 from streamflow.stages.decode.fetch import FetchedRequest
+from streamflow.stages.decode.robot import read_row
 from streamflow.stages.pixels.work import transform_item
 from streamflow.stages.user.attach import clip_of
 from streamflow.video.decode.clip_reader import ClipReader, convert_clip
@@ -21,7 +25,7 @@ from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.io.remote.session import RemoteSession
 from streamflow.video.pixels.deep import LUMA
 from streamflow.video.pixels.plan import Seconds
-from streamflow.video.request import CAMERAS, CameraFile, ClipRequest, DecodedClip, cameras_of, request_for
+from streamflow.video.request import CAMERAS, ClipRequest, DecodedClip, cameras_of, request_for
 
 Tallies = defaultdict[str, float]
 
@@ -74,9 +78,13 @@ class DecodeWork(Work):
         outcomes: Outcomes = [None] * len(tasks)
         if request is None:
             outcomes[0] = self._without_reading(tasks[0], seconds)
+        elif isinstance(request, RowRequest):
+            with self._session.using(request.fetched):
+                outcomes[0] = self._read_cameras(request, read_row, len(request.cameras), tasks[0], seconds, tallies)
         elif request.meta is not None and (cameras := cameras_of(request.meta)):
             with self._session.using([request.fetched] if isinstance(request, FetchedRequest) else []):
-                outcomes[0] = self._read_cameras(request, cameras, tasks[0], seconds, tallies)
+                gather = partial(read_cameras, cameras=cameras)
+                outcomes[0] = self._read_cameras(request, gather, len(cameras), tasks[0], seconds, tallies)
         else:
             # Tasks that travel together only to save a trip may be of other files. They wait for the next call.
             together = {0: request} | {
@@ -152,14 +160,20 @@ class DecodeWork(Work):
         return Outcome(error=error)
 
     def _read_cameras(
-        self, request: ClipRequest, cameras: list[CameraFile], task: Task, seconds: Seconds, tallies: Tallies
+        self,
+        request: ClipRequest,
+        gather: Callable[..., Outcome],
+        count: int,
+        task: Task,
+        seconds: Seconds,
+        tallies: Tallies,
     ) -> Outcome:
         def read(one: ClipRequest, task: Task, settings: FrameSettings) -> Outcome:
             return self._read({0: one}, [task], seconds, tallies, fill_cache=False, settings=settings)[0]
 
-        self.readers.cameras = max(self.readers.cameras, len(cameras))
+        self.readers.cameras = max(self.readers.cameras, count)
         try:
-            return read_cameras(request, cameras, task, self.settings, read)
+            return gather(request, task=task, settings=self.settings, read=read)
         except VideoError as error:
             return self._unreadable(request, error)
 

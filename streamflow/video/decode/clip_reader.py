@@ -201,27 +201,29 @@ class ClipReader:
     def _decode(self, plan: PixelPlan, numbers: list[int], final: bool, check_stop: Callable[[], None]) -> Pixels:
         check_stop()
         settings = self._settings
-        rows = np.empty((len(numbers), *plan.first_pass.result, settings.channels), np.uint8)
+        rows = np.empty((len(numbers), *plan.first_pass.result, settings.channels), settings.dtype)
         output = Output(np.array(numbers, np.int64), plan.first_pass, settings.color, rows)
         _count_conversion(plan, self._reader.read_into([output], final=final, check_stop=check_stop), self._seconds)
         if not plan.second_pass:
             return rows
-        plan.finish(rows, frames := np.empty((len(rows), *plan.result[:2], rows.shape[3]), np.uint8), self._seconds)
+        plan.finish(rows, frames := np.empty((len(rows), *plan.result[:2], rows.shape[3]), rows.dtype), self._seconds)
         return frames
 
     def _open_entry(self, request: ClipRequest, plan: PixelPlan) -> CacheEntry:
         settings, reader = self._settings, self._reader
         assert settings.cache is not None
-        transforms = [stage.transform for stage in settings.stages[: settings.cached_stages]]
+        transforms = [stage.transform for stage in settings.stages_in_effect[: settings.cached_stages]]
         key = f"{settings.color} {settings.backend} av {av.__version__} {transforms}"
         key += "" if settings.quality == "exact" else f" {settings.quality}"
         # Releases in which tone mapping was not the default named it for every file that it was asked for.
-        mapped = settings.hdr == "tonemap" or (settings.hdr == "auto" and reader.index.transfer in HDR_TRANSFERS)
-        key += " tonemap" * mapped
+        mapped = maps_tones(settings.hdr, settings.color) and reader.index.transfer in HDR_TRANSFERS
+        key += " tonemap" * (mapped or settings.hdr == "tonemap")
         path = local_path(request.video)
         shape = (*plan.result[:2], settings.channels)
         revision = reader.index.revision
-        entry_of = partial(settings.cache.entry, frame_count=len(reader.index), frame_shape=shape, settings=key)
+        entry_of = partial(
+            settings.cache.entry, frame_count=len(reader.index), frame_shape=shape, settings=key, dtype=settings.dtype
+        )
         if reader.storage.former_identity and (former := entry_of(reader.storage.former_identity + revision)).exists():
             return former
         return entry_of(

@@ -66,14 +66,16 @@ class FrameSettings:
             settings[name] = replace(own, records_placement=False, keeps_original=False) if settings else own
         return settings
 
+    @cached_property
+    def stages_in_effect(self) -> tuple[PixelStage, ...]:
+        return self.stages_for_depth() if self.color == "gray16" else self.stages
+
     def for_camera(self, color: str | None, stream: int | None) -> "FrameSettings":
         """Return the settings for a sample's further camera, which gives frames alone."""
         check_choice("a camera's color", color := color or self.color, ALL_COLORS)
         if (color, stream) not in self._of_cameras:
             own = replace(self, color=color, stream=self.stream if stream is None else stream, audio=None)
             own = replace(own, records_placement=False, keeps_original=False)
-            if color in DEEP_COLORS:
-                own = replace(own, cache=None, cached_stages=0)
             if color == "gray16" != self.color:
                 views = [
                     (name, FrameSettings(stages=stages).stages_for_depth(beside_color=True))
@@ -99,7 +101,7 @@ class FrameSettings:
         """Return the plan of the stages before the cache, if there is one, and that of the other stages."""
         if known := self._fixed_plans.get(canvas):
             return known
-        stages = self.stages_for_depth() if self.color == "gray16" else self.stages
+        stages = self.stages_in_effect
         to_cache = PixelPlan(stages[: self.cached_stages], canvas, seed) if self.cache else None
         plans = to_cache, PixelPlan(stages[self.cached_stages :], to_cache.result if to_cache else canvas, seed)
         if len(self._fixed_plans) < _KEPT_PLANS and not any(stage.transform.random for stage in self.stages):

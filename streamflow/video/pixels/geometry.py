@@ -52,7 +52,7 @@ class Canvas(NamedTuple):
 class Transform(ABC):
     kind: ClassVar[str]
 
-    # The user named its interpolation. The frame cache is keyed by the repr, and holds no depth.
+    # The user named its interpolation. The frame cache is keyed by the repr, which must stay as it is.
     blends_depth: bool = field(default=False, kw_only=True, repr=False)
 
     @property
