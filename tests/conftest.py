@@ -39,6 +39,10 @@ def pytest_sessionstart():
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the tests that take seconds each, too")
+
+
 def pytest_configure(config):
     """With `-n`, hand out whole groups, in order. These are not flags, since the tests also run without xdist."""
     if hasattr(config, "workerinput"):
@@ -49,7 +53,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Keep a file's tests on one worker, so that its fixtures are made once."""
+    """Leave out the slow tests unless asked, and keep a file's on one worker, so that its fixtures are made once."""
+    if not config.getoption("slow") and not any("::" in name for name in config.args):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     if hasattr(config, "workerinput"):
         for item in items:
             if not item.get_closest_marker("xdist_group"):

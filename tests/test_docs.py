@@ -1,5 +1,6 @@
 """Runs every code block of the README and the docs, in a folder that holds a small dataset."""
 
+import dataclasses
 import inspect
 import os
 import re
@@ -13,10 +14,9 @@ import pytest
 
 import streamflow as sf
 from tests.conftest import need_module
-from tests.footage import make_video
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -30,23 +30,29 @@ def blocks():
     for page in PAGES:
         for number, (language, code) in enumerate(BLOCK.findall(page.read_text()), 1):
             if not any(squeezed(code) in example for example in examples):
-                yield pytest.param(language, textwrap.dedent(code), id=f"{page.name}-{number}")
+                stands_alone = page.name == "tutorial.md" or (number == 1 and page.parent.name == "guides")
+                yield pytest.param(language, textwrap.dedent(code), stands_alone, id=f"{page.name}-{number}")
 
 
 @pytest.fixture(scope="module")
 def dataset(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dataset")
-    for number in range(8):
-        make_video(folder / ("left", "right")[number % 2] / f"{number}.mp4", 40, start=100 * number)
-    return folder
+    return sf.sample_videos(folder)
 
 
-@pytest.mark.parametrize(("language", "code"), list(blocks()))
-def test_every_code_block_runs(language, code, dataset, tmp_path):
-    for word, module in {"dali": "nvidia.dali", "lightning": "lightning", "ignite": "ignite"}.items():
+@pytest.mark.slow
+@pytest.mark.parametrize(("language", "code", "stands_alone"), list(blocks()))
+def test_every_code_block_runs(language, code, stands_alone, dataset, tmp_path):
+    for word, module in {
+        "dali": "nvidia.dali",
+        "lightning": "lightning",
+        "ignite": "ignite",
+        "lerobot": "pyarrow",
+    }.items():
         if word in code:
             need_module(module)
-    shutil.copytree(dataset, tmp_path / "videos")
+    if not stands_alone:  # a guide's first program makes all that it needs
+        shutil.copytree(dataset, tmp_path / "videos")
     for name in ("bench.py", "pipelines", "examples"):
         (tmp_path / name).symlink_to(ROOT / name)
     (script := tmp_path / "block").write_text(code)
@@ -68,10 +74,20 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+def callables_of(public):
+    """Yield a function, or a class and the methods that it defines, each with its docstring."""
+    if not inspect.isclass(public) or not (dataclasses.is_dataclass(public) or issubclass(public, BaseException)):
+        yield public
+    for name, member in vars(public).items() if inspect.isclass(public) else ():
+        if inspect.isfunction(member) and not name.startswith("_"):
+            yield member
+
+
 @pytest.mark.parametrize("name", sf.__all__)
 def test_the_reference_has_every_public_name_and_argument(name):
-    found = re.search(rf"`{name}(\(.*?\))?`", (ROOT / "docs/reference.md").read_text())
-    assert found
-    if inspect.isfunction(function := getattr(sf, name)):
-        signatures = " ".join(re.findall(rf"`{name}\((.*?)\)`", found.string))
-        assert set(inspect.signature(function).parameters) - {"name"} <= set(re.findall(r"\w+", signatures))
+    assert f"::: streamflow.{name}\n" in (ROOT / "docs/reference.md").read_text()
+    assert getattr(sf, name).__doc__
+    for each in callables_of(getattr(sf, name)):
+        described = set(re.findall(r"^ +\**(\w+): ", inspect.getdoc(each) or "", re.MULTILINE))
+        arguments = {name for name in inspect.signature(each).parameters if name != "self" and name[0] != "_"}
+        assert each.__doc__ and arguments <= described, f"{each.__qualname__} lacks {arguments - described}"

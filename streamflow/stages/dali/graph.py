@@ -166,7 +166,10 @@ def _merge(batch: Batch, outputs: dict[str, _GraphOutput]) -> Batch:
         _check_frames(main, batch.valid.shape[1])
         layout = (main.layout or layout) if layout == ROW_MAJOR else layout
         frames = _lay_out(main, layout)
-    kept = {key: arrange(batch.extras[key], batch.layout, layout) for key in batch.pathways if key not in outputs}
+    kept = {key: batch.extras[key] for key in batch.pathways if key not in outputs}
+    for key, pathway in kept.items():
+        absent = "T" * (pathway.ndim == 4)  # in a still
+        kept[key] = arrange(pathway, batch.layout.replace(absent, ""), layout.replace(absent, ""))
     made = {key: _lay_out(output, layout) for key, output in outputs.items() if output.layout}
     extras = batch.extras | {key: output.data for key, output in outputs.items()} | kept | made
     return batch.replace(frames=frames, extras=extras, layout=layout, pathways=(*kept, *made))
