@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from streamflow.cli import probe_lerobot
 from streamflow.cli.terminal import add_dataset_arguments, catalog_of, counted, progress_bar, say, say_field, say_list
 from streamflow.errors import VideoError, redact
 from streamflow.sources.dataset import extents
@@ -34,7 +35,8 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    catalog = catalog_of(arguments)
+    robot = probe_lerobot.dataset_in(arguments.videos)
+    catalog = probe_lerobot.videos_of(robot) if robot else catalog_of(arguments)
     entries: dict[str, list[int]] = defaultdict(list)
     for row, entry in enumerate(catalog.entries):
         entries[entry.path].append(row)
@@ -57,11 +59,15 @@ def run(arguments: argparse.Namespace) -> int:
     videos = [file for file in files if "error" not in file]
     broken = [file for file in files if "error" in file]
     summary = _summary(catalog, videos, broken)
+    result = {"version": JSON_VERSION, "summary": summary, "videos": videos, "broken": broken}
+    episodes = probe_lerobot.check_episodes(robot) if robot else None
     if arguments.json:
-        print(json.dumps({"version": JSON_VERSION, "summary": summary, "videos": videos, "broken": broken}, indent=2))
+        print(json.dumps(result | ({"lerobot": episodes} if episodes else {}), indent=2))
     else:
         _show(summary, videos, broken)
-    return 1 if broken else 0
+        if episodes:
+            probe_lerobot.show_episodes(episodes)
+    return 1 if broken or (episodes and episodes["disagreeing"]) else 0
 
 
 def _probe(

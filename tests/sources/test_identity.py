@@ -15,6 +15,9 @@ HARMLESS = {
     "it is the user's own code, or says how that runs": "map.* filter.* flat_map.* stateful.* model.* "
     "batch.collate batch.pad augment.*",
     "the same samples come in another form or grouping": "batch.layout batch.timeout_s normalize.* pathway.*",
+    "it only decides which deltas are refused": "lerobot.tolerance_s",
+    "tests/lerobot holds them to the state": "lerobot.root lerobot.delta_timestamps lerobot.episodes lerobot.shuffle "
+    "lerobot.seed",
     "it passes the items on as they are": "write.*",
 }
 ROWS = [{"path": "a.mp4", "label": "cat", "verb": "sit"}, {"path": "b.mp4", "label": "dog", "verb": "run"}]
