@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -16,10 +16,10 @@ from streamflow.engine.envelope import HOLE, VALUE, Envelope
 from streamflow.engine.runtime.buffers import Buffers
 from streamflow.engine.runtime.signals import Signal
 from streamflow.engine.runtime.steps import Head
-from streamflow.engine.stats.counters import State
+from streamflow.engine.stats.counters import State, Tracer
 from streamflow.engine.workers.backends import Backend, FuturesBackend
 from streamflow.engine.workers.gil import GilProbe
-from streamflow.engine.workers.pool import Job, LoopPool, Pool, ThreadPool
+from streamflow.engine.workers.pool import Job, LoopPool, Pool, ThreadPool, settle
 from streamflow.engine.workers.work import Outcome, Task, Work, perform
 from streamflow.errors import UsageError, WorkerError
 
@@ -28,6 +28,7 @@ Executor = Literal["thread", "process", "inline", "ray"] | concurrent.futures.Ex
 
 _QUICK_JOB_S = 300e-6
 _QUICK_WINDOW = 32
+_NONE: dict[str, float] = {}
 
 
 def check_workers(workers: Workers, executor: Executor) -> None:
@@ -62,7 +63,7 @@ class WorkerStep(Head):
         remarks: Sequence[str] = (),  # for `explain`
         on_skip: Callable[[str, str], Exception | None] | None = None,  # may turn a skip into an error
         is_cheap: Callable[[Envelope], bool] | None = None,  # not worth the trip to an idle worker
-        rows: Callable[[Buffers | None], list[Any]] | None = None,  # gives the rows of a new batch, to write into
+        rows: Callable[[Buffers | None], list[Any]] | None = None,  # makes a batch, and gives (it, a row) for each
     ) -> None:
         super().__init__(context.counters, *context.fused)
         run, spec = context.run, context.input
@@ -70,15 +71,14 @@ class WorkerStep(Head):
         if executor in ("thread", "inline") or isinstance(executor, concurrent.futures.ThreadPoolExecutor):
             work.scope = spec.scope
         self.tuned = workers == "auto" and executor != "inline"
-        self.jobs_per_worker = jobs_per_worker
-        self.lookahead = lookahead
-        self.follows_affinity = follows_affinity
-        self.remarks = list(remarks)
-        self.on_skip = on_skip
+        self._jobs_per_worker = jobs_per_worker
+        self._lookahead = lookahead
+        self._follows_affinity = follows_affinity
+        self._remarks = list(remarks)
+        self._on_skip = on_skip
         self._is_cheap = is_cheap
         self._new_rows = rows
         self._free_rows: list[Any] = []
-        self.reserve_row: Callable[[], Any] | None = rows and self._reserve_row
         self.backend = _make_backend(context, work, executor, workers)
         self.stages[0].executor = "async" if awaited else "inline" if executor == "inline" else self.backend.label
         limit = self.backend.default_workers() if workers == "auto" else workers
@@ -94,7 +94,7 @@ class WorkerStep(Head):
         self._ordered = (ordered and not spec.serving) or spec.on_demand or work.stateful
         self._window: deque[Job] = deque()
         self._staged: list[Job] = []
-        self._unfinished = self._rows = 0
+        self._unfinished = 0
         self._countdown: Iterator[int] | None = None
         self._cost = 0
         self._probe = GilProbe(self.stages[0].name, self.stages[0].tallies, self._keeps_consumer_waiting)
@@ -119,7 +119,9 @@ class WorkerStep(Head):
         window = self._window
         chunk: list[Envelope] = []
         held = 0
-        while window and len(chunk) < most and (job := self._next_ready()):
+        while window and len(chunk) < most:
+            if not (job := window[0]).ready and not (job := self._overtaking()):  # type: ignore[assignment]
+                break
             held += job.held
             if self._hand_on(job, chunk):
                 window.remove(job)
@@ -148,8 +150,10 @@ class WorkerStep(Head):
 
     @property
     def window_size(self) -> int:
-        size = max(self.jobs_per_worker * self.pool.limit, self.lookahead)
-        if self._run.settings.prefetch is None and 0 < self.pool.job_s < _QUICK_JOB_S and self.jobs_per_worker > 1:
+        size = max(self._jobs_per_worker * self.pool.limit, self._lookahead)
+        if self._new_rows is not None:  # so the loop need wake only once a batch, and no worker runs dry meanwhile
+            size = max(size, self.gathered + 2 * self.pool.limit + 1)
+        if self._run.settings.prefetch is None and 0 < self.pool.job_s < _QUICK_JOB_S and self._jobs_per_worker > 1:
             return max(size, _QUICK_WINDOW * (self.pool.limit if self.backend.call_cost_s else 1))
         return size
 
@@ -158,7 +162,7 @@ class WorkerStep(Head):
             f"{self.stages[0].executor} x{self.workers}{', tuned' if self.tuned else ''}",
             f"{self.window_size} items and {self._run.max_bytes / 2**20:,.0f} MiB in flight",
             *["fused"] * (len(self.stages) > 1),
-            *self.remarks,
+            *self._remarks,
         ]
 
     def stop(self) -> None:
@@ -173,16 +177,11 @@ class WorkerStep(Head):
         self.pool.finish()
         # A run is full of cycles, so the frames in it would otherwise wait for the garbage collector.
         self._window.clear()
-        self._staged, self._free_rows, self.reserve_row = [], [], None
+        self._staged, self._free_rows = [], []
 
-    def _next_ready(self) -> Job | None:
-        if self._ordered:
-            return self._window[0] if self._window[0].ready else None
-        return next((job for job in self._window if job.ready), None)
-
-    def _reserve_row(self) -> Any:
-        self._free_rows = self._free_rows or self._new_rows(self.backend.row_buffers())[::-1]
-        return self._free_rows.pop()
+    def _overtaking(self) -> Job | None:
+        """Return a job that may leave before the oldest, which is not ready."""
+        return None if self._ordered else next((job for job in self._window if job.ready), None)
 
     def _make_pool(self, limit: int, max_bytes: int) -> Pool:
         return ThreadPool(self.stages[0].name, self.backend, limit, max_bytes)
@@ -222,11 +221,12 @@ class WorkerStep(Head):
 
     def _make_job(self, envelope: Envelope) -> Job:
         out = countdown = None
-        if self.reserve_row is not None and envelope.kind in (VALUE, HOLE):
-            envelope.place = self.reserve_row()
-            if self._rows % self.gathered == 0:
-                self._countdown = itertools.count(self.gathered - 1, -1)
-            out, countdown, self._rows = envelope.place.frames, self._countdown, self._rows + 1
+        if self._new_rows is not None and envelope.kind in (VALUE, HOLE):
+            if not self._free_rows:
+                self._free_rows = self._new_rows(self.backend.row_buffers())[::-1]
+                self._countdown = itertools.count(len(self._free_rows) - 1, -1)
+            envelope.place = self._free_rows.pop()
+            out, countdown = envelope.place[1], self._countdown
         sample = envelope.sample
         seed = (sample.seed or f"{self._spec.seed}/{envelope.key}") if self.work.random else ""
         rows = len(envelope.rows) if envelope.members else None
@@ -238,13 +238,12 @@ class WorkerStep(Head):
             job.ready = True
             if countdown is not None:
                 next(countdown)
-        elif self.follows_affinity:
+        elif self._follows_affinity:
             job.affinity, job.follows, job.countdown = sample.affinity, True, countdown
         elif self._is_cheap is not None and self.idle and self._is_cheap(envelope):
             started = time.monotonic()
-            job.settle(perform(self.work, [job.task])[0] or Outcome(), started, "loop")
+            self._record(settle([job], perform(self.work, [job.task]), started, "loop"))
             job.held = 0
-            self._record(job)
         return job
 
     def _vet(self, job: Job) -> bool:
@@ -264,40 +263,50 @@ class WorkerStep(Head):
         return True
 
     def _collect(self) -> None:
-        done = self.pool.done
-        while done:
-            self._unfinished -= 1
-            self._record(done.popleft())
+        while self.pool.done:
+            self._unfinished -= len(jobs := self.pool.done.popleft())
+            self._record(jobs)
 
-    def _record(self, job: Job) -> None:
-        outcome, envelope, counters = job.outcome, job.envelope, self._run.counters
-        assert outcome is not None
-        job.ready = True
-        if outcome.skipped is not None:
-            envelope.kind = HOLE
-        if outcome.error is not None:
-            self._fail(envelope, outcome.error, outcome.failed_stage)
-        for subject, warning in outcome.warnings or ():
-            counters.warn_once(subject, warning)
-        first = self.stages[0]
-        first.cpu_s += outcome.cpu_s
-        if outcome.tallies:
-            first.tallies.update(outcome.tallies)
-        shares, start = outcome.shares or {}, job.started
-        items = self._count_items(job) if envelope.kind is VALUE else 0
-        rest = max(0.0, outcome.seconds - sum(shares.values())) if shares else outcome.seconds
-        for stage in self.stages:
-            seconds = rest if stage is first else shares.get(stage.name, 0)
-            stage.busy_s += seconds
-            if items:
-                stage.items += items
-                stage.frames += job.frames
-                stage.bytes += job.nbytes
-            if seconds or items:
-                stage.latency.add(seconds / (items or 1), items or 1)
+    def _record(self, jobs: list[Job]) -> None:
+        """Count the jobs of one call together."""
+        first, counters = self.stages[0], self._run.counters
+        items = frames = nbytes = 0
+        seconds: defaultdict[str, float] = defaultdict(float)  # by stage
+        for job in jobs:
+            outcome, envelope, job.ready = job.outcome, job.envelope, True
+            assert outcome is not None
+            if outcome.skipped is not None:
+                envelope.kind = HOLE
+            if outcome.error is not None:
+                self._fail(envelope, outcome.error, outcome.failed_stage)
+            for subject, warning in outcome.warnings or ():
+                counters.warn_once(subject, warning)
+            for name, count in (outcome.tallies or _NONE).items():
+                first.tallies[name] += count  # type: ignore[assignment]
+            first.cpu_s += outcome.cpu_s
+            rest = outcome.seconds
+            for name, share in (outcome.shares or _NONE).items():
+                seconds[name] += share
+                rest -= share
+            seconds[first.name] += max(0.0, rest)
+            if envelope.kind is VALUE and (count := self._count_items(job)):
+                items, frames, nbytes = items + count, frames + job.frames, nbytes + job.nbytes
             if counters.tracer:
-                counters.tracer(stage.name, job.track, start, seconds, envelope.start)
-                start += seconds
+                self._trace(counters.tracer, job, (outcome.shares or {}) | {first.name: max(0.0, rest)})
+        for stage in self.stages:
+            spent = seconds[stage.name]
+            stage.busy_s += spent
+            stage.items += items
+            stage.frames += frames
+            stage.bytes += nbytes
+            if spent or items:
+                stage.latency.add(spent / (items or len(jobs)), items or len(jobs))
+
+    def _trace(self, tracer: Tracer, job: Job, seconds: dict[str, float]) -> None:
+        start = job.started
+        for stage in self.stages:
+            tracer(stage.name, job.track, start, spent := seconds.get(stage.name, 0.0), job.envelope.start)
+            start += spent
 
     def _fail(self, envelope: Envelope, error: BaseException, stage_name: str | None) -> None:
         stage = next((stage for stage in self.stages if stage.name == stage_name), self.stages[0])
@@ -321,7 +330,7 @@ class WorkerStep(Head):
             # Counted on the way out, so that the budget runs out at the same item with any number of workers.
             self.stages[0].skips += 1
             envelope.value = outcome.value or envelope.value
-            if self.on_skip and (error := self.on_skip(*outcome.skipped)) is not None:
+            if self._on_skip and (error := self._on_skip(*outcome.skipped)) is not None:
                 self._fail(envelope, error, None)
         chunk.append(envelope)
         return True

@@ -35,16 +35,28 @@ class Job:
     caller = ""  # the camera that stats name its call by
     vet: Callable[["Job"], bool] | None = None  # asked as it starts, whether it is still to be done
     track = "loop"
-    started = finished = 0.0
+    started = 0.0
 
     def __init__(self, envelope: Envelope, task: Task) -> None:
         self.envelope = envelope
         self.task = task
 
-    def settle(self, outcome: Outcome, started: float, track: str) -> None:
-        self.frames, self.nbytes = measure(outcome.value)
-        self.held = 0 if self.task.out is not None else self.nbytes
-        self.outcome, self.started, self.finished, self.track = outcome, started, time.monotonic(), track
+
+def settle(jobs: list[Job], outcomes: Outcomes, started: float, track: str) -> list[Job]:
+    """Give the jobs of one call their outcomes, and return those that have one."""
+    settled = []
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        if outcome is None:
+            continue
+        try:
+            job.frames, job.nbytes = measure(outcome.value)
+        except Exception as error:  # measuring reads attributes of the user's result
+            outcome, job.frames, job.nbytes = Outcome(error=error), 0, 0
+        job.held = 0 if job.task.out is not None else job.nbytes
+        job.outcome, job.started, job.track = outcome, started, track
+        started += outcome.seconds
+        settled.append(job)
+    return settled
 
 
 class Pool(ABC):
@@ -52,7 +64,7 @@ class Pool(ABC):
 
     def __init__(self, limit: int, max_bytes: int) -> None:
         self.limit = limit
-        self.done: deque[Job] = deque()
+        self.done: deque[list[Job]] = deque()  # the jobs of each call
         self.threads: list[threading.Thread] = []
         self.calls: dict[Hashable, float] = {}  # when each call under way began
         self.job_s = 0.0  # a running mean
@@ -102,11 +114,12 @@ class Pool(ABC):
     def _may_start(self, job: Job) -> bool:
         return job.urgent or not self.full
 
-    def _note(self, job: Job) -> None:
-        self._held += job.held
-        seconds = job.outcome.seconds if job.outcome else 0.0
-        self.job_s += (seconds - self.job_s) * (0.2 if self.job_s else 1.0)
-        self.done.append(job)
+    def _note(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._held += job.held
+            seconds = job.outcome.seconds if job.outcome else 0.0
+            self.job_s += (seconds - self.job_s) * (0.2 if self.job_s else 1.0)
+        self.done.append(jobs)
 
 
 class ThreadPool(Pool):
@@ -164,8 +177,14 @@ class ThreadPool(Pool):
 
     def _claim(self, worker: int) -> list[Job]:
         pending = self._pending
-        job = next((job for job in pending if self._may_start(job) and self._suits(job.affinity, worker)), None)
-        if job is None:
+        refused = None  # neighbours mostly share their affinity
+        for job in pending:
+            if job.affinity is None or job.affinity is not refused:
+                if job.affinity is not None and not self._suits(job.affinity, worker):
+                    refused = job.affinity
+                elif self._may_start(job):
+                    break
+        else:
             return []
         pending.remove(job)
         jobs = [job]
@@ -192,9 +211,7 @@ class ThreadPool(Pool):
             return min(most, waiting // 2)
         return waiting if waiting <= 1.5 * most else most  # a short rest would cost a whole call
 
-    def _suits(self, affinity: Affinity | None, worker: int) -> bool:
-        if affinity is None:
-            return True
+    def _suits(self, affinity: Affinity, worker: int) -> bool:
         if affinity.key in self._busy_keys:
             return False
         if not self._backend.sticky:
@@ -213,26 +230,27 @@ class ThreadPool(Pool):
         except BaseException as error:
             outcomes = failure(error, tasks)
         self.calls.pop(caller, None)
-        # The work came last: before it, a process may have had to start.
-        started = max(started, time.monotonic() - sum(outcome.seconds for outcome in outcomes if outcome))
-        for job, outcome in zip(wanted, outcomes, strict=True):
-            if outcome is not None:
-                _settle_safely(job, outcome, started, track)
-                started += outcome.seconds
+        # The work came last: before it, a process may have had to start. Its tasks share its time equally.
+        if outcomes and outcomes[0] is not None:
+            started = max(started, time.monotonic() - outcomes[0].seconds * (len(outcomes) - outcomes.count(None)))
+        settled = settle(wanted, outcomes, started, track)
+        put_off = []
+        if len(settled) < len(jobs):
+            settled = [job for job in jobs if job.outcome is not None]
+            put_off = [job for job in reversed(jobs) if job.outcome is None]
         with self._lock:
             self._running -= 1
             if (affinity := jobs[0].affinity) is not None:
                 self._busy_keys.discard(affinity.key)
             if self._stopped:
                 return
-            self._pending.extendleft(job for job in reversed(jobs) if job.outcome is None)
+            self._pending.extendleft(put_off)
             now = time.monotonic()
             of_use = len(self._pending) <= self.limit or now - self._woke_at > _LONGEST_SILENCE_S
-            for job in jobs:
-                if job.outcome is not None:
-                    self._note(job)
-                    self._finished += 1
-                    of_use |= job.countdown is None or next(job.countdown) == 0 or job.outcome.error is not None
+            self._note(settled)
+            self._finished += len(settled)
+            for job in settled:
+                of_use |= job.countdown is None or next(job.countdown) == 0 or job.outcome.error is not None  # type: ignore[union-attr]
         if of_use:
             self._woke_at = now
             self._wake.set()
@@ -255,7 +273,7 @@ class LoopPool(Pool):
                 continue
             self._pending.remove(job)
             if not _is_wanted(job, time.monotonic()):
-                self._note(job)
+                self._note([job])
                 self._wake.set()
             elif self._awaited:
                 self._running += 1
@@ -290,8 +308,7 @@ class LoopPool(Pool):
 
     def _complete(self, job: Job, outcome: Outcome, started: float) -> None:
         self.calls.pop(job.caller or job, None)
-        _settle_safely(job, outcome, started, "loop")
-        self._note(job)
+        self._note(settle([job], [outcome], started, "loop"))
         self._wake.set()
 
 
@@ -307,12 +324,5 @@ def _timing_the_loop(tallies: dict[str, float]) -> Iterator[None]:
 def _is_wanted(job: Job, now: float) -> bool:
     if job.vet is None or job.vet(job):
         return True
-    job.settle(Outcome(), now, "loop")
+    settle([job], [Outcome()], now, "loop")
     return False
-
-
-def _settle_safely(job: Job, outcome: Outcome, started: float, track: str) -> None:
-    try:
-        job.settle(outcome, started, track)
-    except Exception as error:  # measuring reads attributes of the user's result
-        job.settle(Outcome(error=error), started, track)

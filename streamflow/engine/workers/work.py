@@ -17,7 +17,7 @@ class Task(NamedTuple):
     rows: int | None = None  # how many it has, if it is a batch
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Outcome:
     value: Any = None
     error: BaseException | None = None

@@ -1,6 +1,8 @@
 """From a list of items to one batch."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,10 @@ ROW_MAJOR = "BTHWC"
 Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 
 _NUMBERS = frozenset({int, float, bool})
+_COLUMNS = attrgetter(
+    *("times", "indices", "valid", "path", "video_id", "label", "first", "last", "captured_at"),
+    *("_draws", "_geometry", "_geometries"),
+)
 
 
 def laid_out(size: int, clip_shape: Sequence[Any], layout: str) -> tuple[int, ...]:
@@ -55,31 +61,37 @@ def looks_channels_first(items: list[Any], layout: str) -> bool:
 
 
 def batch_of(clips: list[Clip], frames: Array, layout: str, allocate: Allocate = np.empty) -> Batch:
-    keys = dict.fromkeys(key for clip in clips for key in clip.extras)
-    columns = {key: [clip.extras.get(key) for clip in clips] for key in keys}
-    pathways = tuple(dict.fromkeys(key for clip in clips for key in clip.pathways if key in clip.extras))
-    count, captured = frames.shape[layout.index("T")], [clip.captured_at for clip in clips]
+    times, indices, valid, paths, video_ids, labels, first, last, captured, draws, geometry, of_views = zip(
+        *map(_COLUMNS, clips), strict=True
+    )
+    keys = dict.fromkeys([key for clip in clips for key in clip.extras])
+    pathways = tuple(dict.fromkeys([key for clip in clips for key in clip.pathways if key in clip.extras]))
+    count = frames.shape[layout.index("T")]
     return Batch(
         frames,
-        times=_stack_padded([clip.times for clip in clips], -1, count),
-        indices=_stack_padded([clip.indices for clip in clips], -1, count),
-        valid=_stack_padded([clip.valid for clip in clips], False, count),
-        paths=[clip.path for clip in clips],
-        video_ids=np.array([clip.video_id for clip in clips]),
-        labels=_stack_labels([clip.label for clip in clips]),
-        first=np.array([clip.first for clip in clips]),
+        times=_stack_padded(times, -1, count),
+        indices=_stack_padded(indices, -1, count),
+        valid=_stack_padded(valid, False, count),
+        paths=list(paths),
+        video_ids=np.array(video_ids),
+        labels=_stack_labels(list(labels)),
+        first=np.array(first),
         extras={
-            key: _stack_pathway(key, clips, frames, layout, allocate) if key in pathways else _stack_extra(key, column)
-            for key, column in columns.items()
+            key: _stack_pathway(key, clips, frames, layout, allocate)
+            if key in pathways
+            else _stack_extra(key, [clip.extras.get(key) for clip in clips])
+            for key in keys
         },
         layout=layout,
         pathways=pathways,
-        meta=tuple(vars(clip).get("meta") for clip in clips),
-        last=np.array([clip.last for clip in clips]),
+        meta=tuple([vars(clip).get("meta") for clip in clips]),
+        last=np.array(last),
         captured_at=None if captured.count(None) == len(clips) else np.array(captured, np.float64),
-        _draws=[clip._draws for clip in clips],
-        _geometry=[None if _is_blank(clip) else clip._geometry for clip in clips],
-        _geometries=[clip._geometries for clip in clips],
+        _draws=list(draws),
+        _geometry=[
+            None if getattr(own, "seed", own) == BLANK_SEED else way for own, way in zip(draws, geometry, strict=True)
+        ],
+        _geometries=list(of_views),
     )
 
 
@@ -115,7 +127,7 @@ def _stack_clips(arrays: list[Array], clips: list[Clip], layout: str, allocate: 
     return _stack_frames(arrays, layout, allocate, clips)
 
 
-def _stack_padded(arrays: list[Array], fill: Any, count: int | None = None) -> Array:
+def _stack_padded(arrays: Sequence[Array], fill: Any, count: int | None = None) -> Array:
     """Stack arrays, and if their last axes differ, make those `count` long, or as long as the longest."""
     lengths = {array.shape[-1] for array in arrays}
     if len(lengths) > 1:
@@ -154,16 +166,16 @@ def _stack_labels(labels: list[Any]) -> Any:
     known = [label for label in labels if label is not None]
     if not known:
         return None
-    if all(type(label) is int for label in known):
+    if set(map(type, known)) == {int}:
         return np.array([IGNORED_LABEL if label is None else label for label in labels])
     if all(isinstance(label, list) and set(map(type, label)) <= _NUMBERS for label in labels):
         return np.array(labels) if len(set(map(len, labels))) == 1 else labels
     return stack(labels, ragged=True)
 
 
-def _stack_arrays(arrays: list[Array], clips: Sequence[Clip] = ()) -> Array:
+def _stack_arrays(arrays: Sequence[Array], clips: Sequence[Clip] = ()) -> Array:
     _check_alike(arrays, clips)
-    if all(isinstance(array, np.ndarray) for array in arrays):
+    if all(map(isinstance, arrays, itertools.repeat(np.ndarray))):
         return np.array(arrays)
     import torch
 
@@ -184,7 +196,7 @@ def _stack_frames(arrays: list[Array], layout: str, allocate: Allocate, clips: S
     return frames
 
 
-def _check_alike(arrays: list[Array], clips: Sequence[Clip]) -> None:
+def _check_alike(arrays: Sequence[Array], clips: Sequence[Clip]) -> None:
     for at, array in enumerate(arrays):
         if array.shape != arrays[0].shape:
             one, other = (f"{list(arrays[row].shape)}{f' of {clips[row].path}' if clips else ''}" for row in (0, at))

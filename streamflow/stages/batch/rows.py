@@ -17,21 +17,16 @@ class BatchShape(NamedTuple):
     layout: str
 
 
-class ReservedRow(NamedTuple):
-    batch: Array
-    frames: Array
-
-
 class RowSupply:
     def __init__(self, batch: BatchShape, dtype: Any, buffers: Buffers) -> None:
         self._batch = batch
         self._dtype = dtype
         self._buffers = buffers
 
-    def __call__(self, shared: Buffers | None) -> list[ReservedRow]:
-        """Return the rows of a new batch, in the `shared` memory if the workers need one."""
+    def __call__(self, shared: Buffers | None) -> list[tuple[Array, Array]]:
+        """Return a new batch with each of its rows. It lies in the `shared` memory if the workers need one."""
         frames = (shared or self._buffers).empty(self._batch.shape, self._dtype)
-        return [ReservedRow(frames, row) for row in arrange(frames, self._batch.layout)]
+        return [(frames, row) for row in arrange(frames, self._batch.layout)]
 
 
 class FinishRows(Operator):
@@ -48,10 +43,10 @@ class FinishRows(Operator):
         for envelope in chunk:
             if envelope.kind is not VALUE or not (members := envelope.members):
                 continue
-            frames = members[0].place.batch
+            frames = members[0].place[0]
             for member in members:
                 if member.kind is PADDING:
-                    member.place.frames[...] = 0
+                    member.place[1][...] = 0
                 member.place = None
             if len(members) < frames.shape[axis]:
                 frames = frames[(slice(None),) * axis + (slice(len(members)),)]

@@ -96,10 +96,10 @@ class KeyedStep(SkippingStep):
             self.pool.wait(self._faults)
         return super().threads()
 
-    def _next_ready(self) -> Job | None:
+    def _overtaking(self) -> Job | None:
         """Cameras overtake each other, so that a call that hangs holds up only its own."""
         if not self._spec.live:
-            return super()._next_ready()
+            return super()._overtaking()
         waiting: set[Hashable] = set()
         for job in self._window:
             key = _key_of(job.envelope)
@@ -247,7 +247,7 @@ class _ClosingPool(ThreadPool):
             with self._lock:
                 self._finishing = bool(self._pending or self._running)
             while self.done:
-                outcome, progress = self.done.popleft().outcome, time.monotonic()
+                outcome, progress = self.done.popleft()[0].outcome, time.monotonic()
                 if outcome is not None and outcome.error is not None:
                     faults.note(Fault.of(outcome.error), "failed as the pipeline stopped")
             time.sleep(_POLL_S * self._finishing)
