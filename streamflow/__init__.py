@@ -9,6 +9,7 @@ from streamflow.monitor.preview import preview
 from streamflow.monitor.trace import trace
 from streamflow.sources.clips import clips
 from streamflow.sources.iterable import source
+from streamflow.sources.lerobot.source import lerobot
 from streamflow.sources.live.source import live
 from streamflow.sources.streams import streams
 from streamflow.stages import fuse as _fuse  # noqa: F401  (it declares the rules of the fuse pass)
@@ -58,6 +59,7 @@ __all__ = [
     "filter",
     "flat_map",
     "flip",
+    "lerobot",
     "live",
     "map",
     "metrics_collector",

@@ -18,7 +18,7 @@ BLANK_SEED = "padding"
 ORIGINAL = "original"  # extras under this key differ in size and are for drawing on, so they stay a list on the host
 AUDIO, AUDIO_VALID = "audio", "audio_valid"  # keys in `extras`
 
-_ON_THE_HOST = frozenset({"meta", "captured_at", "pathways", "_draws", "_geometry", "_geometries"})
+_ON_THE_HOST = frozenset({"meta", "captured_at", "pathways", "stills", "depths", "_draws", "_geometry", "_geometries"})
 ROW_FIELDS = ("meta", "last", "captured_at", "_draws", "_geometry", "_geometries")  # which a user may leave out
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 
@@ -140,6 +140,8 @@ class Clip:
     last: bool = False  # of its video
     captured_at: float | None = None  # when a camera took its last frame, in Unix seconds
     pathways: tuple[str, ...] = ()  # the extras that hold frames too
+    stills: tuple[str, ...] = ()  # those of them that are one frame, and have no time axis in a batch
+    depths: tuple[str, ...] = ()  # those of them that are float32 distances, which nothing blends or normalises
     _draws: Draws | str = ""
     _geometry: ClipGeometry | str | None = None
     _geometries: dict[str, ClipGeometry | str] | None = None  # of its views
@@ -210,7 +212,7 @@ class Batch:
     first: Array
     extras: dict[str, Any] = field(default_factory=dict)
     layout: str = "BTHWC"
-    pathways: tuple[str, ...] = ()  # the extras that hold frames, in `layout` too
+    pathways: tuple[str, ...] = ()  # the extras that hold frames, in `layout` too, less the T of a still
     _: KW_ONLY
     meta: Any = _Meta()  # a list of dicts
     last: Array = None
@@ -263,8 +265,10 @@ class Batch:
     def clips(self) -> Iterator[Clip]:
         """Yield each row as a `Clip` that shares the batch's memory."""
         frames = arrange(self.frames, self.layout)
+        stills = tuple(key for key in self.pathways if key in self.extras and self.extras[key].ndim == 4)
         extras = {
-            key: arrange(value, self.layout) if key in self.pathways else value for key, value in self.extras.items()
+            key: arrange(with_time_axis(value, self.layout), self.layout) if key in self.pathways else value
+            for key, value in self.extras.items()
         }
         twins = twins_of(self)
         rows = split_rows((self.labels, extras), len(self))
@@ -272,7 +276,9 @@ class Batch:
         geometries, captured = self._column(self._geometry, None), self._column(self.captured_at, math.nan)
         of_views = self._column(self._geometries, None)
         draws = self._draws = list(map(_shared, self._column(self._draws, "")))
-        pathways = tuple(key for key in self.pathways if key in extras and extras[key].shape[1] == frames.shape[1])
+        pathways = tuple(
+            key for key in self.pathways if key in stills or (key in extras and extras[key].shape[1] == frames.shape[1])
+        )
         for row, (path, (label, own_extras)) in enumerate(zip(self.paths, rows, strict=True)):
             arrays = frames[row], self.times[row], self.indices[row], self.valid[row]
             own_extras |= dict.fromkeys(twins, arrays[0])
@@ -284,6 +290,7 @@ class Batch:
                 last=bool(lasts[row]),
                 captured_at=None if math.isnan(captured[row]) else float(captured[row]),
                 pathways=pathways,
+                stills=stills,
                 _draws=draws[row],
                 _geometry=geometries[row],
                 _geometries=of_views[row],
@@ -306,15 +313,47 @@ def twins_of(item: Any) -> list[str]:
     """Return the extras that are only other names for `frames`, as the first camera's is."""
     if not isinstance(item, Clip | Batch):
         return []
-    return [key for key in item.pathways if item.extras.get(key) is item.frames]
+    return [key for key in item.pathways if _is_twin(item.extras.get(key), item.frames)]
+
+
+def _is_twin(pathway: Any, frames: Array) -> bool:
+    if pathway is frames or not (is_array(frames) and type(pathway) is type(frames)):
+        return pathway is frames
+    if (pathway.ndim, frames.ndim) != (4, 5) or pathway.nbytes != frames.nbytes:
+        return False
+    if isinstance(frames, np.ndarray):
+        return bool(pathway.ctypes.data == frames.ctypes.data)
+    return pathway._base is not None and pathway.data_ptr() == frames.data_ptr()
+
+
+def _as_twin(item: Clip | Batch, key: str, frames: Array) -> Array:
+    """Return `frames` in the form that the twin `key` has in `item`."""
+    is_still = isinstance(item, Batch) and (item.extras[key].ndim, getattr(frames, "ndim", 0)) == (4, 5)
+    return without_time_axis(frames, item.layout) if is_still else frames  # type: ignore[union-attr]
+
+
+def without_time_axis(frames: Array, layout: str) -> Array:
+    return frames[(slice(None),) * layout.index("T") + (0,)]
+
+
+def with_time_axis(pathway: Array, layout: str) -> Array:
+    return pathway[(slice(None),) * layout.index("T") + (None,)] if pathway.ndim == 4 else pathway
+
+
+def holds_distances(clip: Clip, key: str) -> bool:
+    """Return whether a pathway is one of the clip's `depths`, or a view of one."""
+    return key.rpartition("/")[2] in clip.depths
 
 
 def rejoin_twins(item: Any, twins: list[str], before: Array) -> None:
     """`frames` and its `twins` were all `before`. If one of them has been replaced, let the others follow it."""
     if isinstance(item, Clip | Batch) and (twins := [key for key in twins if key in item.extras]):
-        if item.frames is before:
-            item.frames = next((item.extras[key] for key in twins if item.extras[key] is not before), before)
-        item.extras = item.extras | {key: item.frames for key in twins if item.extras[key] is before}
+        kept = [key for key in twins if _is_twin(item.extras[key], before)]
+        if item.frames is before and (changed := [item.extras[key] for key in twins if key not in kept]):
+            item.frames = changed[0]
+            if isinstance(item, Batch) and is_array(item.frames) and before.ndim == 5:
+                item.frames = with_time_axis(item.frames, item.layout)
+        item.extras = item.extras | {key: _as_twin(item, key, item.frames) for key in kept}
 
 
 def _replaced(item: _Item, changes: dict[str, Any]) -> _Item:
@@ -393,7 +432,7 @@ def _convert_fields(item: Clip | Batch, convert: Callable[[Array], Any]) -> Clip
         fields["extras"] = item.extras | dict.fromkeys(twins)
     fields = convert_arrays(fields, convert)
     for key in twins:
-        fields["extras"][key] = fields["frames"]
+        fields["extras"][key] = _as_twin(item, key, fields["frames"])
     return type(item)(**vars(item) | fields)
 
 
@@ -462,7 +501,7 @@ def _blank_clips(value: Clip | Batch) -> Clip | Batch:
         last=value.last & False,
         captured_at=None,
     )
-    blank.extras |= dict.fromkeys(twins_of(value), blank.frames)
+    blank.extras |= {key: _as_twin(value, key, blank.frames) for key in twins_of(value)}
     if isinstance(blank, Batch):
         blank.labels, blank._draws = _blank_label(blank.labels), [BLANK_SEED] * len(blank)
     else:

@@ -31,7 +31,6 @@ from streamflow.stages.window import Window
 from streamflow.system import usable_cores
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.limits import MAX_CLIP_BYTES
-from streamflow.video.pixels.deep import DEEP_COLORS
 from streamflow.video.pixels.geometry import ResizeToBucket
 from streamflow.video.pixels.plan import SCALE, PixelStage
 from streamflow.video.request import ClipRequest, DecodedClip
@@ -244,8 +243,6 @@ def _with_cache(host: Node, cache: Cache) -> FrameSettings:
     if host.input.item is DecodedClip:
         raise cache.refuse("a live source never shows a frame twice, so there is nothing to cache")
     frames = host.stage.frames
-    if frames.color in DEEP_COLORS:
-        raise cache.refuse(f"it stores 8 bits, and {frames.color!r} has 16")
     if frames.cache is not None:
         raise cache.refuse("there is a cache before it already")
     for stage in frames.stages:

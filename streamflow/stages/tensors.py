@@ -14,7 +14,7 @@ from streamflow.engine.runtime.worker_step import WorkerStep
 from streamflow.engine.spec import Spec
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError, check_count
-from streamflow.items import Array, Batch, Clip, as_tensor, is_array
+from streamflow.items import Array, Batch, Clip, as_tensor, holds_distances, is_array, twins_of
 from streamflow.stages.checks import need_decoded
 from streamflow.stages.device import deliver_from_gpu, move_arrays
 from streamflow.video.pixels.deep import is_depth
@@ -31,7 +31,14 @@ _SCALED_ALREADY = (
 def normalize(mean: Channels = 0.0, std: Channels = 1.0, *, dtype: Any = None, name: str | None = None) -> Pipeline:
     """Turn frames and pathways into `(frames / 255 - mean) / std`, as float32 or the torch `dtype`.
 
-    16-bit frames are divided by 65,535. Put it after `to_device`, so that bytes cross the bus and not floats.
+    16-bit frames are divided by 65,535, and depth beside colour is left alone. Put it after `to_device`, so that bytes
+    cross the bus and not floats.
+
+    Args:
+        mean: One number, or one for each channel, on the scale from 0 to 1.
+        std: The same for the standard deviation.
+        dtype: A torch dtype. With one, NumPy frames become tensors.
+        name: The name in stats and errors.
     """
     means, deviations = np.atleast_1d(np.asarray(mean, np.float64)), np.atleast_1d(np.asarray(std, np.float64))
     if means.ndim > 1 or deviations.ndim > 1 or len({len(means), len(deviations)} - {1}) > 1:
@@ -45,7 +52,15 @@ def normalize(mean: Channels = 0.0, std: Channels = 1.0, *, dtype: Any = None, n
 
 
 def pathway(key: str, stride: int, *, name: str | None = None) -> Pipeline:
-    """After `batch`: add every `stride`th frame to `extras[key]`, as a view in the batch's layout."""
+    """After `batch`: add every `stride`th frame to `extras[key]`, as a view in the batch's layout.
+
+    Nothing is decoded or copied again. It is for models such as SlowFast, which see a clip at two rates.
+
+    Args:
+        key: The key in `extras`.
+        stride: 4 takes frames 0, 4, 8 and so on.
+        name: The name in stats and errors.
+    """
     return Pipeline(Pathway(key, check_count("stride", stride), name=name))
 
 
@@ -94,11 +109,14 @@ class _Normalize(Work):
         if isinstance(item, Batch | Clip):
             axis = item.layout.index("C") if isinstance(item, Batch) else -1
             frames, extras = self._normalize(item.frames, axis), dict(item.extras)
-            for key in extras.keys() & set(item.pathways):
-                if extras[key] is item.frames:
-                    extras[key] = frames
-                elif not is_depth(extras[key], item.frames, axis):  # depth beside colour keeps its units
-                    extras[key] = self._normalize(extras[key], axis)
+            for key in extras.keys() & set(item.pathways) - set(twins_of(item)):  # twins follow `frames`
+                pathway = extras[key]
+                if isinstance(item, Batch) and pathway.ndim == 4:  # a still
+                    extras[key] = self._normalize(pathway, item.layout.replace("T", "").index("C"))
+                elif not is_depth(pathway, item.frames, axis) and not (
+                    isinstance(item, Clip) and holds_distances(item, key)
+                ):
+                    extras[key] = self._normalize(pathway, axis)  # depth beside colour keeps its units
             return item.replace(frames=frames, extras=extras)
         if not is_array(item):
             raise UsageError(f"normalize() takes a Batch, a Clip or an array, not a {type(item).__name__}")

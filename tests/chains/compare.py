@@ -30,23 +30,25 @@ def leaves(value, where=""):
     return found
 
 
-def form(value, *, sized=True):
-    return {where: _form_of_leaf(where, leaf, sized) for where, leaf in leaves(value).items()}
+def form(value, *, sized_below=99):
+    """Of an array with `sized_below` axes or more, only their number counts."""
+    return {where: _form_of_leaf(where, leaf, sized_below) for where, leaf in leaves(value).items()}
 
 
-def _form_of_leaf(where, leaf, sized):
+def _form_of_leaf(where, leaf, sized_below):
     if where.endswith(FACTS):
         return f"numbers {tuple(np.shape(leaf))}"
     if not is_array(leaf):
         return type(leaf).__name__
-    return f"{type(leaf).__name__} {leaf.dtype} {tuple(leaf.shape) if sized or leaf.ndim < 3 else leaf.ndim}"
+    return f"{type(leaf).__name__} {leaf.dtype} {tuple(leaf.shape) if leaf.ndim < sized_below else leaf.ndim}"
 
 
 def check_form(item, sample, line):
     """Where the forms of real items differ, padding may have that of any."""
 
     def parts(value):
-        found = form(value, sized=line.one_size or sample.all_real).items()
+        unsized = 1 if "lengths" in line.steps[0].options else 3
+        found = form(value, sized_below=99 if line.one_size or sample.all_real else unsized).items()
         return {part for part in found if sample.all_real or f"/{CHOSEN}" not in part[0]}
 
     got, wanted, what = parts(item), parts(sample.value), "an item" if sample.real else "padding"

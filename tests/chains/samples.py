@@ -85,6 +85,7 @@ class Request:
     meta: Any = None
     size: tuple[int, int] | None = None  # of the file's frames, even if it is too short
     cameras: Any = ()  # after the first
+    cells: Any = None  # extras that come from a table
     zero_s: float = 0.0  # where the row's time 0 lies in the first camera's file
 
 

@@ -21,9 +21,11 @@ from streamflow.items import (
     arrange,
     as_tensor,
     blank_like,
+    holds_distances,
     is_array,
     rebuild_tuple,
     seed_of,
+    without_time_axis,
 )
 from streamflow.video.pixels.planes import copy_pixels
 
@@ -67,7 +69,7 @@ def batch_of(clips: list[Clip], frames: Array, layout: str, allocate: Allocate =
     keys = dict.fromkeys([key for clip in clips for key in clip.extras])
     pathways = tuple(dict.fromkeys([key for clip in clips for key in clip.pathways if key in clip.extras]))
     count = frames.shape[layout.index("T")]
-    return Batch(
+    batch = Batch(
         frames,
         times=_stack_padded(times, -1, count),
         indices=_stack_padded(indices, -1, count),
@@ -93,6 +95,10 @@ def batch_of(clips: list[Clip], frames: Array, layout: str, allocate: Allocate =
         ],
         _geometries=list(of_views),
     )
+    if pathways and (model := next((clip for clip in clips if clip.stills or clip.depths), None)):
+        batch.extras |= {key: without_time_axis(batch.extras[key], layout) for key in model.stills if key in pathways}
+        batch.pathways = tuple(key for key in pathways if not holds_distances(model, key))
+    return batch
 
 
 def _stack_extra(key: str, column: list[Any]) -> Any:

@@ -18,7 +18,7 @@ from streamflow.engine.runtime.worker_step import Workers, WorkerStep, check_wor
 from streamflow.engine.spec import Spec
 from streamflow.engine.workers.work import Task, Work
 from streamflow.errors import UsageError
-from streamflow.items import Array, Clip, as_tensor, is_array, twins_of
+from streamflow.items import Array, Clip, as_tensor, holds_distances, is_array, twins_of
 from streamflow.stages.checks import need_decoded
 from streamflow.stages.pixels.work import transform_item
 from streamflow.stages.user.advice import offer_function_advice
@@ -104,7 +104,7 @@ class _Augmenting(Work):
         for name in self._changes:
             assert name is not None
             cameras = {key.partition("/")[2]: clip.extras[key] for key in clip.pathways if key.startswith(f"{name}/")}
-            view = Clip(clip.extras[name], path=clip.path, extras=cameras, pathways=tuple(cameras))
+            view = Clip(clip.extras[name], path=clip.path, extras=cameras, pathways=tuple(cameras), depths=clip.depths)
             view = self._apply(view.replace(_geometry=geometries[name]), name, task)
             geometries[name], extras = view._geometry, clip.extras | cameras_of_view(name, view)
             clip = clip.replace(extras=extras, _geometries=geometries)
@@ -122,7 +122,7 @@ class _Augmenting(Work):
             cameras = {
                 key: _transformed(clip.extras[key], change, seed)
                 for key in others
-                if not is_depth(clip.extras[key], clip.frames)
+                if not is_depth(clip.extras[key], clip.frames) and not holds_distances(clip, key)
             }
             clip = clip.replace(frames=_transformed(clip.frames, change, seed), extras=clip.extras | cameras)
         return clip

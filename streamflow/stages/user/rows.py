@@ -43,11 +43,19 @@ def _take_array(array: Any, rows: Rows, blank: Any, axis: int = 0) -> Any:
     return taken
 
 
+def _take_pathway(pathway: Any, batch: Batch, taken_frames: Any, rows: Rows) -> Any:
+    if pathway is batch.frames:
+        return taken_frames
+    return _take_array(
+        pathway, rows, 0, (batch.layout.replace("T", "") if pathway.ndim == 4 else batch.layout).index("B")
+    )
+
+
 def _take_clips(batch: Batch, rows: Rows) -> Batch:
     count, axis = len(batch), batch.layout.index("B")
     frames = _take_array(batch.frames, rows, 0, axis)
     extras = {
-        key: (frames if column is batch.frames else _take_array(column, rows, 0, axis))
+        key: _take_pathway(column, batch, frames, rows)
         if key in batch.pathways
         else _take_column(column, rows, count, key)
         for key, column in batch.extras.items()

@@ -52,7 +52,12 @@ def decode_sound(samples, line, audio, on_error, audio_channels=1):
     """These videos have no sound, so this is about its form alone. tests/samples listens."""
     source = line.steps[0].options
     steady = source.get("sampling", "random") in ("random", "spaced", "keyframe") and "videos" in source
-    if not steady or IMAGES in source["videos"].names or any(step.name == "window" for step in line.steps):
+    if (
+        not steady
+        or "lengths" in source
+        or IMAGES in source["videos"].names
+        or any(step.name == "window" for step in line.steps)
+    ):
         raise Senseless("its length differs from clip to clip")
     count = round(audio * source["frames"] * source.get("stride", 1) / (source.get("fps") or RATE))
     for sample in decode(samples, line, on_error):
@@ -76,8 +81,15 @@ def resize_to_budget(samples, line, max_pixels, multiple_of=1):
 @means("resize", takes=is_picture, weight=3, buckets=[[(14, 30), (30, 14)]])
 def resize_to_bucket(samples, line, buckets):
     """The source has looked ahead, and put the clips of a bucket together."""
+
+    def change(picture, chance, view):
+        height, width = bucket_of(picture.size, buckets)
+        factor = max(height / picture.size[0], width / picture.size[1])
+        picture.stretch(*(scaled := [round(side * factor) for side in picture.size]))
+        picture.cut((scaled[0] - height) // 2, (scaled[1] - width) // 2, height, width)
+
     line.exact_pixels = False
-    return change_pictures(samples, line, lambda picture, *_: picture.stretch(*bucket_of(picture.size, buckets)))
+    return change_pictures(samples, line, change)
 
 
 def is_clip(sample):

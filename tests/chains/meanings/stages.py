@@ -404,4 +404,5 @@ def write(samples, line, target, fps, **encoding):
     """It passes its items on. tests/write reads what it wrote."""
     if not line.ordered or any(sample.members for sample in samples):
         raise Refusal("it takes one clip at a time, in order")
+    line.has_state = False
     return samples

@@ -79,9 +79,10 @@ def views(samples, line, near, far):
         raise Refusal("pixel stages go before the views, or into them")
     if any(sample.placed for sample in samples) or any(step.name == "window" for step in line.steps):
         raise Senseless("tests/stages follows each view's geometry, and a window's frames would have several")
-    for sample, *made in zip(samples, near.apply("near", samples, line), far.apply("far", samples, line), strict=True):
+    pieces = {name: {"near": near, "far": far}[name] for name in line.steps[line.at].options}  # in their order
+    for sample, *made in zip(samples, *(it.apply(name, samples, line) for name, it in pieces.items()), strict=True):
         extras = {}
-        for name, view in zip(("near", "far"), made, strict=True):
+        for name, view in zip(pieces, made, strict=True):
             extras[name] = view.frames
             extras |= {f"{name}/{key}": view.value.extras[key] for key in pathways_of(view.value)[1:]}
         first = made[0].value
