@@ -20,7 +20,7 @@ from streamflow.engine.stats.counters import State, Tracer
 from streamflow.engine.workers.backends import Backend, FuturesBackend
 from streamflow.engine.workers.gil import GilProbe
 from streamflow.engine.workers.pool import Job, LoopPool, Pool, ThreadPool, settle
-from streamflow.engine.workers.work import Outcome, Task, Work, perform
+from streamflow.engine.workers.work import Task, Work, perform
 from streamflow.errors import UsageError, WorkerError
 
 Workers = int | Literal["auto"]
