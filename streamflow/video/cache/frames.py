@@ -7,7 +7,8 @@ Each video has one file, `frames-v1/<settings>/<video>.frames`:
     frames                raw pixels, in order of arrival
 
 Pixels are written before their row of the table, and never overwritten. So reading takes no lock, a verified
-frame can't change under its reader, and a write that is cut short is simply absent.
+frame can't change under its reader, and a write that is cut short is simply absent. `frames-v1/ledger` counts the
+folder's bytes, under a file lock that only writers take.
 """
 
 import logging

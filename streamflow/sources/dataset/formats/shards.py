@@ -79,10 +79,11 @@ def _samples(shard: str, contents: Contents, ending: str | None) -> Iterator[tup
     for key, names in groups.items():
         videos = [name for name in names if is_video_name(name)]
         videos = [name for name in videos if extension(name) not in _SOUND] or videos
+        wanted = [name for name in names if name[len(key) + 1 :].lower() == ending.lower()] if ending else videos
         # A dot may also be a part of a video's name, as in "cam.1.mp4".
         own: dict[str, dict[str, Side]] = {name.rpartition(".")[0]: {} for name in videos}
         shared: dict[str, Side] = {}
-        for name in sorted(set(names) - set(videos), key=contents.members.__getitem__):
+        for name in sorted(set(names) - {*videos, *wanted}, key=contents.members.__getitem__):
             owner = name.rpartition(".")[0]
             while len(owner) > len(key) and owner not in own:
                 owner = owner.rpartition(".")[0]
@@ -90,7 +91,7 @@ def _samples(shard: str, contents: Contents, ending: str | None) -> Iterator[tup
             sides[name[len(owner) + 1 :].lower()] = name, contents.texts.get(name)
         if any(own.values()):  # then "cam.3.txt" is that of a video that is missing
             shared = {each: side for each, side in shared.items() if "." not in each}
-        for name in [name for name in names if name[len(key) + 1 :].lower() == ending.lower()] if ending else videos:
+        for name in wanted:
             sides = own.get(name.rpartition(".")[0], {})
             samples[name] = shard, shared | sides if sides else shared
     return ((name, samples[name]) for name in contents.members if name in samples)
