@@ -246,12 +246,11 @@ class Live(Stage):
 
     def build(self, context: StageContext) -> list[Step]:
         context.run.on_handover.append(note_delivery)
-        context.run.counters.read_sources = self._figures
-        offer_camera_advice(context, self.cameras, capacity=self.own.capacity)
         places = Places(self.own.places(self.widest_stage), self.round_size, self.round_timeout_s)
+        offer_camera_advice(context, self.cameras, capacity=self.own.capacity, under_way=places.count * self.own.drops)
         return [LiveFeed(context, self.cameras, self.own, ClipMaking(self.window, self.step, self.frames), places)]
 
-    def _figures(self) -> dict[str, dict[str, Any]]:
+    def read_sources(self) -> dict[str, dict[str, Any]]:
         cameras = self.cameras
         return {each.name: self.own.figures(each, recording=cameras.is_recorded(each)) for each in cameras.cameras()}
 
