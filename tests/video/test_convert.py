@@ -1,3 +1,5 @@
+import math
+import struct
 from fractions import Fraction
 
 import av
@@ -12,13 +14,24 @@ from tests.footage import draw_frame, frame_numbers, make_video
 
 INTERPOLATIONS = ["area", "bilinear", "bicubic", "nearest"]
 FORMATS = ["yuv420p", "yuvj420p", "yuv422p", "yuv444p", "yuv420p10le", "nv12", "gray", "bgr24", "rgba"]
-# The tolerance that docs/video.md states, in levels of 255.
+# The tolerance that the docstring of `resize` states, in levels of 255.
 MEAN_ERROR = {"rgb": 2.5, "gray": 1}
 
 
 def picture_of(pixels, format):
     frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-    return Picture.from_frame(frame.reformat(format=format, dst_color_range="JPEG" if "j" in format else "MPEG"))
+    frame = frame.reformat(format=format, dst_color_range="JPEG" if "j" in format else "MPEG")
+    frame.color_range = 2 if "j" in format else 1  # as a decoder would, and older PyAV doesn't
+    return Picture.from_frame(frame)
+
+
+def turned(path, degrees, mirrored=False):
+    """Write a rotation into an MP4's track header, which older PyAV can't."""
+    cos, sin = (round(65536 * part(math.radians(degrees))) for part in (math.cos, math.sin))
+    data, across = bytearray(path.read_bytes()), -1 if mirrored else 1
+    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, across * cos, -sin, 0, across * sin, cos)
+    path.write_bytes(data)
+    return path
 
 
 def first_picture(path, number=0):
@@ -70,18 +83,20 @@ def test_crops_and_bgr_are_exact(format):
         assert np.array_equal(rgb, bgr[..., ::-1])
 
 
-@pytest.mark.parametrize("color_range", ["MPEG", "JPEG"])
+@pytest.mark.parametrize("color_range", [1, 2])
 @pytest.mark.parametrize(
     ("matrix", "weights"),
-    [("ITU601", (0.299, 0.587, 0.114)), ("ITU709", (0.2126, 0.7152, 0.0722)), ("BT2020", (0.2627, 0.678, 0.0593))],
+    [(5, (0.299, 0.587, 0.114)), (1, (0.2126, 0.7152, 0.0722)), (9, (0.2627, 0.678, 0.0593))],
 )
 def test_every_path_uses_the_files_own_matrix_and_range(matrix, weights, color_range, tmp_path):
     color = np.array([220, 40, 90])
-    frame = av.VideoFrame.from_ndarray(np.full((64, 96, 3), color, np.uint8), format="rgb24")
-    frame = frame.reformat(format="yuv420p", dst_colorspace=matrix, dst_color_range=color_range)
+    luma, (black, luma_span, chroma_span) = color @ weights, (0, 255, 255) if color_range == 2 else (16, 219, 224)
+    u, v = (128 + (color[at] - luma) / (1 - weights[at]) / 2 * chroma_span / 255 for at in (2, 0))
+    planes = np.repeat(np.rint([black + luma * luma_span / 255, u, v]).astype(np.uint8), [64 * 96, 32 * 48, 32 * 48])
+    frame = av.VideoFrame.from_ndarray(planes.reshape(96, 96), format="yuv420p")
     with av.open(tmp_path / "a.mp4", "w") as container:
         stream = container.add_stream("libx264", width=96, height=64, options={"qp": "0"})
-        stream.codec_context.colorspace, stream.codec_context.color_range = frame.colorspace, frame.color_range
+        stream.codec_context.colorspace, stream.codec_context.color_range = matrix, color_range
         container.mux(stream.encode(frame) + stream.encode(None))
     picture = first_picture(tmp_path / "a.mp4")
     for region in (None, (1, 1, 51, 51)):
@@ -93,11 +108,10 @@ def test_every_path_uses_the_files_own_matrix_and_range(matrix, weights, color_r
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
 def test_every_path_is_upright(degrees, mirrored, tmp_path):
-    def turn(stream):
-        stream.set_display_rotation(degrees, hflip=mirrored)
+    def widen(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(2)
 
-    picture = first_picture(make_video(tmp_path / "turned.mp4", 1, start=1234, configure=turn))
+    picture = first_picture(turned(make_video(tmp_path / "a.mp4", 1, start=1234, configure=widen), degrees, mirrored))
     assert picture.pixel_aspect == (0.5 if degrees % 180 else 2)
     for color in MEAN_ERROR:
         converter = Converter(color)

@@ -13,6 +13,7 @@ import streamflow as sf
 from streamflow.video import limits
 from streamflow.video.decode import native, splitting
 from streamflow.video.index.store import load_index
+from tests.conftest import need_module
 from tests.footage import make_video
 from tests.samples.media import make_talkie
 
@@ -68,6 +69,8 @@ THREADED_READS = {
 
 @pytest.mark.parametrize("through", THREADED_READS)
 def test_damaged_hevc_does_not_lock_up_the_decoders_threads(through, file_of_kind, tmp_path):
+    if through == "opencv":
+        need_module("cv2")
     whole = file_of_kind("hevc.mp4").read_bytes()
     picture_settings = bytes.fromhex("4401c073c089")
     assert whole.count(picture_settings) == 1

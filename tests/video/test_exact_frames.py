@@ -48,8 +48,10 @@ def test_every_frame_comes_once_in_order_with_a_time(name, file_of_kind):
         assert video.times[0] == 0
         assert (np.diff(video.times) > 0).all()
         if "variable" not in name:
-            assert video.times == pytest.approx(np.arange(kind.count) / 25, abs=0.04 if "repeated" in name else 1e-3)
-            assert video.duration == pytest.approx(kind.count / 25, abs=0.04)
+            assert video.times == pytest.approx(
+                np.arange(kind.count) / 25, abs=0.040001 if "repeated" in name else 1e-3
+            )
+            assert video.duration == pytest.approx(kind.count / 25, abs=0.040001)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -4,14 +4,17 @@ import sys
 import numpy as np
 import pytest
 
+import streamflow as sf
 from streamflow.errors import StreamflowError, UsageError, VideoError
 from streamflow.video.decode.opencv import load_opencv
 from streamflow.video.decode.reader import Reader
 from streamflow.video.index import scan
 from streamflow.video.index.store import load_index
 from streamflow.video.pixels.convert import Converter
+from tests.conftest import need_module
 from tests.footage import frame_numbers, make_video
 from tests.video.kinds import KINDS
+from tests.video.test_convert import turned
 
 
 def numbers(pictures):
@@ -22,6 +25,11 @@ def numbers(pictures):
 @pytest.fixture(scope="module")
 def long_gops(tmp_path_factory):
     return make_video(tmp_path_factory.mktemp("reader") / "a.mp4", 120, gop=60)
+
+
+@pytest.fixture
+def opencv():
+    need_module("cv2")
 
 
 def test_consecutive_calls_decode_nothing_twice(long_gops):
@@ -137,6 +145,7 @@ def test_a_reader_keeps_the_file_that_it_opened_when_the_name_moves_on(tmp_path)
         *("variable_rate.mp4", "edit_list.mp4", "late_start.ts"),
     ],
 )
+@pytest.mark.usefixtures("opencv")
 def test_the_opencv_back_end_gives_the_same_frames(name, file_of_kind):
     converter = Converter()
     with Reader(file_of_kind(name)) as ours, Reader(file_of_kind(name), backend="opencv") as theirs:
@@ -145,8 +154,9 @@ def test_the_opencv_back_end_gives_the_same_frames(name, file_of_kind):
                 assert np.abs(converter.convert(picture).astype(int) - converter.convert(expected)).mean() < 1
 
 
+@pytest.mark.usefixtures("opencv")
 def test_the_opencv_back_end_seeks_and_turns_pictures_upright(tmp_path):
-    path = make_video(tmp_path / "a.mp4", 120, configure=lambda stream: stream.set_display_rotation(90))
+    path = turned(make_video(tmp_path / "a.mp4", 120), 90)
     with Reader(path, backend="opencv") as reader:
         frames = [np.rot90(Converter().convert(picture), -1) for picture in reader.pictures([100, 101])]
         assert frame_numbers(frames) == [100, 101]
@@ -156,6 +166,12 @@ def test_the_opencv_back_end_seeks_and_turns_pictures_upright(tmp_path):
 def test_the_opencv_back_end_refuses_what_is_not_a_local_file(long_gops):
     with pytest.raises(VideoError, match="only local files"):
         Reader(long_gops.read_bytes(), backend="opencv")
+
+
+def test_without_opencv_its_back_end_says_what_to_install(long_gops, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    with pytest.raises(StreamflowError, match=r"pip install 'streamflow-video\[opencv\]'"):
+        sf.decode(backend="opencv")
 
 
 def test_a_missing_libgl_is_named(tmp_path, monkeypatch):

@@ -23,6 +23,7 @@ from streamflow.stages.decode.work import DECODED_BY, DecodeWork, Parallelism
 from streamflow.system import usable_cores
 from streamflow.video import native
 from streamflow.video.decode.file_decoder import BACKENDS
+from streamflow.video.decode.opencv import load_opencv
 from streamflow.video.decode.reader import QUALITIES
 from streamflow.video.decode.settings import ALL_COLORS, FrameSettings
 from streamflow.video.io.remote.session import RemoteSession
@@ -71,6 +72,8 @@ def decode(
     frames = FrameSettings(color, backend, quality, hdr, check_count("stream", stream, least=0), sound)
     if backend == "opencv" and replace(frames, audio=None).only_for_files:
         raise UsageError(f'backend="opencv" has no {frames.only_for_files}')
+    if backend == "opencv":
+        load_opencv()
     return Pipeline(Decode(frames, workers, executor, budget if on_error == "skip" else None, name=name))
 
 

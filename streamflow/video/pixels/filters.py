@@ -18,7 +18,8 @@ def filtered(frame: av.VideoFrame, name: str, arguments: str | None = None) -> a
 def graph_for(frame: av.VideoFrame, filters: Iterable[str]) -> av.filter.Graph:
     """Return a graph for frames like this one, of filters that are each written as "name=arguments"."""
     graph = av.filter.Graph()
-    graph.threads = 1
+    if hasattr(graph, "threads"):  # from PyAV 17 on
+        graph.threads = 1
     source = graph.add(
         "buffer",
         video_size=f"{frame.width}x{frame.height}",
