@@ -1,5 +1,7 @@
 """Seeing a batch: a grid of its frames, for a notebook, a PNG or an MP4."""
 
+import functools
+import io
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -11,10 +13,10 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
+from streamflow.engine.stats.table import printable
 from streamflow.errors import StreamflowError, UsageError, redact
 from streamflow.forks import ForkGuard
 from streamflow.items import Batch, Clip, split_rows
-from streamflow.video.decode.opencv import load_opencv
 from streamflow.video.pixels.convert import resize_frames
 
 Pixels = NDArray[np.uint8]
@@ -35,12 +37,14 @@ class _PreviewRow:
     caption: str
 
     def tile(self, step: int) -> Pixels:
-        tile: Pixels = self.frames[step].copy()
+        from PIL import Image, ImageDraw
+
+        tile = Image.fromarray(self.frames[step])
         if not self.valid[step]:
-            bottom, right = tile.shape[0] - 1, tile.shape[1] - 1
-            load_opencv().line(tile, (0, 0), (right, bottom), _PADDING, 2)
-            load_opencv().line(tile, (0, bottom), (right, 0), _PADDING, 2)
-        return tile
+            pen, right, bottom = ImageDraw.Draw(tile), tile.width - 1, tile.height - 1
+            pen.line([(0, 0), (right, bottom)], _PADDING, 2)
+            pen.line([(0, bottom), (right, 0)], _PADDING, 2)
+        return np.asarray(tile)
 
     def time(self, step: int) -> str:
         if not self.valid[step]:
@@ -83,7 +87,10 @@ class Preview:
             raise StreamflowError(f"{path}: can't be written: {error.strerror}") from None
 
     def _repr_png_(self) -> bytes:
-        return bytes(load_opencv().imencode(".png", self.image[..., ::-1])[1])
+        from PIL import Image
+
+        Image.fromarray(self.image).save(png := io.BytesIO(), "PNG")
+        return png.getvalue()
 
     def __repr__(self) -> str:
         return f"<Preview of {len(self._rows)} clips of {self._steps} frames>"
@@ -223,7 +230,15 @@ def _canvas(height: int, width: int) -> Pixels:
 
 def _write(area: Pixels, text: str) -> None:
     """Write a line of text into the top of `area`, cut off at its right edge."""
-    cv2, line = load_opencv(), area[:_CAPTION_HEIGHT].copy()
-    printable = "".join(each if each.isprintable() else "?" for each in text[:200])
-    cv2.putText(line, printable, (0, _CAPTION_HEIGHT - 5), cv2.FONT_HERSHEY_SIMPLEX, 0.4, _TEXT, 1, cv2.LINE_AA)
-    area[:_CAPTION_HEIGHT] = line
+    from PIL import Image, ImageDraw
+
+    line = Image.fromarray(area[:_CAPTION_HEIGHT])
+    ImageDraw.Draw(line).text((0, 2), printable(text[:200]), _TEXT, _font())
+    area[:_CAPTION_HEIGHT] = np.asarray(line)
+
+
+@functools.cache
+def _font() -> Any:
+    from PIL import ImageFont
+
+    return ImageFont.load_default(12)

@@ -24,8 +24,9 @@ def trace(pipeline: Pipeline, path: str | os.PathLike[str], *, max_events: int =
     """Write to `path` what each stage of `pipeline` does to each item within this block.
 
     Open it in Perfetto. Each worker has a row, and each slice is one stage at work on one item, whose position in the
-    epoch is the slice's `item`. Fused stages take turns frame by frame, so their slices show each one's share of the
-    time, laid end to end. Tracing hands small items on one at a time, which slows a pipeline of very cheap stages.
+    epoch is the slice's `item`. A batch, or a run of clips that a source plans at once, has that of its first. Fused
+    stages take turns frame by frame, so their slices show each one's share of the time, laid end to end. Tracing
+    hands small items on one at a time, which slows a pipeline of very cheap stages.
 
     Args:
         pipeline: The pipeline to trace.

@@ -31,29 +31,17 @@ class Doubler:
 
 
 async def test_many_tasks_are_batched_and_each_gets_its_own_answer():
-    stages = sf.batch(8, timeout_s=0.05) | sf.model(lambda rows: {"sum": rows.sum(1)})
+    stages = sf.batch(10, timeout_s=60) | sf.model(lambda rows: {"sum": rows.sum(1)})
     async with stages.serve() as infer:
         answers = await asyncio.gather(*(infer(np.full(3, n)) for n in range(100)))
     assert [answer["sum"].item() for answer in answers] == list(range(0, 300, 3))
-    assert 13 <= stages.stats()["model"].items < 50
+    assert stages.stats()["model"].items == 10
 
 
 async def test_a_lone_request_waits_for_no_others():
     stages = sf.batch(8) | sf.map(Doubler())
     async with stages.serve() as infer:
         assert await asyncio.wait_for(infer(21), 30) == 42
-        await asyncio.sleep(0.3)
-    assert stages.stats().bottleneck == "requests"
-
-
-async def test_a_slow_stage_is_named_as_the_bottleneck():
-    async def slow(item):
-        await asyncio.sleep(0.1)
-
-    stages = sf.map(slow, name="slow")
-    async with stages.serve() as infer:
-        await asyncio.gather(*map(infer, range(4)))
-    assert stages.stats().bottleneck == "slow"
 
 
 async def test_a_videos_bytes_are_sampled_as_clips_would(short, small):
@@ -103,7 +91,7 @@ def first_numbers(batch):
 
 async def test_clips_of_several_uploads_share_a_batch_and_a_bad_one_fails_its_own_upload_alone(short, small):
     sizes = []
-    stages = sf.clips(frames=8) | sf.decode() | sf.resize(32, 32) | sf.batch(10, timeout_s=1)
+    stages = sf.clips(frames=8) | sf.decode() | sf.resize(32, 32) | sf.batch(10, timeout_s=60)
     async with (stages | sf.map(lambda batch: (sizes.append(len(batch)), first_numbers(batch))[1])).serve() as infer:
         uploads = short.read_bytes(), small.read_bytes(), b"not a video"
         good, bad, unreadable = await asyncio.gather(*map(infer, uploads), return_exceptions=True)

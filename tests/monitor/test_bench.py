@@ -1,10 +1,13 @@
 """The benchmark's own exporter."""
 
+import pytest
+
 import streamflow as sf
 from streamflow.bench.run import metrics
 from tests.bench.racing import SMALL, bench
 
 
+@pytest.mark.slow
 def test_the_exporters_cost_is_measured_with_one_row_scraped_and_the_other_not(video, tmp_path, monkeypatch):
     scraped, fetch = {}, metrics._fetch
 

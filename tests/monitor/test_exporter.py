@@ -1,21 +1,23 @@
 import gc
+import itertools
 import os
 import socket
 import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 
 import streamflow as sf
-from streamflow.monitor import recent
+from streamflow.engine.stats.counters import PipelineCounters
 from streamflow.monitor.ranks import local_rank
 from streamflow.monitor.server import MetricsServer
 from tests.conftest import need_module
-from tests.monitor.watching import DELAY_S, ENDLESS, Scrape, get, read_for, same, scrape, sleep, wait_until
+from tests.monitor.watching import DELAY_S, Scrape, get, same, scrape, sleep
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -93,31 +95,20 @@ def test_the_collector_joins_an_apps_own_registry():
 
 
 def test_the_bottleneck_follows_the_last_seconds_and_outlasts_the_epoch(monkeypatch):
-    monkeypatch.setattr(recent, "_WINDOW_S", 0.3)
-    monkeypatch.setattr(recent, "_SPACING_S", 0.05)
-    slow = SimpleNamespace(stage="first")
+    list(pipeline := sf.source(range(3)) | sf.map(same, name="first") | sf.map(same, name="second"))
+    real, collector = pipeline.stats(), sf.metrics_collector(pipeline)
 
-    def stage(name):
-        return sf.map(lambda item: sleep(item) if slow.stage == name else item, name=name)
+    def blamed_after(**seconds):
+        """Each stage has been the only one at work for so many seconds."""
+        elapsed_s = sum(seconds.values())
+        times = {name: dict.fromkeys(("busy_s", "working_s"), seconds.get(name, 0)) for name in ("source", *seconds)}
+        stages = tuple(replace(it, worker_s=elapsed_s, items=elapsed_s, **times[it.name]) for it in real.stages)
+        total = replace(real, stages=stages, elapsed_s=elapsed_s, consumer_wait_s=elapsed_s, items=elapsed_s)
+        monkeypatch.setattr(PipelineCounters, "read", lambda _: total)
+        return total.bottleneck, collected(collector).labels("bottleneck", "stage", value=1)
 
-    def blames(name):
-        return collected(collector).labels("bottleneck", "stage", value=1) == [name]
-
-    pipeline = (sf.source(ENDLESS) | stage("first") | stage("second")).configure(prefetch=1)
-    collector = sf.metrics_collector(pipeline)
-    reader = threading.Thread(target=lambda: all(slow.stage for _ in pipeline))
-    reader.start()
-    try:
-        wait_until(lambda: blames("first") and pipeline.stats().elapsed_s > 1.2)
-        slow.stage = "second"
-        wait_until(lambda: blames("second"))
-        assert pipeline.stats().bottleneck == "first"
-    finally:
-        slow.stage = None
-        reader.join()
-    page = collected(collector)
-    assert page.labels("bottleneck", "stage", value=1) == ["second"]
-    assert page.labels("bottleneck_cause", "cause", value=1) == ["workers"]
+    assert blamed_after(first=60, second=0) == ("first", ["first"])
+    assert blamed_after(first=60, second=6) == blamed_after(first=60, second=6) == ("first", ["second"])
 
 
 def test_errors_and_skips_are_counted_but_no_file_is_named(video, tmp_path):
@@ -138,7 +129,8 @@ def test_errors_and_skips_are_counted_but_no_file_is_named(video, tmp_path):
 def test_a_camera_with_no_name_shows_neither_its_file_nor_its_url(video):
     cameras = {"door": video, video: video, "rtsp://admin:hunter2@cam7.example/streamkey": video}
     pipeline = sf.live(cameras, loop=True) | sf.decode()
-    stats = read_for(pipeline, 0)
+    assert len(list(itertools.islice(pipeline, 10))) == 10
+    stats = pipeline.stats()
     page = collected(sf.metrics_collector(pipeline))
     assert [name.rpartition("-")[0] or name for name in page.labels("source_up", "source")] == [
         "door",

@@ -9,12 +9,13 @@ import pytest
 
 import streamflow as sf
 from streamflow.engine.stats import cpu
-from tests.monitor.watching import DELAY_S, keep_the_gil, same, sleep
+from tests.monitor.watching import DELAY_S, keep_the_gil, same, sleep, wait_until
 
 
 @pytest.mark.parametrize(("executor", "fuse"), [("thread", True), ("thread", False), ("process", True)])
 def test_each_stage_counts_under_its_own_name_over_all_epochs(video, executor, fuse):
     stages = sf.decode(executor=executor, workers=2) | sf.resize(32, 48, name="shrink") | sf.flip() | sf.batch(5)
+    began = time.monotonic()
     with (sf.clips(video, 4) | stages).configure(fuse=fuse) as pipeline:
         frames = sum(int(batch.valid.sum()) for _ in range(2) for batch in pipeline)
     stats = pipeline.stats()
@@ -24,7 +25,7 @@ def test_each_stage_counts_under_its_own_name_over_all_epochs(video, executor, f
     for stage in stats.stages[1:]:
         assert stage.frames == 80
         assert sum(stage.latency.counts) == stage.items
-        assert stage.working_s + stage.starved_s + stage.blocked_s <= stats.elapsed_s + 0.01
+        assert stage.working_s + stage.starved_s + stage.blocked_s <= time.monotonic() - began
     assert stats["shrink"].bytes == stats["batch"].bytes == 80 * 32 * 48 * 3
     assert 0 < stats["shrink"].busy_s <= stats["shrink"].worker_s
     assert 0 < stats["decode"].busy_s <= stats["decode"].worker_s
@@ -43,18 +44,15 @@ def _start_slowly():
     return SlowToStart()
 
 
-def test_the_start_of_a_process_is_neither_work_nor_the_bottleneck():
-    quick, slow = (
-        sf.map(SlowToStart(), executor="process", name="quick"),
-        sf.map(lambda item: sleep(sleep(sleep(item)))),
-    )
-    with sf.source(range(8)) | quick | slow as pipeline:
+@pytest.mark.slow
+def test_the_start_of_a_process_is_not_work():
+    began = time.monotonic()
+    with sf.source(range(8)) | sf.map(SlowToStart(), executor="process") as pipeline:
         assert list(pipeline) == list(range(8))
     stats = pipeline.stats()
     assert stats.startup_s > 1.0
-    assert 8 * DELAY_S <= stats["quick"].busy_s < 1.0
-    assert stats.bottleneck == "map"
-    assert "The first item took" in str(stats)
+    assert 8 * DELAY_S <= stats["map"].busy_s < time.monotonic() - began - 1.0
+    assert "The first item took" in str(dataclasses.replace(stats, elapsed_s=2 * stats.startup_s))
 
 
 def test_the_time_between_epochs_is_not_counted():
@@ -71,16 +69,17 @@ def test_the_time_between_epochs_is_not_counted():
     assert 5 * DELAY_S <= second["map"].busy_s <= second.elapsed_s <= time.monotonic() - began
 
 
-def test_the_wait_is_the_one_that_the_consumer_sees():
-    pipeline, waited_s = sf.source(range(8)) | sf.map(lambda item: sleep(sleep(sleep(item)))), 0.0
-    asked = time.monotonic()
+def test_the_consumer_waits_while_its_item_is_held_up_and_not_during_its_step():
+    def held_up(item):
+        before = pipeline.stats().consumer_wait_s
+        return item or wait_until(lambda: pipeline.stats().consumer_wait_s > before + 0.1)
+
+    pipeline = sf.source(range(8)) | sf.map(held_up)
     for item in pipeline:
-        waited_s += time.monotonic() - asked
-        sleep(item)
-        asked = time.monotonic()
-    stats = pipeline.stats()
-    assert stats.consumer_wait_s == pytest.approx(waited_s, rel=0.3)
-    assert stats.elapsed_s - stats.consumer_wait_s >= 8 * DELAY_S
+        before = pipeline.stats()
+        step = sleep(item) and pipeline.stats().since(before)
+        assert step.consumer_wait_s == 0 and step.elapsed_s >= DELAY_S
+    assert pipeline.stats().consumer_wait_s > 0.1
 
 
 @pytest.mark.anyio

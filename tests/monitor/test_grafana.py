@@ -39,6 +39,7 @@ def test_the_first_row_has_the_rate_the_wait_and_the_bottleneck():
     assert first == ["Frames a second", "Consumer waits", "Bottleneck", "Next step"]
 
 
+@pytest.mark.slow
 def test_promtool_passes_the_configuration_and_the_rules_own_tests():
     for *command, name in (("check", "config", "prometheus.yml"), ("test", "rules", "alerts.test.yml")):
         run = subprocess.run([need_program("promtool"), *command, GRAFANA / "prometheus" / name], capture_output=True)

@@ -35,8 +35,8 @@ def test_every_item_passes_every_stage_in_order_and_no_row_overlaps(video, tmp_p
         by_item[event["args"]["item"]].append(event["name"])
         by_row[event["tid"]].append(event)
         assert event["name"] != "map" or event["dur"] >= DELAY_S * 1e6
-    way = ["clips", "decode", "resize", "look up", "map"]
-    assert by_item == {item: way + ["batch"] * (item % 5 == 0) for item in range(10)}
+    way = ["decode", "resize", "look up", "map"]  # the source plans a video's clips at once
+    assert by_item == {item: ["clips"] * (item == 0) + way + ["batch"] * (item % 5 == 0) for item in range(10)}
     for row in by_row.values():
         assert all(one["ts"] + one["dur"] <= later["ts"] + 1e-4 for one, later in itertools.pairwise(row))
     assert len(names(tmp_path / "trace.json", "thread_name")) == len(by_row)
@@ -53,6 +53,7 @@ def test_small_items_are_traced_one_by_one_even_from_the_middle_of_an_epoch(tmp_
     assert traced[-1200:] == list(range(800, 2000))
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_trace(tmp_path):
     pipeline = sf.source(range(6000)) | sf.map(same, executor="inline")
     with sf.trace(pipeline, tmp_path / "trace.json"):

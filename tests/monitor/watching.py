@@ -38,19 +38,6 @@ def same(item):
     return item
 
 
-def read_for(pipeline, seconds, *, step_s=0.0, fewest=10):
-    """Read for `seconds` after the first item, and return the stats."""
-    end = None
-    for count, _ in enumerate(pipeline):
-        end = end or time.monotonic() + seconds
-        if step_s:
-            time.sleep(step_s)
-        if time.monotonic() > end and count >= fewest:
-            break
-    pipeline.close()
-    return pipeline.stats()
-
-
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -6,7 +6,7 @@ from streamflow.engine.stats.evidence import NEARLY, NEGLIGIBLE_LOSS, SATURATED,
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
 
 _NEGLIGIBLE_WAIT = 0.1
-_BLOCKED_LOOP = 0.25
+_BLOCKED_LOOP, _SHORTEST_BLOCK_S = 0.25, 1.0
 _FEWEST_FAILURES = 3
 
 
@@ -22,7 +22,8 @@ def _find_fault(stats: PipelineFigures) -> Advice | None:
         failures = stage.errors + stage.skips  # in rows, where its items are batches
         if failures >= _FEWEST_FAILURES and failures > 0.5 * max(stats.stages[0].items, stage.items + failures):
             return Advice(Cause.FAILING, stage.name)
-    if evidence.blocked_loop_share(stats) > _BLOCKED_LOOP and (not stats.sources or evidence.loses_frames(stats)):
+    blocked = stats.loop_blocked_s > _SHORTEST_BLOCK_S and evidence.blocked_loop_share(stats) > _BLOCKED_LOOP
+    if blocked and (not stats.sources or evidence.loses_frames(stats)):
         return Advice(Cause.LOOP_BLOCKED, CONSUMER)
     # While the consumer or an inline function has the event loop, no async function can return either.
     hung = [stage for stage in stats.stages if evidence.is_overdue(stage, stage.longest_call_s)]
