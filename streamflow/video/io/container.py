@@ -31,6 +31,15 @@ _PLAYLISTS = (b"#extm3u", b"ffconcat", b"v=0")
 _MOVE = struct.Struct("qq")  # the arguments of `seek`
 
 
+def opening_with(options: dict[str, str]) -> dict[str, Any]:
+    """Return the arguments of `av.open` that give FFmpeg these options.
+
+    Before release 17, PyAV frees memory that isn't its own if it has `options` for decoders and probing finds a further
+    stream, as in FLV and MPG. There the decoders that probe go without.
+    """
+    return {"options" if int(av.__version__.split(".")[0]) >= 17 else "container_options": options}
+
+
 class _Cursor:
     """FFmpeg's position in a `Storage`. A failure is kept for later, since FFmpeg would go on past it."""
 
@@ -98,7 +107,7 @@ class Container(ProcessBound):
         self.damage: str | None = None  # why the packets ended early
         options = _OPTIONS if probe else _OPTIONS | _NO_PROBING
         try:
-            self.container = av.open(self._cursor.as_file(), "r", format, options=options, **ANY_METADATA)
+            self.container = av.open(self._cursor.as_file(), "r", format, **opening_with(options), **ANY_METADATA)
         except (av.FFmpegError, ValueError) as error:
             self._cursor.raise_failure()
             rule_out_low_memory(error)
