@@ -53,7 +53,7 @@ def mended_stamps(stamps: NDArray[np.float64], *, step: float, max_gap: float) -
     """
     numbers, known = np.arange(len(stamps)), _without_strays(stamps)
     if not len(known):
-        return numbers * float(step)
+        return numbers.astype(np.float64) * step
     steps = np.diff(mended := stamps[known])
     mended[1:] += np.cumsum(np.where((steps <= 0) | (steps > max_gap), np.diff(known) * step - steps, 0))
     return np.asarray(np.interp(numbers, known, mended) + (numbers - numbers.clip(known[0], known[-1])) * step)

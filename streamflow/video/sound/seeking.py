@@ -62,16 +62,17 @@ def track_before(storage: Storage, index: VideoIndex, time_s: float) -> Iterator
     packet = index.frame_packets.item(_frame_at(index, time_s - MUXED_AHEAD_S))
     if format in _WHOLE_TABLES and time_s > 2 * WARM_UP_S:
         file = _unpark(index, storage) or Container(storage, probe=probe)
+        spare: Container | None = file
         try:
             track = first_track(file)
-            if track is None or (track.decoder and track.decoder.codec.canonical_name in _PLAIN_CODECS):
+            if track is None or _is_plain(track.decoder):
                 yield track and _sought(track._replace(decoder=_like(track.stream)), index, storage, time_s)
-                file = _park(index, file)
+                spare = _park(index, file)
             else:
                 yield _sought(track, index, storage, time_s)
         finally:
-            if file is not None:
-                file.close()
+            if spare is not None:
+                spare.close()
         return
     # FFmpeg would find a time in these by reading all that comes before, or a table of it.
     offset = int(table.offsets[max(0, packet - 256) : packet + 1].max(initial=0)) if packet else 0
@@ -95,13 +96,20 @@ def _frame_at(index: VideoIndex, time_s: float) -> int:
 
 
 def _sought(track: Track, index: VideoIndex, storage: Storage, time_s: float) -> Track:
-    stream = track.stream if index.container == "mov" else track.file.videos[storage.stream]
+    stream: Any = track.stream if index.container == "mov" else track.file.videos[storage.stream]
     track.file.choose(track.stream, stream)
     lead_s = WARM_UP_S if index.container == "mov" else 2 * WARM_UP_S
     if index.container in _WHOLE_TABLES or index.keyframe_for(_frame_at(index, time_s - lead_s)):
-        with suppress(av.FFmpegError):
-            track.file.container.seek(int((index.start_s + time_s - lead_s) / stream.time_base), stream=stream)
+        for target_s in (index.start_s + time_s - lead_s, 0):  # a parked container must not stay where it was
+            with suppress(av.FFmpegError):
+                track.file.container.seek(int(target_s / stream.time_base), stream=stream)
+                break
     return track
+
+
+def _is_plain(decoder: Any) -> bool:
+    """Return whether `_like` can make another such decoder."""
+    return bool(decoder and decoder.codec.canonical_name in _PLAIN_CODECS and decoder.channels and decoder.sample_rate)
 
 
 def _like(stream: Any) -> Any:
@@ -123,7 +131,7 @@ def _unpark(index: VideoIndex, storage: Storage) -> Container | None:
     return file
 
 
-def _park(index: VideoIndex, file: Container) -> Any:
+def _park(index: VideoIndex, file: Container) -> Container | None:
     """Keep a container's tables for the next clip, but not its file. Return one that is to be closed, if any."""
     if file.damage:
         return file

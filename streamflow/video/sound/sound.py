@@ -4,7 +4,7 @@ import math
 import warnings
 from contextlib import closing, suppress
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import av
 import numpy as np
@@ -131,7 +131,7 @@ class Sound:
             track = first_track(file, self._stream)
             assert track is not None
             # Matroska's index lists only a video's keyframes.
-            guide = file.videos[0] if file.videos and file.format != "mov" else track.stream
+            guide: Any = file.videos[0] if file.videos and file.format != "mov" else track.stream
             file.choose(track.stream, guide)
             if (lead_s := begin - (2 * WARM_UP_S if file.format in _SEEK_EXACTLY else MUXED_AHEAD_S)) > self.start_time:
                 with suppress(av.FFmpegError, OverflowError):  # then it reads from the start

@@ -65,9 +65,9 @@ def h264_sequence(unit: bytes) -> H264Sequence:
     columns, rows, whole_frames = bits.golomb() + 1, bits.golomb() + 1, bits.take()
     bits.take(2 - whole_frames)
     left, right, top, bottom = bits.golombs(4) if bits.take() else (0, 0, 0, 0)
-    size = 16 * columns - 2 * (left + right), 16 * rows - 2 * (top + bottom)  # in whole frames of 4:2:0
+    width, height = 16 * columns - 2 * (left + right), 16 * rows - 2 * (top + bottom)  # in whole frames of 4:2:0
     sequence = H264Sequence(
-        *size, chroma_format, bit_depth, frame_number_bits, order_type, order_bits, not whole_frames
+        width, height, chroma_format, bit_depth, frame_number_bits, order_type, order_bits, not whole_frames
     )
     return _with_usability(sequence, bits) if bits.take() else sequence
 
@@ -130,7 +130,8 @@ class DisplayCounter:
 
     def follows(self, earlier: bytes, later: bytes) -> bool:
         """Return whether one picture is shown soon after another, given how their first slices start."""
-        return 0 < (self._count(later) - self._count(earlier)) % 2**self._bits <= 2**self._bits // 2
+        wrap = 1 << self._bits
+        return 0 < (self._count(later) - self._count(earlier)) % wrap <= wrap // 2
 
     def _count(self, slice_start: bytes) -> int:
         if self._hevc:

@@ -57,7 +57,7 @@ def _runs(data: bytes, count: int, start: int = 4) -> Column:
     lengths, values = _rows(data, 2, ">i4", start)
     if not 0 < (total := lengths.sum()) <= count or (start == 4 and total < count):
         raise ValueError("the runs don't fit the samples")
-    return values.repeat(lengths)
+    return np.repeat(values, lengths)
 
 
 def _places(parts: dict[bytes, bytes]) -> tuple[Column, Column]:
@@ -97,10 +97,10 @@ def _shows_all(file: FileBytes, track: Box, stamps: Column) -> bool:
         ((length, start, speed),) = shown
         movie, media = _scale(file, None, b"moov", b"mvhd"), _scale(file, track, b"mdia", b"mdhd")
         last = int(stamps.max()) + 1 - start
-        return speed == _NORMAL_SPEED and 0 <= start <= stamps.min() and last * movie <= length * media
+        return bool(speed == _NORMAL_SPEED and 0 <= start <= stamps.min() and 0 < last * movie <= length * media)
     return True
 
 
 def _scale(file: FileBytes, within: Box | None, *path: bytes) -> int:
     header = file.at(find(file, within, *path)[0].start, 24)
-    return int.from_bytes(header[20:24] if header[0] else header[12:16])
+    return int.from_bytes(header[20:24] if header[0] else header[12:16], signed=True)
