@@ -1,7 +1,6 @@
 """An epoch of `clips` in another order, in which each batch holds clips of one length and one size."""
 
 import itertools
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -77,20 +76,16 @@ class _BucketedEpoch:
         batches = self._batches(members[:, 0])
         batches = np.pad(batches, [(0, -len(batches) % spec.ranks), (0, 0)], constant_values=_NO_CLIP)
         for turn, numbers in enumerate(batches[spec.rank :: spec.ranks][start // size :], start // size):
-            chunk, now, sampler = list[Envelope](), time.monotonic(), None
-            for position, number in enumerate(numbers.tolist(), turn * size):
-                if number == _NO_CLIP:
-                    chunk.append(self._dataset.padding(position, sampler))
-                    continue
-                visit, in_video, view, ends_video = members[number].tolist()
-                member, video_id = (visit, in_video, view, bool(ends_video)), plain.order[visit]
-                request = plain.request(
-                    member, video_id, self._dataset.parts(video_id), plain.survey.lengths.item(video_id)
-                )
-                sample, sampler = plain.sample(member, request, number, lanes), request.sampler
-                if self._past.version == 1:
-                    sample = sample._replace(number=(turn * spec.ranks + spec.rank) * size + position % size)
-                chunk.append(Envelope(request, position, now, sample))
+            own, first = numbers[numbers != _NO_CLIP], turn * size
+            clips = [(visit, number, view, bool(last)) for visit, number, view, last in members[own].tolist()]
+            ids = {visit: plain.order[visit] for visit, *_ in clips}
+            visits = {visit: plain.visited(each, plain.survey.lengths.item(each)) for visit, each in ids.items()}
+            chunk = plain.maker.envelopes(clips, visits, own.tolist(), first, lanes, hinted=False)
+            if self._past.version == 1:  # it numbered samples by their rows
+                for number, envelope in enumerate(chunk, (turn * spec.ranks + spec.rank) * size):
+                    envelope.sample = envelope.sample._replace(number=number)
+            sampler = chunk[0].value.sampler if chunk else None
+            chunk += [self._dataset.padding(first + row, sampler) for row in range(len(chunk), size)]
             yield chunk[max(0, start - turn * size) :]
 
     def _members(self) -> Numbers:

@@ -4,44 +4,28 @@ The clips are numbered in one order, whatever the ranks. Each rank reads some ru
 """
 
 import itertools
-import math
-import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from streamflow.engine.context import StageContext
 from streamflow.engine.dealing import Dealing, Past
-from streamflow.engine.envelope import Affinity, Envelope, Lane, Sample
+from streamflow.engine.envelope import Envelope, Lane
 from streamflow.engine.runtime.feeds import MemoryFeed
 from streamflow.engine.runtime.steps import Step
 from streamflow.engine.spec import Scheduling, Spec
 from streamflow.sources.dataset.measure import Found
-from streamflow.sources.sampled import DatasetSource, RowParts
+from streamflow.sources.requests import Member, RequestMaker, Visited, clips_in_a_run, cut_into_runs
+from streamflow.sources.sampled import DatasetSource
 from streamflow.sources.sharding import Shard, ShardOption, deal, describe_epoch, own_runs, permutation, weighted_draws
 from streamflow.sources.survey import UNKNOWN, Numbers, Survey, basis_of, finish, videos_in
-from streamflow.video.request import VIEW, ClipPlace, ClipRequest
-from streamflow.video.sampling import Sampler
+from streamflow.video.request import VIEW
 
 _MOST_PLANNED_TOGETHER = 128  # clips
-_RUN_FRAMES = 64, 512  # a worker reads at least the first of these in a row, and has room for the second
-_FRAMES_PER_REPEATED_FRAME = 32  # a new run decodes from the keyframe before it: that may cost this small a share
-
-# One clip: its video's place in the order, its number in that video, its view, and whether it is the video's last.
-Member = tuple[int, int, int, bool]
-
-
-class ClipReceipt(NamedTuple):
-    """Which of a video's items a clip is."""
-
-    video_id: int
-    path: str
-    place: int
-    of: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,10 +89,20 @@ class Epoch:
         self._samplers = [replace(self._sampler, frames=frames) for frames in source.lengths]
         self.in_order = self._sampler.mode == "sequential" and not source.lengths
         self.in_runs = self.in_order and not source.shuffle
-        self._version_1 = past is not None and past.version == 1
-        self._mixes = source.shuffle and (not source.by_video or self._version_1)
+        version_1 = past is not None and past.version == 1
+        self._mixes = source.shuffle and (not source.by_video or version_1)
         self._group_size = 1 if self.in_runs else source.group_size
-        self._overlapping = source.views > 1 or source.step < self._sampler.reach
+        self._each = 0 if self.in_order else self._sampler.clips_per_video * source.views  # the items of any video
+        self.maker = RequestMaker(
+            spec.seed,
+            source.step,
+            source.views,
+            self.in_runs,
+            overlapping=source.views > 1 or source.step < self._sampler.reach,
+            weighted=self._weighted,
+            numbered=not version_1,
+            with_receipts=source.picks is not None,
+        )
 
     # What the epoch holds
 
@@ -135,7 +129,7 @@ class Epoch:
     def _count(self, length: int) -> int:
         """A video that can't be read gives one clip, which fails in `decode`."""
         if not self.in_order:
-            return self._sampler.clips_per_video * self._views
+            return self._each
         clips = self._sampler.count_in_order(max(1, length), step=self._source.step, keep_tail=self._source.keep_tail)
         return clips * self._views
 
@@ -180,8 +174,7 @@ class Epoch:
         files = max(1, len(self._dataset))
         together = _MOST_PLANNED_TOGETHER if self.in_order else self._group_size * self._count(0)
         if self.in_runs:
-            frames_per_step = self._source.step * (1 if self._sampler.fps is None else 30 / self._sampler.fps)
-            each = min(together, math.ceil(_RUN_FRAMES[1] / frames_per_step) * self._views)
+            each = min(together, clips_in_a_run(self._sampler, self._source.step) * self._views)
             return Scheduling(items_per_worker=each, in_runs=True, parallel_inputs=files)
         if together == 1:
             return Scheduling(parallel_inputs=files)
@@ -220,7 +213,7 @@ class Epoch:
         if number <= 0 or not self.in_order:
             groups = max(0, number) // (size * self._count(0))
             return groups, groups * size * self._count(0)
-        known = np.append(self.survey.lengths.take(as_array(order)) == UNKNOWN, True).argmax()
+        known = int(np.append(self.survey.lengths.take(as_array(order)) == UNKNOWN, True).argmax())
         starts = np.append(0, self.counts(order[:known]).cumsum())[::size]
         groups = int(starts.searchsorted(number, "right")) - 1
         return groups, int(starts[groups])
@@ -237,21 +230,18 @@ class Epoch:
                 lengths, found = zip(*itertools.islice(measured, size), strict=True)
                 members = self.members(first, lengths)
                 wanted = range(len(members))[max(0, run.start - at) : run.stop - at]
-                parts = [self._dataset.parts(video_id) for video_id in order[first : first + size]] if wanted else []
-                runs = self._runs(found[0], lengths[0], len(members) // self._views) if self.in_runs else None
-                lanes: dict[int, Lane] = {}
+                ids, lanes, runs = order[first : first + size] if wanted else (), dict[int, Lane](), None
+                visits = dict(enumerate(map(self.visited, ids, lengths), first))
+                if self.in_runs:
+                    runs = cut_into_runs(
+                        found[0], self._sampler, self._source.step, lengths[0], len(members) // self._views
+                    )
                 for skip in range(0, len(wanted) or 1, _MOST_PLANNED_TOGETHER):
                     bunch = wanted[skip : skip + _MOST_PLANNED_TOGETHER]
-                    own = members[bunch.start : bunch.stop]
-                    requests = [
-                        self.request(each, order[each[0]], parts[each[0] - first], lengths[each[0] - first], runs)
-                        for each in own
-                    ]
-                    now, rows = time.monotonic(), zip(own, requests, self._affinities(requests), strict=True)
-                    yield [
-                        Envelope(request, position + n, now, self.sample(member, request, at + bunch[n], lanes, hint))
-                        for n, (member, request, hint) in enumerate(rows)
-                    ]
+                    numbers = range(at + bunch.start, at + bunch.stop)
+                    yield self.maker.envelopes(
+                        members[bunch.start : bunch.stop], visits, numbers, position, lanes, runs
+                    )
                     position += len(bunch)
                 at += len(members)
 
@@ -269,7 +259,7 @@ class Epoch:
 
     def members(self, first: int, lengths: Sequence[int]) -> list[Member]:
         """Return the clips of the group of videos that starts at place `first`, and has these lengths."""
-        if not self.in_order and self._count(0) == 1:
+        if self._each == 1:
             return [(visit, 0, 0, True) for visit in range(first, first + len(lengths))]
         counts = [self._count(length) // self._views for length in lengths]
         clips = [(visit, number) for visit, count in enumerate(counts, first) for number in range(count)]
@@ -287,61 +277,9 @@ class Epoch:
         for first in range(0, len(lengths), size):
             yield from self.members(first, lengths[first : first + size].tolist())
 
-    def sampler_for(self, length: int) -> Sampler:
-        return self._samplers[self.length_numbers(length)] if self._samplers else self._sampler
-
-    def request(
-        self, member: Member, video_id: int, parts: RowParts, length: int, runs: list[int] | None = None
-    ) -> ClipRequest:
-        (_, number, view, ends_video), (video, segment, label, meta) = member, parts
-        sampler = self.sampler_for(length) if self._samplers else self._sampler
-        request = ClipRequest(video, sampler, segment, video_id, label, number=number, meta=meta, ends_video=ends_video)
-        if self._views > 1:
-            request.view = view
-        if sampler.mode == "sequential":
-            request.place, request.first = ClipPlace(number * self._source.step, length, length), number == 0
-        if runs:
-            request.reader_key = video_id, runs[number]
-            request.last = runs[number + 1] != runs[number] and view == self._views - 1
-        return request
-
-    def sample(
-        self, member: Member, request: ClipRequest, number: int, lanes: dict[int, Lane], hint: Affinity | None = None
-    ) -> Sample:
-        """`number` is the clip's in the epoch. `lanes` has those of the visits so far."""
-        seed, lane = f"{self._spec.seed}/{request.video_id}/{request.number}", None
-        if self._weighted:  # a video that is drawn twice must give other clips
-            seed += f"/{number // self._views}"
-        if self.in_runs and (lane := lanes.get(member[0])) is None:
-            lane = lanes[member[0]] = Lane(None, request.path)
-        receipts: tuple[ClipReceipt, ...] = ()
-        if self._source.picks is not None:
-            count = self._count(request.place.length if request.place else 0)
-            receipts = (ClipReceipt(request.video_id, request.path, member[1] * self._views + member[2], count),)
-        return Sample(None if self._version_1 else number, seed, lane, None, hint, receipts)
-
-    def _runs(self, found: Found, length: int, count: int) -> list[int]:
-        """Cut a video's clips into runs that workers can read side by side. Return each clip's run, and then -1."""
-        if found is None or self._sampler.length(found[1]) != length:
-            return [*range(count), -1]
-        (index, span), runs = found, []
-        run = span.first
-        frames = self._sampler.first_frames(span, np.arange(count) * self._source.step)
-        keyframes = index.keyframes[np.maximum(0, index.keyframes.searchsorted(frames, "right") - 1)]
-        for frame, repeated in zip(frames.tolist(), (frames - keyframes).tolist(), strict=True):
-            if frame - run >= _RUN_FRAMES[0] and frame - run >= repeated * _FRAMES_PER_REPEATED_FRAME:
-                run = frame
-            runs.append(run)
-        return [*runs, -1]
-
-    def _affinities(self, bunch: list[ClipRequest]) -> list[Affinity | None]:
-        """Keep clips of one file together. Where one pass serves several, hold them back until all are known."""
-        keys = [request.reader_key or str(request.video) for request in bunch]
-        if self.in_runs and not self._overlapping:
-            return list(map({key: Affinity(key) for key in set(keys)}.get, keys))
-        if len(set(keys)) == len(keys) and not self.in_runs:
-            return [None] * len(keys)
-        return [Affinity(key, merge=True, more=at < len(keys)) for at, key in enumerate(keys, 1)]
+    def visited(self, video_id: int, length: int) -> Visited:
+        sampler = self._samplers[self.length_numbers(length)] if self._samplers else self._sampler
+        return video_id, self._dataset.parts(video_id), sampler, length, self._each or self._count(length)
 
 
 def as_array(numbers: Sequence[int]) -> Numbers:

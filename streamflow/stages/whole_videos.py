@@ -18,7 +18,8 @@ from streamflow.engine.runtime.steps import Operator, Step
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError
 from streamflow.sources.dataset.catalog import Catalog
-from streamflow.sources.epoch import ClipReceipt, Clips
+from streamflow.sources.epoch import Clips
+from streamflow.sources.requests import ClipReceipt
 from streamflow.sources.sharding import Shard
 from streamflow.stages.batch.unbatch import SplitBatches, describe_rows
 

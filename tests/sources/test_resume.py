@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import streamflow as sf
+from tests.training import second_release
 from tests.training.numbered import make_dataset, shown, summary
 from tests.training.resumable import KINDS, LENGTHS, frames, resumed
 
@@ -177,3 +178,16 @@ def test_states_of_version_1_load_for_ever(videos):
     assert len(saved) == 8
     for case in saved:
         assert positions(resumed(KINDS[case["kind"]](videos), case["state"]))[:3] == case["next"], case["kind"]
+
+
+def test_a_state_of_version_1_ends_its_epoch_in_the_order_of_its_release(tmp_path):
+    """Never write this file anew either."""
+    videos, saved = second_release.make_videos(tmp_path), VERSION_1.with_name("test_resume_second_release.jsonl")
+    cases = [json.loads(line) for line in saved.read_text().splitlines()]
+    assert len(cases) == 3
+    for case in cases:
+        first, second = (second_release.KINDS[case["kind"]](videos) for _ in range(2))
+        first.load_state_dict(case["state"])
+        batches = [next(iter(first))]
+        second.load_state_dict(first.state_dict())  # which is of version 2
+        assert list(map(second_release.drawn, [*batches, *second])) == case["rest"], case["kind"]

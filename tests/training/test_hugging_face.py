@@ -1,8 +1,10 @@
 import importlib.util
 
 import pytest
+import torch
 
-from tests.conftest import missing
+import streamflow as sf
+from tests.conftest import missing, need_module
 from tests.footage import make_video
 from tests.training.launching import run
 
@@ -16,3 +18,30 @@ def test_the_trainer_and_accelerate_resume_with_the_very_next_batch_on_two_ranks
     run("tests/training/hugging_face.py", tmp_path / "videos", tmp_path, ranks=2)
     first, second = (set((tmp_path / f"rank-{rank}").read_text().split()) for rank in range(2))
     assert len(first) == 6 and len(second) >= 5 and not first & second
+
+
+@pytest.mark.slow
+def test_the_trainer_gets_every_sample_once_after_a_change_of_batch_size(tmp_path):
+    transformers = need_module("transformers")
+    seen = []
+
+    class Model(torch.nn.Linear):
+        def forward(self, numbers):
+            seen.extend(numbers.tolist())
+            return {"loss": self.weight.sum()}
+
+    class VideoTrainer(sf.TrainerMixin, transformers.Trainer):
+        pass
+
+    def train(size, steps, resume):
+        loader = (
+            sf.source(range(12), shuffle=True) | sf.batch(size) | sf.map(lambda rows: {"numbers": torch.tensor(rows)})
+        )
+        options = {"report_to": [], "use_cpu": True, "save_steps": steps, "disable_tqdm": True}
+        arguments = transformers.TrainingArguments(tmp_path, max_steps=steps, **options)
+        VideoTrainer(Model(1, 1), arguments, train_dataset=loader).train(resume_from_checkpoint=resume)
+
+    train(2, 3, resume=False)
+    train(6, 6, resume=True)  # by its steps, the Trainer is now in its second epoch
+    plain = sf.source(range(12), shuffle=True)
+    assert seen == [*plain, *plain]

@@ -67,7 +67,8 @@ def read_parquet_folder(folder: str, names: list[str], options: Options) -> Iter
     # `videos.parquet/` stands where a file of that name would.
     beside = folder_of(prefix[:-1]) if extension(prefix[:-1]) == "parquet" else prefix
     for name in names:
-        keys = dict(map(unquote, part.split("=", 1)) for part in name.split("/")[:-1] if "=" in part)
+        parts = (part.split("=", 1) for part in name.split("/")[:-1] if "=" in part)
+        keys = {unquote(key): unquote(value) for key, value in parts}
         yield read_parquet(prefix + name, options, beside, keys)
 
 

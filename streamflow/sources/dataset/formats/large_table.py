@@ -165,7 +165,7 @@ class _Columns:
         heights = np.ones(len(batch), np.int32)
         for column in (column for column, text in zip(batch.columns, texts, strict=True) if b"\n" in text):
             heights += _as_array(compute.count_substring(column, "\n"))
-        is_row = sum(_as_array(compute.binary_length(column)) for column in batch.columns) > 0
+        is_row = np.asarray(np.any([_as_array(compute.binary_length(column)) for column in batch.columns], axis=0))
         self.heights.append(heights)
         self.is_row.append(is_row)
         batch = batch if is_row.all() else batch.filter(is_row)
