@@ -33,7 +33,7 @@ def test_sequential_clips_give_every_frame_once_with_its_own_index_time_and_labe
         assert shown(clip) == (clip.video_id * SPACING + clip.indices[clip.valid]).tolist()
         np.testing.assert_allclose(clip.times, clip.indices / 25)
         assert (clip.path, clip.label) == videos[clip.video_id] and clip.first == (clip.indices[0] == 0)
-        assert not clip.frames[~clip.valid].any()
+        assert (clip.frames[~clip.valid] == clip.frames[clip.valid][-1]).all()
 
 
 @pytest.mark.parametrize(

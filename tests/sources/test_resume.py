@@ -48,6 +48,7 @@ def test_the_very_next_item_follows_from_every_place_in_two_epochs(videos, kind)
         assert [summary(item) for item in fresh] == items[done:epoch_end], state
 
 
+@pytest.mark.slow
 def test_a_new_process_goes_on_from_the_same_place(videos):
     states, expected = {}, {}
     for kind, make in KINDS.items():
