@@ -18,6 +18,7 @@ from streamflow.engine.runtime.steps import Operator, Step
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError
 from streamflow.sources.dataset.catalog import Catalog
+from streamflow.sources.dataset.files import is_url
 from streamflow.sources.epoch import Clips
 from streamflow.sources.requests import ClipReceipt
 from streamflow.sources.sharding import Shard
@@ -33,8 +34,8 @@ def whole_videos(done: str | os.PathLike[str] | None = None, *, name: str | None
     `stats()`. It follows `clips()` of a dataset, and any stages that give one item for each clip. It splits batches by
     itself. All of a video's items wait in memory, so make them small first, as a model that gives features does.
 
-    Each video belongs to one rank, by its name. Ranks get different numbers of videos and never wait for each other,
-    so the loop must not either. The pipeline has no `len` and no state.
+    Each video belongs to one rank, by the name of its file. Ranks get different numbers of videos and never wait for
+    each other, so the loop must not either. The pipeline has no `len` and no state.
 
     Args:
         done: A folder in which to note each video as done, when the loop comes back for more. A later run, on any
@@ -80,14 +81,12 @@ class WholeVideos(Stage):
             raise self.refuse("it gives each video once, and weights= would repeat some and leave out others")
 
         def picks(order: Sequence[int], shard: Shard) -> list[int]:
-            # By name, since ranks that list the videos at different times may number them differently.
-            done, names = set(_read_done(self.done)), map(catalog.name_of, order)
-            return [
-                video_id
-                for video_id, name in zip(order, names, strict=True)
-                if xxh3_64_intdigest(name.encode(errors="surrogatepass")) % shard.world == shard.rank
-                and name not in done
-            ]
+            # By the file's name alone: ranks may have the videos in other folders, or list them at other times.
+            done, entries = set(_read_done(self.done)), catalog.entries
+            names = (f"{_file_name(entry.path)} {entry[2:]}" for entry in map(entries.__getitem__, order))
+            ranks = (xxh3_64_intdigest(name.encode(errors="surrogatepass")) % shard.world for name in names)
+            own = [video_id for video_id, rank in zip(order, ranks, strict=True) if rank == shard.rank]
+            return [video_id for video_id in own if not done or catalog.name_of(video_id) not in done]
 
         return replace(source, by_video=True, picks=picks), replace(self, catalog=catalog)
 
@@ -113,6 +112,10 @@ class WholeVideos(Stage):
             context.run.on_handover.append(notes.hand_over)
             context.run.on_exhausted.append(notes.write)
         return [*steps, _GatherVideos(context, self.catalog)]
+
+
+def _file_name(path: str) -> str:
+    return os.path.basename(path.partition("?")[0] if is_url(path) else path.rstrip("/"))
 
 
 class _GatherVideos(Operator):

@@ -84,3 +84,9 @@ def test_what_would_break_the_count_of_a_videos_items_is_refused(videos):
 def test_shuffled_videos_of_one_rank_are_not_mixed(videos):
     clips = sf.clips(videos, 4, shuffle=True, shard_by="video")
     assert len([video for video, _ in itertools.groupby(clips, lambda clip: clip.video_id)]) == len(LENGTHS)
+
+
+def test_ranks_that_have_the_videos_in_other_folders_share_them_out(videos, tmp_path):
+    copies = videos, [(shutil.copy(path, tmp_path), label) for path, label in videos]
+    found = [video for rank in range(2) for video in loader(copies[rank], shard=(rank, 2))]
+    assert len(found) == 4 and results(found) == WANTED
