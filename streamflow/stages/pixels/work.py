@@ -8,7 +8,7 @@ import numpy as np
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work
 from streamflow.errors import UsageError
 from streamflow.geometry import ClipGeometry
-from streamflow.items import ORIGINAL, Array, Clip, is_array, lost_geometry
+from streamflow.items import ORIGINAL, Array, Clip, holds_distances, is_array, lost_geometry
 from streamflow.stages.user.attach import clip_of
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.limits import check_clip_size
@@ -57,11 +57,14 @@ def transform_item(item: Any, settings: FrameSettings, task: Task, seconds: Seco
             extras[key] = result
         elif pathway is not None:
             pathway = np.asarray(pathway)
-            own = settings.stages
-            if is_gray16(pathway):
+            own, distances = settings.stages, holds_distances(clip, key)
+            if is_gray16(pathway) or distances:
                 own = settings.stages_for_depth(beside_color=not is_gray16(frames))
             aspect = pixel_aspect if pathway.shape[1:3] == frames.shape[1:3] else 1.0
-            extras[key] = _transform(pathway, clip, own, task.seed, seconds, aspect)[0]
+            if distances:  # only pixels are picked, so each float can pass for two 16-bit channels
+                pathway = np.ascontiguousarray(pathway, np.float32).view(np.uint16)
+            pathway = _transform(pathway, clip, own, task.seed, seconds, aspect)[0]
+            extras[key] = pathway.view(np.float32) if distances else pathway
     return Outcome(clip.replace(frames=result, extras=clip.extras | extras, _geometry=geometry))
 
 

@@ -93,7 +93,7 @@ def decode(samples, line, on_error, color="rgb", quality="exact", hdr="auto", st
             video_id=asked.video_id,
             label=asked.label,
             first=asked.first,
-            extras=cameras | ({} if sample.view is None else {"view": sample.view}),
+            extras=cameras | (asked.cells or {}) | ({} if sample.view is None else {"view": sample.view}),
             meta=asked.meta,
             last=asked.last and sample.real,
             pathways=tuple(cameras),
