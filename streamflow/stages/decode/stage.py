@@ -52,12 +52,48 @@ def decode(
     audio_channels: int = 1,
     name: str | None = None,
 ) -> Pipeline:
-    """Turn each request of a source into a `Clip` of uint8 frames `[T, H, W, C]`.
+    """Turn each request of a source into a `Clip`, whose frames are `[T, H, W, C]`.
 
-    With `on_error="skip"` a clip that can't be read becomes padding, for up to `max_skips` files an epoch.
-    `quality="fast"` leaves out the deblocking filter of H.264 and HEVC, so its frames are not exact.
-    "rgb16" and "gray16" give uint16. `hdr="tonemap"` gives HLG and PQ video as SDR. `stream` picks a video stream.
-    `audio` is a sample rate: it adds `extras["audio"]`, float32 `[channels, samples]`, and `extras["audio_valid"]`.
+    Frames are upright, and follow the file's own colour matrix and range, or BT.601 and the limited range if it names
+    none. Alpha is dropped, the fields of interlaced video stay woven, and a video that changes its size is scaled to
+    that of its first frame. A `resize`, `crop` or `flip` straight after it is done in the same pass.
+
+    A bare path or bytes, or a dict that has one, gives every frame. An array of frames is only given the channels of
+    `color`, and one with three stays as it is for "rgb" and "bgr".
+
+    Args:
+        color: "rgb", "bgr" (exactly RGB, reversed) and "gray" give uint8. Gray is the file's own luma at full range,
+            which for BT.709 is not OpenCV's mix of red, green and blue. "rgb16" gives uint16 from 0 to 65,535, and so
+            keeps 10 and 12 bits. "gray16" is for depth: a gray video of more than 8 bits gives its stored values, and
+            any other its luma from 0 to 65,535. Reading 16-bit gray as 8 bits gives a `VideoWarning`. The 16-bit
+            colours are slower, and not for a live source.
+        workers: How many threads or processes decode. "auto" starts from the number of cores. Workers share files,
+            and the stretches between one file's keyframes, so a file with one keyframe is decoded on one core. The
+            frames never depend on this.
+        executor: "thread", "process", "inline", "ray" or a `concurrent.futures.Executor`. With "process", a file that
+            crashes the decoder costs only its clip. A live source takes only "thread" and "inline".
+        on_error: "skip" turns a clip that can't be read into padding, and logs its file once.
+        max_skips: How many videos may be skipped in an epoch before that is an error too.
+        backend: "opencv" decodes with `cv2.VideoCapture`, under the same frame numbers, and needs
+            `pip install 'streamflow-video[opencv]'`. It is slower, reads only local files, and has no 16 bits, `stream`
+            or `quality`. Its pixels are OpenCV's own, which differ for 10-bit, HDR and interlaced video and for gray.
+            It doesn't notice concealed damage, and raises `VideoError` where it can't reach a frame exactly.
+        quality: "fast" leaves out the deblocking filter of H.264 and HEVC, so the pixels are not exact. The error grows
+            from one keyframe to the next, and shows most in strongly compressed video that is not shrunk afterwards.
+        hdr: What becomes of PQ and HLG video, as from a phone. "auto" tone-maps it to BT.709 for the 8-bit colours, and
+            keeps it for the 16-bit ones. "tonemap" always maps it. "keep" never does, so it looks flat. Mapping follows
+            the first resize. It uses Hable's curve, with white at 100 nits and the peak that the first frame states, or
+            else 1,000 nits. That is within a mean of one level of FFmpeg's filters
+            `zscale=t=linear:npl=100,format=gbrpf32le,zscale=p=bt709,tonemap=hable:desat=0,zscale=t=bt709`.
+        stream: Which of the file's video streams to read, from 0. Cover art doesn't count. Not for a live source.
+        audio: A sample rate, at which the file's first sound stream is read. It adds `extras["audio"]`, float32
+            `[channels, samples]`, and `extras["audio_valid"]`, bool `[samples]`. That is false, with silence, where
+            sound is missing or damaged, and past the end of a segment. The first sample falls at the clip's earliest
+            frame, to within 1 ms in MP4, MKV, WebM and TS. The sound lasts `frames / fps` seconds, or for
+            `frames * stride` frames, or to the end of the latest of spread or chosen frames. `cache` doesn't store it,
+            and neither a live source nor `window` takes it.
+        audio_channels: How many channels the sound has, up to 8. One is the mean of the file's channels.
+        name: The name in stats and errors.
     """
     check_choice("color", color, ALL_COLORS)
     check_choice("hdr", hdr, HDR_CHOICES)

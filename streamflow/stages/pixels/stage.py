@@ -48,12 +48,38 @@ def resize(
     keep_original: bool = False,
     name: str | None = None,
 ) -> Pipeline:
-    """Scale frames to `height` × `width`, or keep their shape and scale them to `short_side`.
+    """Scale frames to `height` × `width`, or by one of `short_side`, `max_pixels` and `buckets`.
 
-    `max_pixels` shrinks larger frames, and `multiple_of` rounds their sides. Of `buckets`, each (height, width), a clip
-    gets the one with the nearest aspect, and each batch has one. `fit="crop"` fills the size and cuts off the rest.
-    `fit="pad"` keeps the shape between black bars. It, and `keep_original`, record `scale` and `offset` in `extras`:
-    a point (x, y) of the result lies at `(point - offset) / scale` in the original.
+    Like `crop` and `flip`, it takes a `Clip` or an array `[T, H, W, C]` or `[H, W, C]`, goes before `batch`, and
+    applies to every camera of a sample. Wherever it keeps a video's shape, that is the shape in which it is shown, so
+    pixels that are not square become so.
+
+    Straight after `decode`, it works on the decoder's planes, and colour is converted last. On camera footage that
+    differs from converting first, as after your own `map`, by a mean of under 2.5 levels of 255 in RGB and under 1 in
+    gray, and by more at sharp edges between saturated colours. From 8-bit 4:2:0 or 4:2:2 video, an even-sized result
+    at least 128 wide then has one chroma sample for two pixels across, as with FFmpeg's default scaler.
+
+    Args:
+        height: The height of the result.
+        width: Its width.
+        interpolation: The default is "area", and for "gray16" frames "nearest", since a blend of two depths is a place
+            where nothing is. A depth camera beside a colour one always gets "nearest". "area" averages the pixels that
+            a result covers, and is bilinear when it enlarges. "bilinear" and "bicubic" also filter against aliasing,
+            like Pillow's and unlike OpenCV's. "fast_bilinear" doesn't, so fine patterns shimmer. "area" and "bilinear"
+            are the fastest, since the native core has them.
+        fit: What becomes of a video of another shape. "stretch" distorts it, "crop" fills the size and cuts off the
+            rest around the middle, and "pad" puts it between black bars. The default is "stretch", and for `buckets`
+            "crop". "pad" adds `extras["scale"]` and `extras["offset"]`: a point (x, y) of the result lies at
+            `(point - offset) / scale` in the original.
+        short_side: Keep the shape, and scale the shorter side to this.
+        max_pixels: Keep the shape, and shrink frames that have more pixels than this. Videos of different shapes get
+            different sizes, so batch them with `batch(collate=list)`, or use `buckets`.
+        multiple_of: Round each side to a multiple of this. It goes alone, or with `short_side` or `max_pixels`.
+        buckets: Sizes, each (height, width). A clip gets the one whose aspect is nearest, and `clips` orders the epoch
+            so that each batch has one. No crop or resize may come before it, and no `filter`, `flat_map`, `window` or
+            `ordered=False` before the batch.
+        keep_original: Add the frames as they were to `extras["original"]`, with `scale` and `offset` as for "pad".
+        name: The name in stats and errors.
     """
     fit = fit or ("stretch" if buckets is None else "crop")
     check_choice("fit", fit, get_args(Fit))
@@ -85,10 +111,22 @@ def crop(
     interpolation: Interpolation | None = None,
     name: str | None = None,
 ) -> Pipeline:
-    """Cut the same part of `height` × `width` out of every frame of a clip.
+    """Cut the same part out of every frame of a clip.
 
-    "random_resized" draws a part with that share of the `area` and that `aspect`, and scales it. "three" gives each
-    clip three times: from the start, the middle and the end of the longer side.
+    A random part is drawn once for each clip, and in `streams` once for each video in each epoch. All cameras of a
+    sample get the same draws, each scaled to its own size. A crop alone is exact. Before a resize, one at an odd offset
+    takes its chroma from one pixel earlier.
+
+    Args:
+        height: The height of the result. Frames must be at least so large, unless the mode is "random_resized".
+        width: Its width.
+        mode: "center" or "random" say where the part lies. "random_resized" draws its size and shape too, and scales
+            it. "three" gives each clip three times, with `extras["view"]`: from the start, the middle and the end of
+            the longer side. That works once in a pipeline, and only on `clips` of a dataset.
+        area: For "random_resized", the least and the most of the frame's area that the part has.
+        aspect: For "random_resized", the least and the most of its width over its height.
+        interpolation: For "random_resized", as for `resize`.
+        name: The name in stats and errors.
     """
     check_choice("mode", mode, get_args(CropMode))
     bounds = _bounds("area", area, most=1), _bounds("aspect", aspect, most=math.inf)
@@ -98,7 +136,12 @@ def crop(
 
 
 def flip(probability: float = 0.5, *, name: str | None = None) -> Pipeline:
-    """Mirror whole clips from left to right."""
+    """Mirror whole clips from left to right, with all their cameras.
+
+    Args:
+        probability: The chance for each clip, or in `streams` for each video in each epoch.
+        name: The name in stats and errors.
+    """
     if not 0 <= probability <= 1:
         raise UsageError(f"probability must be from 0 to 1, not {probability!r}")
     return Pipeline(PixelTransform(Flip(float(probability)), name=name))
