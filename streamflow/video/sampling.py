@@ -22,7 +22,9 @@ MAX_FPS = 100_000
 MAX_TICKS = 2**22  # of `fps` in one video, unless it has as many frames: each may become a clip
 
 _ROUNDING_S = 1.001e-3  # MKV and FLV round times to a millisecond
-_MOST_WAIT_S = {True: 1.0, False: 0.1}  # by whether the video is steady
+_SHORTEST_STILL_S = 0.11
+_LONGEST_STEP_S = 1.0  # a frame that stays longer is a still, however evenly they come
+_MOST_DRIFT = 0.02  # of the duration
 
 
 class MissingFrame(LookupError):
@@ -32,15 +34,17 @@ class MissingFrame(LookupError):
 class FramePace(NamedTuple):
     """How a video's frames follow each other."""
 
-    steady: bool = True  # so evenly that counting frames and counting seconds come to the same
+    steady: bool = True  # so evenly that counting frames and counting seconds come to about the same
     wait_s: float = math.inf  # a frame that is this near stands for a moment. Before that, the one on screen does
 
 
 def pace_of(times: Times, duration: float) -> FramePace:
-    step_s = duration / len(times)
-    steady = bool(np.abs(times - step_s * np.arange(len(times))).max() <= min(step_s, _MOST_WAIT_S[False]))
-    step_s = step_s if steady else float(np.median(np.diff(times, append=duration)))
-    return FramePace(steady, min(1.5 * step_s, _MOST_WAIT_S[steady]))
+    """A phone's video, which drifts a little and drops a frame now and then, counts as steady."""
+    mean_s, steps = duration / len(times), np.diff(times, append=duration)
+    drift_s = np.abs(times - mean_s * np.arange(len(times))).max()
+    if steps.max() <= max(1.5 * mean_s, _SHORTEST_STILL_S) and drift_s <= max(mean_s, _MOST_DRIFT * duration):
+        return FramePace(True, min(max(1.5 * mean_s, float(steps.max())), _LONGEST_STEP_S))
+    return FramePace(False, min(1.5 * float(np.median(steps)), _SHORTEST_STILL_S))
 
 
 def time_slack(times: Times) -> float:

@@ -41,6 +41,13 @@ def test_a_steady_video_starts_at_its_next_frame_unless_the_segment_ends_before_
     assert picked(rows, 8) == [[4, 5], [3]]
 
 
+def test_a_video_that_only_drops_a_frame_now_and_then_is_sampled_as_a_steady_one(tmp_path):
+    ticks = [number + number // 25 * 2 for number in range(100)]
+    path = make_video(tmp_path / "a.mp4", 100, ticks=ticks, rate=30, size=(32, 32), options={"bf": "0"})
+    assert [clip[0] for clip in picked(path, 1, fps=5, sampling="spaced", clips_per_video=4)] == [0, 33, 66, 99]
+    assert picked([{"path": path, "start": 0.81, "end": 0.95}], 8) == [[25, 26]]
+
+
 def test_clips_at_a_rate_are_spread_over_time_and_not_over_frames(screen):
     assert picked(screen, 2, fps=1, sampling="spaced", clips_per_video=3) == [[0, 19], [19, 19], [19, 19]]
     starts = [clip[0] for clip in picked(screen, 2, fps=25, sampling="random", clips_per_video=40)]
