@@ -63,17 +63,26 @@ class ClipGeometry:
 
     @property
     def mirrored(self) -> bool:
+        """Whether left and right have changed places."""
         return self._x.scale < 0
 
     def points(self, xy: Any) -> Any:
-        """Return points `[..., 2]` in their new places, which may lie outside the picture."""
+        """Return points `[..., 2]` in their new places, which may lie outside the picture.
+
+        Args:
+            xy: Points. The middle of the first pixel is (0.5, 0.5).
+        """
         points = _coordinates(xy, 2, "points")
         for column, axis in enumerate((self._x, self._y)):
             points[..., column] = points[..., column] * axis.scale + axis.offset
         return points
 
     def boxes(self, xyxy: Any) -> Any:
-        """Return boxes `[..., 4]` cut to what the picture shows. One that is out of sight is left with no area."""
+        """Return boxes `[..., 4]` cut to what the picture shows. One that is out of sight is left with no area.
+
+        Args:
+            xyxy: The left, top, right and bottom of each box.
+        """
         boxes = _coordinates(xyxy, 4, "boxes")
         for column, axis in enumerate((self._x, self._y)):
             ends = [column, column + 2]
@@ -84,7 +93,9 @@ class ClipGeometry:
     def mask(self, array: Any, fill: Any = 0) -> Any:
         """Return masks `[..., H, W]` or `[..., H, W, C]`, by nearest pixel, with `fill` where nothing is shown.
 
-        A mask may have another resolution than its picture, if it has the same shape.
+        Args:
+            array: The masks. They may have another resolution than their picture, if they have the same shape.
+            fill: The value for the bars of `resize(fit="pad")`.
         """
         array = array if _is_tensor(array) else np.asarray(array)
         at = self._row_axis(tuple(array.shape))

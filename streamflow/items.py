@@ -124,7 +124,24 @@ def _picture_size(frames: Array, layout: str) -> tuple[int, ...] | None:
 
 @dataclass(eq=False, repr=False)
 class Clip:
-    """Frames of one video or camera, `[T, H, W, C]`. Padding has `valid` false, and index and time -1."""
+    """Frames of one video or camera.
+
+    Attributes:
+        frames: `[T, H, W, C]`. uint8 or uint16 until `normalize`, and NumPy until `to_device`.
+        times: `[T]`, seconds from the video's start. -1 for a blank frame.
+        indices: `[T]`, frame numbers from 0. -1 for a blank frame.
+        valid: `[T]`, false for padding.
+        path: The file, or the camera's name.
+        video_id: Its place in the pipeline's `videos`.
+        label: From the dataset. An integer label of padding is -100, which torch's losses ignore.
+        first: A new video or connection starts here.
+        extras: Further values: yours, and those that stages such as `model` add. `batch` collates them by key.
+        meta: A dict of the other columns of the dataset's row, which stays on the host. Padding has the same keys,
+            with blank values.
+        last: It is its video's last clip.
+        captured_at: When a camera took its last frame, in Unix seconds. None for files.
+        pathways: The names of the extras that hold frames too, such as cameras and views.
+    """
 
     frames: Array
     times: Array = None
@@ -136,11 +153,11 @@ class Clip:
     first: bool = False
     extras: dict[str, Any] = field(default_factory=dict)
     _: KW_ONLY
-    meta: Any = _Meta()  # a dict: the rest of the dataset's row
-    last: bool = False  # of its video
-    captured_at: float | None = None  # when a camera took its last frame, in Unix seconds
-    pathways: tuple[str, ...] = ()  # the extras that hold frames too
-    stills: tuple[str, ...] = ()  # those of them that are one frame, and have no time axis in a batch
+    meta: Any = _Meta()
+    last: bool = False
+    captured_at: float | None = None
+    pathways: tuple[str, ...] = ()
+    stills: tuple[str, ...] = ()  # the pathways that are one frame, and have no time axis in a batch
     depths: tuple[str, ...] = ()  # those of them that are float32 distances, which nothing blends or normalises
     _draws: Draws | str = ""
     _geometry: ClipGeometry | str | None = None
@@ -157,7 +174,12 @@ class Clip:
 
     @property
     def rng(self) -> np.random.Generator:
-        """Random numbers that depend on the seed, the epoch and the sample alone. Outside a pipeline, unseeded ones."""
+        """Random numbers that depend on the seed, the epoch and the sample alone.
+
+        Later maps go on with the same generator. It starts afresh, as reproducibly, after a `filter`, a `flat_map`, or
+        a map that builds a new `Clip` in place of calling `replace`. For a whole batch, use that of its first clip. A
+        clip that never passed through `decode` has an unseeded one.
+        """
         draws = self._draws = _shared(self._draws)
         if draws.generator is None:
             draws.generator = generator_for(draws.seed) if draws.seed else np.random.default_rng()
@@ -165,7 +187,11 @@ class Clip:
 
     @property
     def geometry(self) -> ClipGeometry:
-        """The way from the source picture to these frames, for points, boxes and masks."""
+        """The way from the source picture to these frames, for points, boxes and masks.
+
+        It can't see what your own functions do to the pixels. If one changes their size, this raises `UsageError`, and
+        if one flips them, you must flip the annotations too.
+        """
         return _geometry_of(self._geometry, _picture_size(self.frames, "THWC"))
 
     @property
@@ -200,7 +226,12 @@ class Clip:
 
 @dataclass(eq=False, repr=False)
 class Batch:
-    """Clips side by side. `frames` is in `layout`; `times`, `indices` and `valid` are `[B, T]`; the rest `[B]`."""
+    """Clips side by side, with the fields of `Clip` as columns.
+
+    `frames` and the extras in `pathways` are in `layout`. `times`, `indices` and `valid` are `[B, T]` in every layout,
+    and the others are `[B]`. `meta` is a list of dicts, and stays on the host, as does `captured_at`. Clips that are
+    shorter than the longest are filled up with black frames, whose `valid` is false and whose time and index are -1.
+    """
 
     frames: Array
     times: Array

@@ -19,7 +19,26 @@ from streamflow.errors import UsageError, check_count, check_positive
 
 
 class Pipeline:
-    """A line of stages. Join lines with `|`; read one epoch with `for`, or with `open()` on your own event loop."""
+    """A line of stages. Join lines with `|`; read one epoch with `for`, or with `open()` on your own event loop.
+
+    A newer iteration ends an older one. Stages without a source join too, into a piece to reuse or to serve. A
+    pipeline of `clips` or `streams` also has `classes`, the class names by number, and `videos`, the entries that
+    `video_ids` index. A pickle or a copy has the same stages, settings, name and position, and workers and counters
+    of its own. To pickle it, your functions must be importable.
+
+    A stage's `workers="auto"` starts with one for each usable core, and settles on the fewest that keep up with your
+    loop. For work that mostly waits it goes up to four a core. Results never depend on the number.
+
+    With `executor="process"`, a worker that dies is a `WorkerError`. With `executor="ray"`, each worker is an actor
+    that reserves one CPU, and "auto" starts at the cluster's CPUs divided by the ranks. Workers take turns on this
+    process's actors if CPUs are short, and no actor for 120 s, or three lost on one item, is a `WorkerError`. Relative
+    paths start at your current directory, if a node has that folder. Both kinds of worker outlive an epoch that runs
+    to its end, and end at `close()`, a `break` or an error. A thread that is stuck in your function is left to end by
+    itself, with a warning.
+
+    Args:
+        *stages: For stages of your own class. Functions such as `clips` and `decode` return pipelines already.
+    """
 
     def __init__(self, *stages: Stage) -> None:
         self._session = Session(stages, Settings())
@@ -89,16 +108,28 @@ class Pipeline:
         return True
 
     def named(self, name: str) -> Self:
-        """Set the name that stats and metrics show, and return the pipeline."""
+        """Set the name that stats and metrics show, and return the pipeline.
+
+        Args:
+            name: Any text. Without one, pipelines are numbered.
+        """
         if not isinstance(name, str) or not name:
             raise UsageError(f"a pipeline's name must be some text, not {name!r}")
         self._session.given_name = self._session.counters.name = name
         return self
 
     def configure(self, *, prefetch: int | None = None, max_bytes: int | None = None, fuse: bool | None = None) -> Self:
-        """Set the items that each queue holds, the bytes that each queue and stage holds, and whether stages fuse.
+        """Set how much the pipeline holds, and return it. What is left out stays as it was.
 
-        What is left out stays as it was.
+        A stage with workers holds at most 3 × `max_bytes`, and an input and an output for each of its workers and
+        two more. A `batch` that `decode` writes straight into holds two batches. On top come the open decoders, up to
+        three for each worker and one for each slot of `streams`; 256 MiB of free buffers of each kind (ordinary,
+        pinned, and shared with processes); and 128 MiB of indexes in each process.
+
+        Args:
+            prefetch: The items in each queue. By default 2, or 32 tiny ones.
+            max_bytes: The bytes in each queue and stage. By default 64 MiB for each core, and at least 256 MiB.
+            fuse: False gives each stage a step of its own, which is slower and gives the same results.
         """
         for name, value in {"prefetch": prefetch, "max_bytes": max_bytes}.items():
             if value is not None:
@@ -108,7 +139,11 @@ class Pipeline:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next iteration. A position that was restored in that epoch is kept."""
+        """Choose the epoch of the next iteration. A position that was restored in that epoch is kept.
+
+        Args:
+            epoch: From 0. Without this call, each iteration is the next epoch, even after a `break`.
+        """
         self._session.progress = self._session.progress.at_epoch(check_count("epoch", epoch, least=0))
 
     batch_sampler = None  # Lightning reads this wherever it finds `sampler`
@@ -129,7 +164,11 @@ class Pipeline:
         return copy.deepcopy(self._session.state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from `state`."""
+        """Make the next iteration go on from a saved position.
+
+        Args:
+            state: From `state_dict`. One of another dataset or other settings is refused, with the difference.
+        """
         self._session.progress = Progress.restore(state, self._session.plan())
 
     def stats(self) -> Stats:

@@ -40,7 +40,18 @@ def source(
 ) -> Pipeline:
     """A source from an iterable, an async iterable, a function that returns either, or a torch dataset.
 
-    A map-style dataset is read by `workers` at once, through `__getitems__` if it has that.
+    A sample gets the same random crop and flip whichever rank reads it. On resuming, an iterable is read again from
+    its start, and what came before is passed over.
+
+    Args:
+        items: The collection. An iterator lasts for one epoch, so for more give a function that makes it.
+        workers: How many items of a map-style dataset are read at once. If it has `__getitems__`, it is asked for
+            whole batches. An iterable is read by one thread.
+        executor: Where a map-style dataset is read, as in `map`.
+        shuffle: Give a list or a map-style dataset another order in each epoch.
+        seed: Decides the order, and the draws of later stages.
+        shard: "auto" asks `torch.distributed` for this rank's part, and `(rank, ranks)` names it.
+        name: The name in stats and errors.
     """
     check_workers(workers, executor)
     if isinstance(items, str | bytes):

@@ -27,6 +27,13 @@ def window(frames: int, step: int = 1, *, name: str | None = None) -> Pipeline:
     """Give the last `frames` frames of each camera, slot or video as one clip, after every `step` new ones.
 
     A window never spans two videos or connections. A slow consumer of `live` misses whole windows, never frames of one.
+    Windows leave padding out, and start anew after a clip that was skipped or filtered out. The pipeline then has no
+    `len`, no state and one rank: for files, `clips(frames=, step=)` gives overlapping clips without those limits.
+
+    Args:
+        frames: The number of frames in a window.
+        step: The number of new frames from one window to the next.
+        name: The name in stats and errors.
     """
     return Pipeline(Window(check_count("frames", frames), check_count("step", step), name=name))
 

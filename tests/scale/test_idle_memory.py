@@ -1,4 +1,4 @@
-"""The bound that docs/scaling.md states, on 4K input."""
+"""The bound that `Pipeline.configure` states, on 4K input."""
 
 import sys
 import time

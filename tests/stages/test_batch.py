@@ -45,7 +45,7 @@ def test_every_layout_holds_the_same_frames(videos, layout, between):
     assert batches[-1].frames.shape == tuple(sizes[axis] for axis in layout)
     assert batches[-1].valid.shape == (2, 4)
     shown = [number for batch in batches for clip in batch.clips() for number in frame_numbers(clip.frames)]
-    assert shown == [*range(30), 0, 0]
+    assert shown == [*range(30), 29, 29]
 
 
 def test_a_time_out_sends_a_partial_batch():
