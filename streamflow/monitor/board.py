@@ -96,14 +96,10 @@ class Board:
             other.close()
 
     def answer(self, query: Mapping[str, str]) -> Json:
-        """Return what is new since the `cursor` of an earlier answer, once anything is.
-
-        With `own` it leaves out other processes, and with `latest` all history.
-        """
+        """Return what is new since the `cursor` of an earlier answer, once anything is. With `own`, of no others."""
         run, _, number = query.get("cursor", "").partition("-")
         after = int(number) if run == self._run and number.isdecimal() else 0
         with self._ticked:
-            after = max(0, self._tick - 1) if "latest" in query else after
             if "own" not in query and not self._ended:
                 self._others = self._others or self._find_others()
                 for other in self._others:

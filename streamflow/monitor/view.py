@@ -71,8 +71,11 @@ def compare_ranks(processes: list[Json]) -> Json:
 def _pipeline(label: str, total: Stats, recent: Stats, values: Json) -> Json:
     advice, seconds = recent.advice, max(recent.elapsed_s, 1e-9)
     blamed = advice.stage if advice and advice.cause not in (Cause.ARRIVALS, Cause.LOOP_BLOCKED) else None
-    unit = "frames" if total.frames else "requests" if kind_of(total) == "serve" else "items"
-    rate = (recent.frames if total.frames else recent.items) / seconds
+    unit, rate, delivered = "frames", recent.frames / seconds, total.frames
+    if kind_of(total) == "serve":  # what its consumer counts is batches
+        unit, rate, delivered = "requests", recent.stages[0].items / seconds, total.stages[0].items
+    elif not total.frames:
+        unit, rate, delivered = "items", recent.items / seconds, total.items
     stages = [_stage(stage, total[stage.name], seconds) for stage in recent.stages]
     if stages and kind_of(total) != "serve":
         figures = [rate, *_quantiles(recent.latency), 1 - recent.wait_share, None]
@@ -96,7 +99,7 @@ def _pipeline(label: str, total: Stats, recent: Stats, values: Json) -> Json:
         "elapsed_s": total.elapsed_s,
         "unit": unit,
         "rate": rate,
-        "delivered": total.frames or total.items,
+        "delivered": delivered,
         "wait": recent.wait_share,
         "dropped": recent.drop_share,
         "unanswered": evidence.unanswered_share(recent) if stages else 0.0,
@@ -125,8 +128,11 @@ def _notes(total: Stats, recent: Stats, advice: Advice | None, cameras: list[Jso
     for camera in cameras:
         if camera["tone"] in ("bad", "warn") and (camera["name"] not in named or camera["state"] == "flapping"):
             troubled[camera["state"]].append(camera["name"])
-    for state, names in troubled.items():
-        yield _note("bad", f"{wording.listed(names)} {'is' if len(names) == 1 else 'are'} {state}.")
+    if troubled:
+        states = (
+            f"{wording.listed(names)} {'are' if names[1:] else 'is'} {state}" for state, names in troubled.items()
+        )
+        yield _note("bad", f"Camera {'; '.join(states)}.")
     if losing := [name for name, figures in total.sources.items() if saving_losses(figures)]:
         losses = "; ".join(f"{name}: {', '.join(saving_losses(total.sources[name]))}" for name in losing[:3])
         yield _note("bad", f"Video of {wording.listed(losing)} has not been saved.", f"{losses}. The log says why.")
@@ -140,9 +146,10 @@ def _notes(total: Stats, recent: Stats, advice: Advice | None, cameras: list[Jso
 
 def _stage(stage: StageStats, total: StageStats, seconds: float) -> Json:
     rate = (stage.frames if total.frames else stage.items) / seconds
+    workers = "per camera" if stage.role == "arrivals" else f"×{stage.workers}"
     return {
         "name": stage.name,
-        "runs_on": stage.executor if stage.executor == "inline" else f"{stage.executor} ×{stage.workers}",
+        "runs_on": stage.executor if stage.executor == "inline" else f"{stage.executor} {workers}",
         "unit": "frames" if total.frames else "items",
         "capacity": stage.queue_capacity,
         "losses": stage_losses(total),

@@ -6,6 +6,7 @@ import itertools
 import socket
 import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import streamflow as sf
 from streamflow.engine.stats.cameras import CameraTrends, camera_fault
 from streamflow.monitor.view import compare_ranks
 from tests.footage import make_video
-from tests.monitor.promtool import carried_on, expect_alerts
+from tests.monitor.promtool import carried_on, expect, expect_alerts
 from tests.monitor.watching import ENDLESS, on_the_page, reading, same, scrape, sleep, wait_until
 
 pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.slow]
@@ -26,7 +27,7 @@ def impatient(monkeypatch):
 
 
 def shown(server):
-    return next(iter(on_the_page(server, "latest=1")["processes"][0]["pipelines"]), None)
+    return next(iter(on_the_page(server)["processes"][0]["pipelines"]), None)
 
 
 def said(pipeline):
@@ -141,6 +142,25 @@ def test_a_camera_that_is_only_recorded_and_is_down(video, tmp_path):
             assert "'gate' is down." in said(shown(server))
             series = carried_on(scrape(server), scrape(server))
     expect_alerts(series, tmp_path, "CameraDown")
+
+
+def test_a_camera_that_keeps_losing_its_connection(tmp_path):
+    picture = make_video(tmp_path / "frame.mjpeg", 1, codec="mjpeg").read_bytes()
+
+    class Camera(BaseHTTPRequestHandler):
+        def do_GET(self):
+            head = b"HTTP/1.0 200 OK\r\nContent-Type: multipart/x-mixed-replace; boundary=b\r\n\r\n"
+            part = b"--b\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%s\r\n" % (len(picture), picture)
+            with contextlib.suppress(OSError):
+                self.wfile.write(head + 5 * part)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Camera) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        with reading(sf.live({"door": f"http://127.0.0.1:{server.server_port}/"}, max_backoff_s=0.1)) as pipeline:
+            page, series = watch(pipeline, "'door' is flapping.", "source_reconnections_total")
+        server.shutdown()
+    assert "It has reconnected" in page["cameras"][0]["why"]
+    expect(series, {'group(ALERTS{alertname="StreamflowCameraFlapping", alertstate="firing"})': {"{}": 1}}, tmp_path)
 
 
 def test_a_picture_that_freezes(tmp_path, monkeypatch):

@@ -13,11 +13,11 @@ import pytest
 
 import streamflow as sf
 from streamflow.bench.results import Reading
-from streamflow.bench.run.metrics import LiveView, export_from_run
+from streamflow.bench.run.metrics import LiveView
 from streamflow.cli import main
 from tests.conftest import need_module, need_program
 from tests.monitor.test_grafana import ROOT
-from tests.monitor.watching import ENDLESS, Scrape, get, on_the_page, reading, same, sleep, wait_until
+from tests.monitor.watching import Scrape, get, on_the_page, reading, same, sleep, wait_until
 
 MARKUP = '<img src=x onerror="document.title=1">'
 FLAGS = [
@@ -180,19 +180,12 @@ def test_rank_0_shows_the_slow_rank_and_so_does_the_command(page):
         page.wait_for("#processes", r"Rank 0\s+Live(?s:.*)Rank 1\s+Gone")
 
 
-def test_the_race_shows_each_loader_and_the_stages_of_ours(page, tmp_path, capsys, monkeypatch):
-    def update(loader, frames, folder, status="ok"):
-        row = SimpleNamespace(loader=loader, contest="clips", setting="", status=status, unit="frames")
-        view.update(row, folder, Reading(frames, 1.0, 2.0, 2.0, 2**20), running=True)
-
-    with contextlib.ExitStack() as stack, LiveView(0, "127.0.0.1", watch=False) as view:
-        serve = "streamflow.bench.run.metrics.serve_metrics"  # whose server would last as long as the process
-        monkeypatch.setattr(serve, lambda *given, **options: stack.enter_context(sf.serve_metrics(*given, **options)))
-        stack.enter_context(reading(export_from_run(sf.source(ENDLESS) | sf.map(sleep), "ours", tmp_path)))
+def test_the_race_shows_each_loader(page, tmp_path, capsys):
+    with LiveView(0, "127.0.0.1", watch=False) as view:
         page.open(re.search(r"live at (\S+)", capsys.readouterr().err)[1])
-        update("peer", 500, tmp_path / "peer")
-        update("bad", 9000, tmp_path / "bad", "wrong")
-        wait_until(lambda: update("ours", 2000, tmp_path) or page.each(".stage"))
+        for loader, frames, status in [("peer", 500, "ok"), ("bad", 9000, "wrong"), ("ours", 2000, "ok")]:
+            row = SimpleNamespace(loader=loader, contest="clips", setting="", status=status, unit="frames")
+            view.update(row, tmp_path / loader, Reading(frames, 1.0, 2.0, 2.0, 2**20), running=True)
         page.wait_for(".race tbody tr", r"(?s)peer\s+250\s.*\nbad\s+wrong\s+–.*\nours\s+running\s+1,000\s")
         assert page.each(".bar", "element.style.width") == ["25%", "0%", "100%"]
 

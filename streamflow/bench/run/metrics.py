@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import json
 import logging
 import os
 import sys
@@ -76,7 +75,6 @@ class LiveView:
         self._lock = threading.Lock()
         self._scraped = threading.Event()
         self._screen = Screen(sys.stderr) if watch else None
-        self._stages: tuple[list[Json], Json] = [], {}  # of the last pipeline that had a turn, and its values to chart
         board = Board(self._read_for_page)
         self._server = None if port is None else MetricsServer({"/metrics": self._page}, host, port, board=board)
         if self._server:
@@ -101,9 +99,6 @@ class LiveView:
         key = as_label(row.loader), as_label(f"{row.contest} {row.setting}".strip())
         # Scraped even when nobody will read it, since `--opt-in exporter` measures just this.
         stage_series = _fetch(folder, "/metrics", row) if running else b""
-        if self._server and running and (answer := _fetch(folder, "/live.json?own=1&latest=1", row)):
-            (process,) = json.loads(answer)["processes"]
-            self._stages = process["pipelines"], process["points"][-1][1] if process["points"] else {}
         with self._lock:
             runs = self._scores.setdefault(key, _Score(row)).runs
             # CPU time seems to fall when a worker process ends, but a counter may not.
@@ -150,9 +145,8 @@ class LiveView:
         with self._lock:
             units = {workload: score.row.unit for (_, workload), score in reversed(self._scores.items())}
             races = [{"name": name, "unit": unit, "loaders": self._loaders(name)} for name, unit in units.items()]
-        pipelines, values = self._stages
-        self._stages = pipelines, {}  # its charts have a gap while others have their turns
-        return {"name": "streamflow bench", "own": True, "races": races, "pipelines": pipelines}, values
+        # No stages: a loader is stopped while others have their turns, so its own clock would misstate its rate.
+        return {"name": "streamflow bench", "own": True, "races": races, "pipelines": []}, {}
 
     def _loaders(self, workload: str) -> list[Json]:
         loaders = []

@@ -65,6 +65,9 @@ class Clock:
             self._settle()
             return list(self._seconds), self._worker_seconds
 
+    def starved_s(self) -> float:
+        return self.read()[0][State.STARVED]
+
     def _settle(self) -> None:
         now = time.monotonic()
         passed, self._since = now - self._since, now
@@ -185,7 +188,7 @@ class PipelineCounters(ProcessBound):
         self.warnings: deque[Warning] = deque()  # raised in the consumer's thread, where its filters apply
         self.tracer: Tracer | None = None
         self.read_sources = read_sources  # a live source's figures, by camera
-        self.loop = LoopWatch(lambda clock=self.consumer: clock.read()[0][State.STARVED])
+        self.loop = LoopWatch(self.consumer.starved_s)
         self._warned: set[str] = set()
         self._cpu = CpuMeter()
         self._trends = CameraTrends()

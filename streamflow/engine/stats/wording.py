@@ -13,8 +13,8 @@ _NAMED_CAMERAS = 5
 NEXT_STEPS = {
     Cause.CONSUMER: "The loader is fast enough.",
     Cause.ARRIVALS: "The stages keep up, so the cameras or callers set the pace.",
-    Cause.FAILING: "It fails on most of its items: the log has the errors.",
-    Cause.STUCK: "A call has not returned, so it is very slow or stuck: look at what it waits for.",
+    Cause.FAILING: "Read its errors in the log.",
+    Cause.STUCK: "Look at what it waits for: `py-spy dump --pid PID` shows that.",
     Cause.LOOP_BLOCKED: "Other code blocks the event loop: move the blocking call into asyncio.to_thread().",
     Cause.CAMERA_DOWN: "Check the camera's power, network, address and password.",
     Cause.CAMERA_FROZEN: "A camera sends one picture over and over: restart it.",

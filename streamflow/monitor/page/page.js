@@ -85,7 +85,7 @@ function stateOf(process) {
 const title = (process) => (process.rank == null ? process.name : `Rank ${process.rank}`);
 const notesOf = (process) => [
   ...(process.notes ?? []),
-  ...process.pipelines.filter((each) => each.running).flatMap((each) => [...each.notes, each.verdict]),
+  ...process.pipelines.filter((each) => each.running).flatMap((each) => [each.verdict, ...each.notes]),
 ];
 const worst = (notes) => ["bad", "warn", "ok"].map((tone) => notes.find((note) => note.tone === tone)).find(Boolean);
 
