@@ -13,7 +13,7 @@ import torch
 
 import streamflow as sf
 from streamflow.cli import main
-from streamflow.sources.dataset import extents, indexer, sampled
+from streamflow.sources.dataset import extents, indexer, measure
 from streamflow.video.decode.reader import Reader
 from tests.conftest import need_module
 from tests.footage import draw_frame, frame_numbers, make_video
@@ -243,7 +243,7 @@ def test_after_probe_an_epoch_is_planned_without_any_index(tmp_path, monkeypatch
     monkeypatch.setattr(extents, "LEAST_KEPT", 1)
     assert main(["probe", str(manifest)]) == 0
     with monkeypatch.context() as patch:
-        patch.setattr(sampled, "load_index", lambda path, _: pytest.fail(f"{path} was indexed"))
+        patch.setattr(measure, "load_index", lambda path, _: pytest.fail(f"{path} was indexed"))
         assert len(sf.clips(manifest, 2, **options)) == steps
     make_video(videos[1][0], 40)
     assert len(sf.clips(manifest, 2, **options)) == len(list(sf.clips(manifest, 2, **options))) > steps
@@ -252,8 +252,8 @@ def test_after_probe_an_epoch_is_planned_without_any_index(tmp_path, monkeypatch
 def test_a_file_that_kills_its_indexer_counts_as_broken(tmp_path, monkeypatch, capsys, no_leaks):
     videos = make_dataset(tmp_path, [8, 40, 12])
     monkeypatch.setattr(indexer, "_WORK", pickle.dumps(Deadly()))
-    monkeypatch.setattr(sampled, "_WORTH_PROCESSES", 1)
-    monkeypatch.setattr(sampled, "_PATIENCE_S", 0)
+    monkeypatch.setattr(measure, "_WORTH_PROCESSES", 1)
+    monkeypatch.setattr(measure, "_PATIENCE_S", 0)
     assert len(sf.clips(videos, 4)) == 2 + 1 + 3
     assert "Indexing: 100%" in capsys.readouterr().err
 

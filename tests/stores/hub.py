@@ -1,5 +1,6 @@
 """A Hugging Face Hub on loopback. It serves a folder as the dataset me/set, through signed redirects."""
 
+import hashlib
 import json
 import re
 import socket
@@ -61,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
                     "type": "directory" if path.is_dir() else "file",
                     "path": str(path.relative_to(root)),
                     "size": path.stat().st_size,
-                    "oid": "ab" * 20,
+                    "oid": "" if path.is_dir() else hashlib.sha1(path.read_bytes()).hexdigest(),
                 }
                 for path in sorted(found)
             ]

@@ -92,6 +92,18 @@ def test_a_file_that_is_replaced_on_the_hub_is_read_anew(hub):
     assert first_frames(source) == [50, 58]
 
 
+def test_ranks_notice_a_replaced_file_from_one_listing(hub):
+    content = (hub.folder / "test/cat/d.mp4").read_bytes()
+    for number in range(63):
+        (hub.folder / f"test/cat/{number}.mp4").write_bytes(content)
+    source = sf.clips(f"{hub.url}/test/cat", 8, shard=(0, 2))
+    assert len(source) == 32
+    make_video(hub.folder / "test/cat/d.mp4", 24)
+    hub.calls.clear()
+    source.set_epoch(1)
+    assert len(source) == 33 and hub.calls["resolve"] == 1 and hub.calls["api"] <= 2
+
+
 def test_a_remote_glob_lists_only_the_levels_that_it_names(hub):
     make_video(hub.folder / "train/cat/deeper/e.mp4", 2)
     source = sf.clips(f"{hub.url}/tr*/*/*.mp4", 8)

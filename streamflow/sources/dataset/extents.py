@@ -37,10 +37,10 @@ _IDENTITY_BITS = 28  # of a key. The others say which video and segment it is, s
 Extents = NDArray[Any]
 
 
-def extent_key(video: VideoInput, segment: VideoSegment, stream: int = 0) -> int:
-    """Return a number that changes when the video's identity does, or 0 if it can't be read."""
+def extent_key(video: VideoInput, segment: VideoSegment, stream: int = 0, known: str | None = None) -> int:
+    """Return a number that changes when the video's identity does, or 0 if it can't be read. It may be `known`."""
     try:
-        version = identity(video)
+        version = known or identity(video)
     except VideoError:
         return 0
     place = os.path.abspath(path) if (path := local_path(video)) else unsigned(str(video))

@@ -56,6 +56,12 @@ def videos_in(folder: str) -> list[str]:
     return _videos_among(_files_in(folder))
 
 
+def videos_and_metadata(folder: str) -> tuple[list[str], set[str]]:
+    """The same, and the files there whose names start with "metadata."."""
+    names = _files_in(folder)
+    return _videos_among(names), {name for name in names if "/metadata." in f"/{name}"}
+
+
 def videos_and_frame_folders(folder: str) -> tuple[list[str], list[str]]:
     names = _files_in(folder)
     return _videos_among(names), [] if is_url(folder) else _frame_folders_among(names)

@@ -1,11 +1,11 @@
 """Finding out how long a dataset's videos are: from stored lengths, or else from indexes, several at a time."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from streamflow.errors import VideoError
 from streamflow.sources.dataset import extents
 from streamflow.sources.dataset.catalog import Catalog
+from streamflow.sources.dataset.files import is_http, is_url
 from streamflow.sources.dataset.indexer import IndexProcesses
 from streamflow.sources.sharding import Shard
 from streamflow.system import usable_cores
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.index.store import load_index
-from streamflow.video.io.remote.session import RecentFailures, current_session
+from streamflow.video.io.archive import split_member
+from streamflow.video.io.remote.session import OUTSIDE_PIPELINES, RecentFailures, RemoteSession, current_session
 from streamflow.video.sampling import Span
 
 T = TypeVar("T")
@@ -26,6 +28,7 @@ Found = tuple[VideoIndex, Span] | None  # None for a file that can't be read: `d
 
 _REMOTE_THREADS = 8
 _WORTH_PROCESSES = 200  # files to index; fewer are done before a process has started
+_WORTH_LISTING = 16  # videos in one remote folder
 _PATIENCE_S = 2.0  # before a progress bar appears
 
 
@@ -81,20 +84,37 @@ class Measurer:
 
     def _keys(self, rows: list[int]) -> Generator[None, None, NDArray[np.uint64]]:
         def key_of(row: int) -> int:
-            return extents.extent_key(*self._catalog.part(row, self._skip_frames), self._stream)
+            video, segment = self._catalog.part(row, self._skip_frames)
+            return extents.extent_key(video, segment, self._stream, listed.get(str(video)))
 
-        keys = np.zeros(len(rows), np.uint64)
-        with closing(self._in_parallel(key_of, rows, False)) as remotely:
-            for at, key in enumerate(remotely if self._catalog.remote else map(key_of, rows)):
-                keys[at] = key
-                if at % 64 == 0:
-                    yield
+        keys, listed = np.zeros(len(rows), np.uint64), {}
+        for identities in self._in_parallel(_identities_in, self._folders(rows), False) if self._catalog.remote else ():
+            listed |= identities
+            yield
+        # Even outside a run, a tar file is asked for its version once, and not for each of its videos.
+        with closing(RemoteSession()) as own:
+            session = own if current_session() is OUTSIDE_PIPELINES else current_session()
+            with closing(self._in_parallel(key_of, rows, False, session)) as remotely:
+                for at, key in enumerate(remotely if self._catalog.remote else map(key_of, rows)):
+                    keys[at] = key
+                    if at % 64 == 0:
+                        yield
         return keys
 
-    def _in_parallel(self, learn: Callable[[int], T], rows: Iterable[int], isolated: bool) -> Generator[T, None, None]:
-        session = current_session()
+    def _folders(self, rows: list[int]) -> list[str]:
+        """Return the folders that are quicker to list than to ask about file by file."""
+        paths = (self._catalog.entries[row].path for row in rows)
+        counts = Counter(path[: path.rfind("/") + 1] for path in paths if not split_member(path))
+        return [
+            name for name, count in counts.items() if count >= _WORTH_LISTING and is_url(name) and not is_http(name)
+        ]
 
-        def call(row: int) -> T:
+    def _in_parallel(
+        self, learn: Callable[[Any], T], rows: Iterable[Any], isolated: bool, session: RemoteSession | None = None
+    ) -> Generator[T, None, None]:
+        session = session or current_session()
+
+        def call(row: Any) -> T:
             with session.using():
                 return learn(row)
 
@@ -110,6 +130,12 @@ class Measurer:
                 yield running.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _identities_in(folder: str) -> dict[str, str]:
+    from streamflow.video.io.remote.buckets import identities_in  # it is slow to import
+
+    return identities_in(folder)
 
 
 def _with_progress(work: Iterator[object], total: int, *, shown: bool) -> Iterator[None]:

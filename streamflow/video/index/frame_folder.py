@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 
@@ -26,6 +27,8 @@ def index_frames(folder: ImageSeries, scan: Callable[[Storage], VideoIndex]) -> 
         first,
         times=numbers / FRAME_FOLDER_RATE,
         duration=count / FRAME_FOLDER_RATE,
+        time_base=1 / Fraction(FRAME_FOLDER_RATE),
+        start_tick=0,
         rate=FRAME_FOLDER_RATE,
         keyframes=numbers,
         decoder=replace(first.decoder, stateless=True, needs_first_packet=False),

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import streamflow as sf
+from streamflow.video.io.inputs import identity
 from streamflow.video.io.remote import buckets, file, retries
 from tests.conftest import need_module, need_program
 from tests.footage import frame_numbers, make_video
@@ -87,6 +88,10 @@ def test_a_forked_child_reads_from_the_bucket_and_refuses_ray(bucket, cluster):
         with pytest.raises(sf.UsageError, match="forked from one that had joined a Ray cluster"):
             in_child(lambda: read(source, executor="ray"))
         assert read(source, executor="ray") == read(source) == right
+
+
+def test_a_listing_gives_the_identities_that_opening_does(bucket):
+    assert buckets.identities_in("s3://videos/")["s3://videos/2.mp4"] == identity("s3://videos/2.mp4")
 
 
 def test_a_missing_object_and_a_wrong_key_are_named(bucket, monkeypatch):

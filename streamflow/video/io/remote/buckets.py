@@ -3,6 +3,7 @@
 import asyncio
 import re
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from typing import Any
 
 from streamflow.errors import VideoError
@@ -10,9 +11,19 @@ from streamflow.forks import ProcessBound
 from streamflow.video.io.remote import retries
 from streamflow.video.io.remote.origin import Origin
 from streamflow.video.io.remote.session import Version, current_session
-from streamflow.video.io.storage import CHANGED, unreadable
+from streamflow.video.io.storage import CHANGED, digest, unreadable
 
-_VERSION_FIELDS = ("ETag", "etag", "generation", "VersionId", "LastModified", "last_modified", "mtime", "created")
+_VERSION_FIELDS = (
+    "blob_id",
+    "ETag",
+    "etag",
+    "generation",
+    "VersionId",
+    "LastModified",
+    "last_modified",
+    "mtime",
+    "created",
+)
 
 
 class FsspecOrigin(Origin):
@@ -22,8 +33,7 @@ class FsspecOrigin(Origin):
         details = self._call("info")
         if details["type"] == "directory":
             raise unreadable(self.name, IsADirectoryError())
-        tags = tuple(str(details[name]) for name in _VERSION_FIELDS if details.get(name))[:1]
-        return Version(details["size"], tags, bool(tags))
+        return _version_of(details)
 
     def naming(self, version: Version) -> tuple[object, ...]:
         return ((version.size, *version.tags),)
@@ -61,6 +71,26 @@ class FsspecOrigin(Origin):
             raise
         except (Exception, CancelledError) as error:  # each driver has errors of its own
             raise ConnectionError(str(error) or "timed out") from None
+
+
+def _version_of(details: dict[str, Any]) -> Version:
+    tags = tuple(str(details[name]) for name in _VERSION_FIELDS if details.get(name))[:1]
+    return Version(details["size"], tags, bool(tags))
+
+
+def identities_in(folder: str) -> dict[str, str]:
+    """Return the identity of each file in a folder, by its URL, from one listing. It is empty if that fails."""
+    with suppress(Exception):  # each driver has errors of its own, and a bucket may allow reading but no listing
+        system, path = file_system(folder)
+        system.invalidate_cache(path)
+        listed = (each for each in system.ls(path, detail=True) if each["type"] == "file")
+        versions = {folder + each["name"].rpartition("/")[2]: _version_of(each) for each in listed}
+        return {
+            url: digest(url, (version.size, *version.tags), True)
+            for url, version in versions.items()
+            if version.lasting
+        }
+    return {}
 
 
 class _Drivers(ProcessBound):
