@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import inspect
+import math
 import os
 import pkgutil
 import sys
@@ -19,7 +21,7 @@ NAMES = [module.name for module in pkgutil.iter_modules(benchmarks.__path__) if 
 _USAGE = f"""python -m benchmarks COMMAND [NAME ...] [options]
 
   NAME ...            run these: {", ".join(NAMES)}
-  all                 run all of those that are quick enough to publish
+  all                 run those that the docs show, first the ones with a target
   headline [ROW ...]  race every peer on: {", ".join(headline.ROWS)}
   row ROW             read one of those in this process, by CPU time; put a profiler around this
   inputs [NAME ...]   only make the videos and files, ahead of time
@@ -32,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("words", nargs="+", help=argparse.SUPPRESS)
     add("--videos", nargs="+", default=[], help="the footage (default: a generated sample)")
     add("--folder", type=Path, help="where inputs, indexes and figures are kept (default: streamflow's cache folder)")
-    add("--seconds", type=float, help="for which each side is timed (default: 2, and 3 in the headline)")
+    add("--minutes", type=float, default=7.5, help="that `headline` aims at, and after which `all` starts no more")
+    add("--seconds", type=float, help="for which each side is timed (default: 2; in the headline, as --minutes allow)")
     add("--quick", action="store_true", help="tiny inputs and short runs, only to show that it works")
     add("--peer-python", metavar="PYTHON", help="of an environment with the newest TorchCodec, and torchvision")
     add("--python", action="append", default=[], metavar="LOADER=PYTHON", help="in the headline, for other peers")
@@ -50,23 +53,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command == "docs":
         publishing.write_docs(figures, options.docs)
         return 0
-    seconds = options.seconds or (0.05 if options.quick else 3.0 if command == "headline" else 2.0)
+    seconds = options.seconds or (0.05 if options.quick else 2.0)
     settings = {"footage": options.videos, "peer_python": options.peer_python, "quick": options.quick}
     if command == "headline":
         with open_bench(**settings, seconds=seconds) as bench:
-            status = headline.race_rows(bench, names or list(headline.ROWS), options, figures / "race")
-        publishing.keep_headline(figures / "race" / "bench.json", figures)
-        return status
+            return headline.race_rows(bench, names or list(headline.ROWS), options, figures)
+    deadline = time.monotonic() + 60 * options.minutes if command == "all" else math.inf
     if command == "all":
-        names = [name for name in NAMES if getattr(importlib.import_module(f"benchmarks.{name}"), "PUBLISHED", True)]
+        modules = {name: importlib.import_module(f"benchmarks.{name}") for name in NAMES}
+        names = [name for name, module in modules.items() if getattr(module, "PUBLISHED", True)]
+        names.sort(key=lambda name: "target" not in inspect.getsource(modules[name]).lower())
     failed = []
     with open_bench(**settings, seconds=seconds) as bench:
         for name in names or known[command]:
             if command == "row":
                 headline.cost_of_row(bench, name, options.batches)
+            elif time.monotonic() > deadline:
+                print(f"\n{name} is left out: the time is up. Run it by name.")
             elif not _run(bench.anew(), name, figures, only_inputs=command == "inputs"):
                 failed.append(name)
-    print(f"\nFailed: {', '.join(failed)}" * bool(failed), end="\n" * bool(failed))
+    if failed:
+        print(f"\nFailed: {', '.join(failed)}")
     return int(bool(failed))
 
 

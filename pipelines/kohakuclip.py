@@ -1,8 +1,9 @@
 """KohakuClip, which plans and decodes whole batches in native threads. It needs Python 3.13: see --python."""
 
+import os
+import shutil
 import tempfile
 from collections import deque
-from pathlib import Path
 
 import kohakuclip
 import numpy as np
@@ -14,9 +15,10 @@ CODECS = {"av1", "h264", "hevc"}
 
 
 def describe(workload):
-    if any(height != width for height, width in workload.sizes):
-        return "it can only crop to a square, so it scales fewer pixels than the others do"
-    return ""
+    return (
+        "it numbers frames as they are stored, so it is told where each one is. It can only crop to a square, so"
+        " from a wider video it scales fewer pixels than the others do"
+    )
 
 
 def build(workload):
@@ -26,16 +28,23 @@ def build(workload):
         raise NotImplementedError("it has neither slots nor pathways")
     if not set(workload.codecs) <= CODECS or not all(path.endswith(".mp4") for path in workload.videos):
         raise NotImplementedError("it reads only H.264, HEVC and AV1, from MP4 files")
-    folder = tempfile.mkdtemp()  # it takes folders, and no list of files
+    folder = tempfile.mkdtemp()  # it takes folders, and follows no symbolic links
     for number, path in enumerate(workload.videos):
-        Path(folder, f"{number:09}.mp4").symlink_to(path)
+        try:
+            os.link(path, f"{folder}/{number:09}.mp4")
+        except OSError:
+            shutil.copyfile(path, f"{folder}/{number:09}.mp4")
     reader = kohakuclip.Reader([folder], workload.height, threads=workload.workers, crop="center")
     numbers = {path: number for number, path in enumerate(workload.videos)}
+
+    def stored(run):
+        packets = workload.frame_packets[workload.origins[run.path]]
+        return numbers[run.path], [packets[index] for index in run.indices]
 
     def read_ahead(requests):
         pending = deque()
         for request in requests:
-            pending.append(reader.submit([(numbers[run.path], list(run.indices)) for run in request]))
+            pending.append(reader.submit(list(map(stored, request))))
             if len(pending) > (workload.runs_ahead if workload.in_order else workload.prefetch):
                 yield pending.popleft().result().video
         yield from (each.result().video for each in pending)

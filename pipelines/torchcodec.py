@@ -1,5 +1,6 @@
 """TorchCodec: a decoder in each worker process, or on a GPU, NVDEC from each of several threads."""
 
+import itertools
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torchcodec.decoders import VideoDecoder
 
-MOST_PIXELS_AT_ONCE = 2**20  # a call for each frame costs more, and so do more frames than the CPU's cache holds
+SMALL, AT_ONCE = 256 * 256, 4  # small frames in order come faster a few at a time, and all others one by one
 torch.set_num_threads(1)
 cv2.setNumThreads(1)
 
@@ -30,29 +31,36 @@ def build(workload):
 
     def read(run, rows):
         decoder = decoder_for(run)
-        step = max(1, MOST_PIXELS_AT_ONCE // (decoder.metadata.width * decoder.metadata.height))
+        in_ranges = workload.in_order and decoder.metadata.width * decoder.metadata.height <= SMALL
         for clip, out in rows:
-            wanted, places = np.unique(clip.indices, return_inverse=True)  # asking twice would seek to a keyframe
-            for first in range(0, len(wanted), step):
-                pictures = decoder.get_frames_at(wanted[first : first + step].tolist()).data.numpy()
-                for at in np.flatnonzero(places // step == first // step):
-                    _ring.put(pictures[places[at] - first], out[at], conversion)
+            for picture, frame in zip((ranges if in_ranges else singly)(decoder, clip.indices), out, strict=True):
+                _ring.put(picture, frame, conversion)
 
     if workload.device != "cpu":
         return gpu_batches(workload, decoder_for)
     return _ring.batches(workload, read)
 
 
+def ranges(decoder, indices):
+    for first in indices[::AT_ONCE]:
+        yield from decoder.get_frames_in_range(first, min(first + AT_ONCE, indices[-1] + 1)).data.numpy()
+
+
+def singly(decoder, indices):
+    for index, repeats in itertools.groupby(indices):  # asking twice would seek to a keyframe
+        yield from [decoder[index].numpy()] * len(list(repeats))
+
+
 def read_upload(content, indices, workload):
-    """Give each core a decoder of its own, and an equal part of the frames. That beats FFmpeg's own threads."""
+    """Give each core a decoder of its own, and an equal part of the frames."""
     conversion = cv2.COLOR_RGB2GRAY if workload.color == "gray" else None
     frames = np.empty((len(indices), *workload.frame_shape), np.uint8)
     encoded = torch.frombuffer(content, dtype=torch.uint8)
 
     def read(places):
         decoder = VideoDecoder(encoded, seek_mode="approximate", dimension_order="NHWC", num_ffmpeg_threads=1)
-        for place in places:
-            _ring.put(decoder.get_frame_at(indices[place]).data.numpy(), frames[place], conversion)
+        for place, picture in zip(places, singly(decoder, [indices[place] for place in places]), strict=True):
+            _ring.put(picture, frames[place], conversion)
 
     with ThreadPoolExecutor(workload.workers) as pool:
         list(pool.map(read, np.array_split(range(len(indices)), workload.workers)))

@@ -5,7 +5,9 @@ import functools
 import itertools
 import resource
 import runpy
+import statistics
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +15,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.kit.bench import Bench
 from streamflow.bench import main as race
-from streamflow.bench.command import encoding_for
+from streamflow.bench.command import INTERRUPTED, encoding_for
 from streamflow.bench.inside.consumer import uploads
 from streamflow.bench.options import parse_options
 from streamflow.bench.run.loaders import packaged_folder
@@ -44,6 +46,8 @@ ROWS = {
 LOADERS = ("threads", "torchcodec", "spdl", "decord2", "shared_memory", "kohakuclip")
 _QUICK = ["--length", "3", "--warmup", "0", "--gil-seconds", "0", "--copies", "1"]
 _WARM_BATCHES = 2
+_UNTIMED_S = 3.0  # a first guess at what each loader takes to start, warm up and be checked
+_MOST_SECONDS = 8.0
 
 
 def videos_of(bench: Bench, row: str) -> list[BenchVideo]:
@@ -51,14 +55,25 @@ def videos_of(bench: Bench, row: str) -> list[BenchVideo]:
     return gather(bench.footage, encoding, 0, bench.scratch)[0]
 
 
-def race_rows(bench: Bench, rows: Sequence[str], options: argparse.Namespace, results: Path) -> int:
-    """Race each row by itself, so that any can be taken again without the others."""
-    flags = ["--preset", "headline", "--repeats", "1", "--seconds", f"{bench.seconds:g}", "--device", "cpu"]
-    flags += _QUICK if bench.quick else ["--gil-seconds", "2"]
+def race_rows(bench: Bench, rows: Sequence[str], options: argparse.Namespace, figures: Path) -> int:
+    """Race each row by itself, so that any can be taken again. Without `--seconds`, they share `--minutes`."""
+    flags = ["--preset", "headline", "--repeats", "1", "--device", "cpu"]
+    flags += _QUICK if bench.quick else ["--warmup", "0.3", "--gil-seconds", "2"]
     flags += [f"--python=torchcodec={bench.peer_python}"] * bool(bench.peer_python)
     flags += [f"--python={pair}" for pair in options.python] + [f"--against={options.against}"] * bool(options.against)
-    flags += [*(["--videos", *bench.footage] if bench.footage else []), "--fresh", "--workload", ",".join(rows)]
-    return race([*LOADERS, *flags, "--out", str(results)], "python bench.py")
+    flags += ["--videos", *bench.footage] if bench.footage else []
+    sides, status, untimed_s = 1 + len(LOADERS) + bool(options.against), 0, list[float]()
+    deadline = time.monotonic() + 60 * options.minutes
+    for done, row in enumerate(rows):
+        began_at = time.monotonic()
+        spare_s = (deadline - began_at) / (len(rows) - done) - statistics.fmean(untimed_s or [_UNTIMED_S * sides])
+        seconds = bench.seconds if options.seconds or bench.quick else min(max(spare_s / sides, 1), _MOST_SECONDS)
+        timing = ["--workload", row, "--seconds", f"{seconds:.2f}", "--out", str(figures / row)]
+        status = max(status, race([*LOADERS, *flags, *timing], "python bench.py"))
+        if status == INTERRUPTED:
+            break
+        untimed_s.append(time.monotonic() - began_at - seconds * sides)
+    return status
 
 
 def cost_of_row(bench: Bench, row: str, batches: int) -> None:

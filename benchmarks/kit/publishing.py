@@ -24,17 +24,10 @@ def keep_tables(name: str, about: str, tables: Sequence[Table], figures: Path) -
     write_whole(figures / f"{name}.tables.json", json.dumps({"version": 1, "about": about, "tables": tables}))
 
 
-def keep_headline(race: Path, figures: Path) -> None:
-    """Keep each row that has run in a file of its own, so that one can be taken again without the others."""
-    results = load_results(race)
-    for contest, rows in results.contests().items():
-        write_whole(figures / f"{contest}.race.json", replace(results, rows=rows).to_json())
-
-
 def write_docs(figures: Path, docs: Path) -> None:
     """Replace what stands between `<!-- figures: NAME -->` and `<!-- end -->`, for each part that has been taken."""
     parts = {}
-    if races := {row: load_results(path) for row in ROWS if (path := figures / f"{row}.race.json").exists()}:
+    if races := {row: load_results(path) for row in ROWS if (path := figures / row / "bench.json").exists()}:
         joined = replace(max(races.values(), key=lambda results: results.started), rows=[])
         for name, results in races.items():
             joined.rows += [replace(row, contest=ROWS[name].title) for row in results.rows]
@@ -71,7 +64,7 @@ def _headline(results: Results) -> dict[str, list[str]]:
     for title, rows in results.contests().items():
         by_name = {row.loader: row for row in rows}
         speeds.append([title, *(_speed(by_name.get(name)) for name in _NAMES)])
-        notes += [f"{_NAMES[row.loader]}: {row.note or row.problem}." for row in rows if _needs_a_note(row)]
+        notes += [f"{_NAMES[row.loader]}: {row.problem or row.note}." for row in rows if _needs_a_note(row)]
         ours, peer = our_default(rows), best_peer(rows)
         if not (ours and peer and (limit := limit_for(ours, rows))):
             standing.append([title, "not measured", *[""] * 6])
@@ -94,9 +87,7 @@ def _headline(results: Results) -> dict[str, list[str]]:
         "release": Table("", ["Work", "This release to the one before"], releases, []),
     }
     lines = {name: table.markdown() for name, table in tables.items() if table.cells}
-    return lines | {
-        "machine": [f"- **{name}:** {about[name]}." for name in ("Machine", "Versions", "Decoding", "Method")]
-    }
+    return lines | {"machine": [f"- **{name}:** {about[name]}." for name in ("Machine", "Versions", "Decoding")]}
 
 
 def _needs_a_note(row: Row) -> bool:

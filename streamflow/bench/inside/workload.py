@@ -1,5 +1,6 @@
 """The plain data that a loader's `build(workload)` is given."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -45,6 +46,7 @@ class Workload:
         name: "streams", "sequences", "clips", "slowfast" or "upload".
         videos: The files.
         origins: Each file, and the video that it is a copy of.
+        frame_packets: For each of those originals, the number of the packet that holds each frame.
         codecs: The videos' codecs.
         examples: One video of each codec and size.
         sizes: The videos' heights and widths.
@@ -75,6 +77,7 @@ class Workload:
     name: str
     videos: list[str]
     origins: dict[str, str]
+    frame_packets: dict[str, Sequence[int]]
     codecs: list[str]
     examples: list[str]
     sizes: frozenset[tuple[int, int]]

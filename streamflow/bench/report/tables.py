@@ -134,7 +134,7 @@ def contest_tables(contest: str, rows: list[Row]) -> list[Table]:
             + ([value(row) for value in columns.values()] if row.samples else [row.status] + [""] * (len(columns) - 1))
             for row in members
         ]
-        notes = [f"{row.loader}: {row.note}" for row in members if row.note]
+        notes = [f"{row.loader}: {row.note}" for row in members if row.note and row.status != "not supported"]
         notes += [f"{row.loader}: {row.problem}" for row in members if row.problem]
         notes += _turns(members) if members and members[0].role != "opt-in" else []
         return Table(title, ["loader", *swept, *columns], cells, list(dict.fromkeys(notes)))

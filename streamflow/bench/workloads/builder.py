@@ -92,6 +92,7 @@ class WorkloadBuilder:
             name=name,
             videos=[source.path for source in sources],
             origins={source.path: source.origin for source in sources},
+            frame_packets={source.origin: source.frame_packets for source in sources},
             codecs=sorted({source.codec for source in sources}),
             examples=list({(source.codec, source.height, source.width): source.path for source in sources}.values()),
             sizes=frozenset((source.height, source.width) for source in sources),

@@ -54,6 +54,7 @@ class BenchVideo(NamedTuple):
     width: int
     height: int
     rate: float
+    frame_packets: Sequence[int] = ()
 
     @property
     def has_constant_rate(self) -> bool:
@@ -105,7 +106,8 @@ def gather(
 def probe(path: str) -> BenchVideo:
     index = load_index(path)
     keyframes = [int(number) for number in index.keyframes]
-    return BenchVideo(path, path, index.times, keyframes, index.codec, index.width, index.height, index.rate)
+    picture = index.codec, index.width, index.height
+    return BenchVideo(path, path, index.times, keyframes, *picture, index.rate, index.frame_packets.tolist())
 
 
 def with_copies(sources: Sequence[BenchVideo], count: int, folder: Path) -> list[BenchVideo]:
