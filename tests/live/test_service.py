@@ -19,7 +19,7 @@ from tests.write.playing import play
 torch = need_module("torch")
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
 
-GUIDE = (Path(__file__).parents[2] / "docs/online-inference.md").read_text()
+GUIDE = (Path(__file__).parents[2] / "docs/guides/cameras.md").read_text()
 CODE = re.search(r"## A whole service\n.*?```python\n(.*?)```", GUIDE, re.DOTALL)[1]
 FRAMES = 40
 
