@@ -5,7 +5,9 @@ import ctypes.util
 import functools
 import http.server
 import itertools
+import select
 import socket
+import socketserver
 import ssl
 import subprocess
 import threading
@@ -181,24 +183,72 @@ async def test_srt_with_and_without_a_passphrase(relay):
         sf.live(f"{url}a&mode=listener")
 
 
+class RefusesSound(socketserver.BaseRequestHandler):
+    """Passes RTSP on, but names a track that the server lacks in place of the sound."""
+
+    def handle(self):
+        with socket.create_connection(self.server.upstream, 30) as upstream, contextlib.suppress(OSError):
+            while ready := select.select([self.request, upstream], [], [], 30)[0]:
+                if not (data := ready[0].recv(65536)):
+                    break
+                self.server.has_refused |= b"trackID=1 RTSP" in data
+                (self.request if ready[0] is upstream else upstream).sendall(
+                    data.replace(b"trackID=1 RTSP", b"trackID=9 RTSP")
+                )
+
+
+@pytest.mark.parametrize("fault", ["silent", "refused"])
+async def test_a_camera_that_offers_sound_and_gives_none_still_gives_pictures_and_is_recorded(video, tmp_path, fault):
+    def publish():
+        with av.open(
+            server.url("a"), "w", "rtsp", container_options={"rtsp_transport": "tcp", "max_interleave_delta": "1"}
+        ) as output:
+            send_round_and_round(video, output, done, with_mute_sound=True)
+
+    done = threading.Event()
+    with (
+        RtspServer(need_program("mediamtx"), tmp_path) as server,
+        socketserver.ThreadingTCPServer(("127.0.0.1", 0), RefusesSound) as relay,
+    ):
+        relay.upstream, relay.has_refused = ("127.0.0.1", server.port), False
+        threading.Thread(target=relay.serve_forever, args=(0.01,)).start()
+        (publisher := threading.Thread(target=publish)).start()
+        url = f"rtsp://127.0.0.1:{server.port if fault == 'silent' else relay.server_address[1]}/a"
+        try:
+            await take(url, 5)
+            assert relay.has_refused == (fault == "refused")
+            async with sf.live({"a": url}).record(tmp_path / "{camera}/{time}.mp4"):
+                await until(lambda: any(tmp_path.glob("a/*.mp4")))
+                assert packets_in("video", *tmp_path.glob("a/*.mp4"))
+        finally:
+            done.set(), publisher.join(), relay.shutdown()
+
+
+def send_round_and_round(video, output, done, *, with_mute_sound=False):
+    with av.open(video) as file:
+        stream, ticks = output.add_stream_from_template(file.streams[0]), itertools.count()
+        if with_mute_sound:
+            output.add_stream("pcm_mulaw", 8000, layout="mono")
+        while not done.is_set():
+            for packet in (each for each in file.demux() if each.size and not done.wait(0.02)):
+                packet.pts = packet.dts = round(next(ticks) / 50 / packet.time_base)
+                packet.stream = stream
+                output.mux(packet)
+            file.seek(0)
+
+
 async def test_udp(video):
     port, done = free_port(), threading.Event()
 
     def send():
         with socket.socket(type=socket.SOCK_DGRAM) as sender:
             wire = type("Wire", (), {"write": lambda _, data: sender.sendto(data, ("127.0.0.1", port))})()
-            with av.open(wire, "w", "mpegts", buffer_size=1316) as output, av.open(video) as file:
-                stream, ticks = output.add_stream_from_template(file.streams[0]), itertools.count()
-                while not done.is_set():
-                    for packet in (each for each in file.demux() if each.size and not done.wait(0.02)):
-                        packet.pts = packet.dts = round(next(ticks) / 50 / packet.time_base)
-                        packet.stream = stream
-                        output.mux(packet)
-                    file.seek(0)
+            with av.open(wire, "w", "mpegts", buffer_size=1316) as output:
+                send_round_and_round(video, output, done)
 
     (thread := threading.Thread(target=send)).start()
     try:
-        await take(f"udp://127.0.0.1:{port}?localaddr=127.0.0.1", 20)
+        await take(f"udp://127.0.0.1:{port}", 20)
     finally:
         done.set()
         thread.join()

@@ -71,10 +71,16 @@ def test_fps_picks_the_frames_that_clips_does(tmp_path, name, rate, fps):
 
 
 @pytest.mark.parametrize(
-    ("name", "codec"), [("a.mp4", "libx264"), ("a.ts", "libx265"), ("a.webm", "libvpx-vp9"), ("a.mkv", "libsvtav1")]
+    ("name", "codec", "options"),
+    [
+        ("a.mp4", "libx264", {}),
+        ("a.ts", "libx264", {"x264-params": "open-gop=1:bframes=0"}),
+        ("a.ts", "libx265", {"x265-params": "log-level=none:pools=none:scenecut=0:bframes=0"}),
+        ("a.webm", "libvpx-vp9", {}),
+        ("a.mkv", "libsvtav1", {}),
+    ],
 )
-def test_keyframes_only_gives_their_exact_pixels_and_decodes_nothing_else(tmp_path, name, codec):
-    options = {"x265-params": "log-level=none:pools=none:open-gop=0:scenecut=0"} if codec == "libx265" else {}
+def test_keyframes_only_gives_their_exact_pixels_and_decodes_nothing_else(tmp_path, name, codec, options):
     path = make_video(tmp_path / name, 64, codec=codec, gop=16, options=options)
     pipeline = sf.live({"a": path}, keyframes_only=True, realtime=False) | sf.decode()
     clips, numbers = list(pipeline), [0, 16, 32, 48]
@@ -84,6 +90,14 @@ def test_keyframes_only_gives_their_exact_pixels_and_decodes_nothing_else(tmp_pa
         assert np.array_equal(np.concatenate([clip.frames for clip in clips]), video.read(numbers))
     status = pipeline.status()["a"]
     assert (status.frames, status.received, status.drops) == (4, 64, 0)
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_keyframes_keep_their_numbers_in_open_groups_of_pictures(tmp_path, codec):
+    options = {f"{codec[3:]}-params": "open-gop=1" + ":log-level=none:pools=none:scenecut=0" * (codec == "libx265")}
+    path = make_video(tmp_path / "a.mp4", 40, codec=codec, gop=10, options=options)
+    clips = sf.live(path, keyframes_only=True, realtime=False) | sf.decode()
+    assert [(number_of(clip), clip.indices[0]) for clip in clips] == [(number, number) for number in (0, 10, 20, 30)]
 
 
 def test_keyframes_that_are_far_apart_keep_their_times(tmp_path):

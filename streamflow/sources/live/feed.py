@@ -26,7 +26,7 @@ _WITH_ITS_TRACKER = 4  # the most frames of a camera in stages such as `stateful
 class Places(NamedTuple):
     """For a branch that drops. A place holds a round: one clip, or the clips of one batch."""
 
-    count: int
+    number: int
     size: int
     timeout_s: float | None  # after which a round goes on that is not full
 
@@ -156,7 +156,7 @@ class LiveFeed(Head):
     def _has_room(self) -> bool:
         if self.straight_to is not None:
             return self._consumer_waits
-        return bool(self._owed) or (self._has_asked and len(self._under_way) < self._places.count)
+        return bool(self._owed) or (self._has_asked and len(self._under_way) < self._places.number)
 
     def _on_change(self, mailbox: Mailbox) -> None:
         lane = mailbox.settle()

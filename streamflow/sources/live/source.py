@@ -247,7 +247,7 @@ class Live(Stage):
     def build(self, context: StageContext) -> list[Step]:
         context.run.on_handover.append(note_delivery)
         places = Places(self.own.places(self.widest_stage), self.round_size, self.round_timeout_s)
-        offer_camera_advice(context, self.cameras, capacity=self.own.capacity, under_way=places.count * self.own.drops)
+        offer_camera_advice(context, self.cameras, capacity=self.own.capacity, under_way=places.number * self.own.drops)
         return [LiveFeed(context, self.cameras, self.own, ClipMaking(self.window, self.step, self.frames), places)]
 
     def read_sources(self) -> dict[str, dict[str, Any]]:

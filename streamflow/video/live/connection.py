@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import io
+import re
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from av.container import InputContainer
 
 from streamflow.errors import VideoError
 from streamflow.video.index.containers.mp4 import check_sample_counts
-from streamflow.video.io.container import ANY_METADATA, Demuxer, Packet
+from streamflow.video.io.container import ANY_METADATA, Demuxer, Packet, opening_with
 from streamflow.video.io.storage import LocalFile
 from streamflow.video.limits import MAX_FRAME_PIXELS
 from streamflow.video.live.address import Address
@@ -27,6 +28,13 @@ from streamflow.video.live.network.srt import open_srt
 _IN_SEGMENTS = ("hls", "dash")  # seconds of frames come at once
 _UNTIMED = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")  # FFmpeg makes their timestamps up
 _USUAL_RATE = 25
+_NOT_ABOUT_SOUND = (
+    av.ExitError,
+    av.HTTPUnauthorizedError,
+    av.HTTPForbiddenError,
+    av.HTTPNotFoundError,
+    ConnectionError,
+)
 _FROM_MEMORY = {"protocol_whitelist": "none", "max_pixels": str(MAX_FRAME_PIXELS)}
 
 
@@ -48,6 +56,7 @@ class Tracks(NamedTuple):
     paced: bool  # packets come sooner than they are due
     timed: bool = True
     sender: SenderClock | None = None
+    can_wait: bool = False  # packets that are read late lose neither bytes nor their times
 
     @property
     def interval_s(self) -> float:
@@ -87,11 +96,20 @@ class Connector:
         fetcher = Fetcher(options, timeouts_s)
 
         def open_as(file: Any, format: str | None = None, io_open: Any = None, **more: str) -> InputContainer:
-            how = {"format": format, "options": options | more, "timeout": timeouts_s, "io_open": io_open}
+            how = {"format": format, "timeout": timeouts_s, "io_open": io_open, **opening_with(options | more)}
             return stack.enter_context(av.open(file, "r", **how, **ANY_METADATA))  # type: ignore[no-any-return]
 
         if target.startswith("srt:"):
             return self._tracks(open_as(stack.enter_context(open_srt(target, *timeouts_s, self.stop)), "mpegts"), stack)
+        if target.startswith("rtsp"):
+            try:
+                return self._tracks(open_as(target), stack)
+            except av.FFmpegError as error:  # a camera that offers sound and then refuses it still has its picture
+                if isinstance(error, _NOT_ABOUT_SOUND):
+                    raise
+            return self._tracks(open_as(target, allowed_media_types="video"), stack)
+        if on_loopback := re.match(r"udp://(127[\d.]+|localhost)[:?]", target):  # or FFmpeg listens on every address
+            options.setdefault("localaddr", on_loopback[1])
         if not target.startswith("http"):
             return self._tracks(open_as(target, "v4l2" if self.address.kind == "device" else None), stack)
         try:
@@ -125,7 +143,8 @@ class Connector:
         paced = recorded or format in _IN_SEGMENTS
         packets = stack.enter_context(contextlib.closing(self._packets(container, video, sound)))
         sender = SenderClock(container, float(video.time_base or 0)) if format == "rtsp" else None
-        return Tracks(video, sound, packets, recorded, paced, paced or format not in _UNTIMED, sender)
+        over_tcp = format == "rtsp" and self.settings.options.get("rtsp_transport", "tcp") == "tcp"
+        return Tracks(video, sound, packets, recorded, paced, paced or format not in _UNTIMED, sender, over_tcp)
 
     def _packets(
         self, container: InputContainer, video: av.VideoStream, sound: av.AudioStream | None
@@ -170,7 +189,7 @@ class Connector:
             raise VideoError(self.address.name, cause)
 
         first = fetcher.whole(self.address.target)
-        container = stack.enter_context(av.open(io.BytesIO(first), "r", options=_FROM_MEMORY))
+        container = stack.enter_context(av.open(io.BytesIO(first), "r", **opening_with(_FROM_MEMORY)))
         return self._tracks(container, stack)._replace(packets=packets(first), recorded=False, paced=False, timed=False)
 
     def _why_not_open(self, error: av.FFmpegError) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import av
-import numpy as np
 import xxhash
 
 from streamflow.errors import VideoError
@@ -17,6 +16,7 @@ from streamflow.video.limits import MAX_FRAME_PIXELS, NO_FRAME_THREADS
 from streamflow.video.live.connection import Connector, Tracks
 from streamflow.video.live.timing import CaptureClock, Pacer, RisingTimes, is_plausible
 from streamflow.video.pixels.picture import UNSPECIFIED, Picture
+from streamflow.video.pixels.planes import view
 
 _LOOK_EVERY_S = 1.0
 
@@ -43,8 +43,7 @@ class Stillness:
     def after(self, keyframe: LiveFrame) -> float:
         """Return for how many seconds the picture has not changed."""
         if keyframe.arrival - self._looked >= _LOOK_EVERY_S:
-            plane = keyframe.picture.frame.planes[0]
-            rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]
+            rows = view(keyframe.picture.frame.planes[0])
             last, self._digest, self._looked = self._digest, xxhash.xxh3_64_intdigest(rows.tobytes()), keyframe.arrival
             if self._digest != last:
                 self._changed = self._looked
@@ -56,7 +55,6 @@ class Received(NamedTuple):
     skipped: int  # packets before it that are not to be decoded
     came: float
     awaited: bool  # it did not lie ready in a buffer
-    sets_pace: bool  # the thread that decodes it is the one that reads
 
 
 class _Decoded(NamedTuple):
@@ -74,6 +72,7 @@ class PictureDecoder:
         settings, video = connector.settings, tracks.video
         self.failure: VideoError | None = None
         self.packets = self.pictures = 0
+        self.sets_pace = True  # while the thread that decodes is the one that reads
         self._name, self._stop, self._settings = connector.address.name, connector.stop, settings
         self._pacer, self._offer = pacer, offer
         self._recorded, self._timed, self._sender = tracks.recorded, tracks.timed, tracks.sender
@@ -101,8 +100,8 @@ class PictureDecoder:
         self.packets, self._skipped = self.packets + 1, self._skipped + received.skipped
         start = time.perf_counter()
         frames = decode_packet(self._decoder, packet) or []
-        if self._settings.keyframes_only and not frames:  # or it waits for later ones, which might be shown first
-            frames = self._drain()
+        if self._settings.keyframes_only:  # or it waits for later ones, which might be shown first
+            frames += self._drain()
         if frames:
             self._fruitless_since = None
             self._show(frames, received, (time.perf_counter() - start) / len(frames))
@@ -147,7 +146,7 @@ class PictureDecoder:
         if self._paced:
             self._stop.wait(pacer.wait_s(time_s, now))
             now = time.monotonic()
-            if received.sets_pace:
+            if self.sets_pace:
                 pacer.played(time_s, now)
         if self._stop.is_set():
             return

@@ -18,6 +18,7 @@ _FASTEST_RECORDING, _FASTEST_PLAYLIST = 2.0, 1.25  # times real time. A playlist
 _AWAITED_S = 0.005  # a packet that takes longer to read was not in a buffer
 _MOST_BEHIND, _MOST_BEHIND_LATEST = 500, 50  # packets that may wait to be decoded
 _REORDERED_S = 1.0
+_NAP_S = 0.2  # packets that nobody waits for cost less when several are read at once
 
 
 class Audience(Protocol):
@@ -66,20 +67,31 @@ class _Backlog:
 class _Choice:
     """Which packets can be decoded. While nobody wants them, it keeps those that the next picture is built on."""
 
-    def __init__(self, keyframes_only: bool) -> None:
-        self.waiting: deque[tuple[Packet, int, float]] = deque()  # with the number skipped before each, and its arrival
-        self._keyframes_only = keyframes_only
+    def __init__(self, *, keyframes_only: bool, reorders: bool) -> None:
+        self.waiting: deque[Received] = deque()
+        self.counting_to: int | None = None  # the timestamp of a keyframe that must wait until its number is known
+        self.until_keyframe = 0  # packets, if this group is as long as the last
+        self._keyframes_only, self._reorders = keyframes_only, reorders
         self._is_whole = True  # none has been skipped since the keyframe
-        self._skipped = 0
+        self._skipped = self._since_keyframe = 0
 
-    def takes(self, packet: Packet, key: bool, now: float, *, has_room: bool) -> bool:
-        if self.waiting and (key or len(self.waiting) >= _MOST_BEHIND):
-            self._skipped += sum(1 + skipped for _, skipped, _ in self.waiting)
-            self.waiting.clear()
+    def takes(self, packet: Packet, key: bool, now: float, *, awaited: bool, has_room: bool) -> bool:
+        waiting = self.waiting
+        if key:
+            self.until_keyframe, self._since_keyframe = self._since_keyframe, 0
+        self.until_keyframe, self._since_keyframe = self.until_keyframe - 1, self._since_keyframe + 1
+        # In an open group of pictures, frames that follow a keyframe are shown before it, and built on skipped ones.
+        if self.counting_to is not None and not key and (packet.pts or 0) < self.counting_to:
+            waiting[-1] = waiting[-1]._replace(skipped=waiting[-1].skipped + 1)
+            return False
+        if waiting and (key or len(waiting) >= _MOST_BEHIND) and self.counting_to is None:
+            self._skipped += sum(1 + each.skipped for each in waiting)
+            waiting.clear()
             self._is_whole = False
         self._is_whole = has_room and (key or (self._is_whole and not self._keyframes_only))
+        self.counting_to = packet.pts if self._is_whole and self._skipped and self._reorders else None
         if self._is_whole:
-            self.waiting.append((packet, self._skipped, now))
+            waiting.append(Received(packet, self._skipped, now, awaited))
         self._skipped = 0 if self._is_whole else self._skipped + 1
         return self._is_whole
 
@@ -163,7 +175,9 @@ class LiveStream:
         history, audience, backlog = self._history, self._audience, self._backlog
         settings, stop, sender = self._connector.settings, self._connector.stop, tracks.sender
         index, time_base = tracks.video.index, float(tracks.video.time_base or 0)
-        choice, has_begun = _Choice(settings.keyframes_only), False
+        choice = _Choice(keyframes_only=settings.keyframes_only, reorders=tracks.video.codec_context.has_b_frames)
+        has_begun = False
+        packets_in_nap = _NAP_S / tracks.interval_s
         began = asked = time.monotonic()
         for packet in tracks.packets:
             if stop.is_set():
@@ -182,31 +196,39 @@ class LiveStream:
                     backlog.detach()
                 inline, awaited = backlog.thread is None, now - asked > _AWAITED_S
                 most_behind = _MOST_BEHIND_LATEST if audience.wants_only_latest else _MOST_BEHIND
-                is_taken = choice.takes(packet, key, now, has_room=len(backlog.calls) < most_behind)
+                is_taken = choice.takes(packet, key, now, awaited=awaited, has_room=len(backlog.calls) < most_behind)
                 stamp = packet.dts if (pts := packet.pts) is None else pts
                 stamp_s = now if not tracks.timed else None if stamp is None else stamp * time_base
                 waits = not (is_taken and watched and inline)  # or its picture does
                 history.add(packet, stamp_s, clock.place(stamp_s, now, awaited=awaited, waits=waits))
                 audience.note_packet(now, missed=watched and not is_taken and not settings.keyframes_only)
-                while watched and choice.waiting:
-                    received = Received(*choice.waiting.popleft(), awaited, inline)
-                    if received.skipped and not settings.keyframes_only:
-                        self._cut(decoder)
-                    self._decode(decoder, received)
+                if watched and choice.counting_to is None:
+                    self._decode_all(decoder, choice.waiting)
                 history.rest()
+                is_idle = not watched or (settings.keyframes_only and choice.until_keyframe > packets_in_nap)
+                if is_idle and awaited and tracks.can_wait:
+                    time.sleep(_NAP_S)
             if (failure := decoder.failure or backlog.failure) is not None:
                 backlog.failure = None
                 raise failure
             asked = time.monotonic()
+        if audience.wants_pictures:
+            self._decode_all(decoder, choice.waiting)
         return has_begun
+
+    def _decode_all(self, decoder: PictureDecoder, waiting: deque[Received]) -> None:
+        while waiting:
+            if waiting[0].skipped and not self._connector.settings.keyframes_only:
+                self._cut(decoder)
+            self._decode(decoder, waiting.popleft())
 
     def _decode(self, decoder: PictureDecoder, received: Received) -> None:
         if self._backlog.thread is None:
             decoder.decode(received)
         else:
-            stop = self._connector.stop
+            stop, decoder.sets_pace = self._connector.stop, False
             self._backlog.submit(lambda: None if stop.is_set() else decoder.decode(received))
 
     def _cut(self, decoder: PictureDecoder) -> None:
-        self._decode(decoder, Received(None, 0, time.monotonic(), False, self._backlog.thread is None))
+        self._decode(decoder, Received(None, 0, time.monotonic(), False))
         self._backlog.submit(self._audience.interrupt)

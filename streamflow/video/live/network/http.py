@@ -53,7 +53,7 @@ class Fetcher:
 
     def _pieces(self, url: str, options: dict[str, str]) -> Generator[bytes, None, None]:
         options["raw_packet_size"] = "65536"
-        with av.open(url, format="data", options=options, timeout=self._timeouts_s) as container:
+        with av.open(url, format="data", container_options=options, timeout=self._timeouts_s) as container:
             try:
                 yield from map(bytes, container.demux())
             except av.FFmpegError as error:

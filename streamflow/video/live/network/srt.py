@@ -1,6 +1,5 @@
 """SRT through the system's libsrt, since PyAV's FFmpeg is built without it."""
 
-import atexit
 import contextlib
 import ctypes
 import ctypes.util
@@ -51,7 +50,6 @@ def _library() -> ctypes.CDLL:
     srt.srt_startup()
     srt.srt_setloglevel(2)  # or it prints each failed attempt
     srt.srt_rejectreason_str.restype = ctypes.c_char_p
-    atexit.register(srt.srt_cleanup)
     return srt
 
 
@@ -75,7 +73,7 @@ def open_srt(url: str, connect_s: float, read_s: float, stop: threading.Event) -
         def is_empty() -> bool:
             if (count := srt.srt_recv(handle, message, _MESSAGE_BYTES)) > 0:
                 unread.extend(message[:count])  # type: ignore[arg-type]
-            return count < 0 and srt.srt_getlasterror(None) == _TIMED_OUT
+            return bool(count < 0 and srt.srt_getlasterror(None) == _TIMED_OUT)
 
         if not unread:
             waits(read_s, is_empty)
