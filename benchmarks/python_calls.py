@@ -37,7 +37,7 @@ def calls_for_each_clip(source: sf.Pipeline) -> list[float]:
 
 
 def inputs(bench: Bench) -> list[str]:
-    return bench.videos(size=(454, 256), files=bench.pick(64, quick=4))
+    return bench.videos(size=(454, 256), files=bench.pick(16, quick=4))
 
 
 def run(bench: Bench) -> None:

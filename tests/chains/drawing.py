@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.chains.chain import MEANINGS, Chain, Step, Way, options_of
 from tests.chains.checks import Case, check
-from tests.chains.meanings import rows, skipping, stages, views  # noqa: F401  (importing registers their meanings)
+from tests.chains.meanings import robots, rows, skipping, stages, views  # noqa: F401  (importing registers their meanings)
 from tests.chains.samples import Refusal, Senseless
 
 MOST_STAGES = 8
