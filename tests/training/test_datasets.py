@@ -62,12 +62,12 @@ def test_getitems_is_asked_for_whole_batches():
 def test_an_iterable_dataset_is_read_once_an_epoch_and_shared_out_among_ranks():
     loader = sf.source(Counting(), workers=3)
     assert list(loader) == list(loader) == list(range(7))
-    assert [list(sf.source(Counting(), shard=(rank, 2))) for rank in range(2)] == [[0, 2, 4, 6], [1, 3, 5, -100]]
+    assert [list(sf.source(Counting(), shard=(rank, 2))) for rank in range(2)] == [[0, 2, 4, 6], [1, 3, 5, 5]]
     with pytest.raises(TypeError, match="no length"):
         len(loader)
 
 
-def test_a_shards_padding_has_the_shape_of_a_sample_and_a_label_that_losses_ignore():
+def test_a_short_shard_has_a_shorter_last_batch_and_no_made_up_sample():
     dataset = TensorDataset(torch.ones(3, 2), torch.arange(3))
     ((samples, labels),) = sf.source(dataset, shard=(1, 2)) | sf.batch(2)
-    assert samples.tolist() == [[1, 1], [0, 0]] and labels.tolist() == [2, -100]
+    assert samples.tolist() == [[1, 1]] and labels.tolist() == [2]

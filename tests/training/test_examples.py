@@ -7,6 +7,8 @@ from tests.conftest import need_module
 from tests.footage import make_video
 from tests.training.launching import ROOT, kill_on, run
 
+pytestmark = pytest.mark.slow
+
 
 def percentages(output):
     return [int(number) for number in re.findall(r"(\d+)%", output)]

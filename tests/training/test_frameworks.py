@@ -7,6 +7,8 @@ import streamflow as sf
 from tests.conftest import need_module
 from tests.training.numbered import all_shown, every_frame, make_dataset
 
+pytestmark = pytest.mark.slow
+
 LENGTHS = [20, 9, 14]
 STEPS = 6  # in an epoch
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}

@@ -8,6 +8,8 @@ from tests.conftest import missing, need_module
 from tests.footage import make_video
 from tests.training.launching import run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(300)
 def test_the_trainer_and_accelerate_resume_with_the_very_next_batch_on_two_ranks(tmp_path):
@@ -20,7 +22,6 @@ def test_the_trainer_and_accelerate_resume_with_the_very_next_batch_on_two_ranks
     assert len(first) == 6 and len(second) >= 5 and not first & second
 
 
-@pytest.mark.slow
 def test_the_trainer_gets_every_sample_once_after_a_change_of_batch_size(tmp_path):
     transformers = need_module("transformers")
     seen = []

@@ -1,7 +1,11 @@
 import json
 
+import pytest
+
 from tests.training.launching import kill_on, run
 from tests.training.numbered import every_frame, make_dataset
+
+pytestmark = pytest.mark.slow
 
 LENGTHS = [90, 5, 33, None, 64, 17, 8]
 

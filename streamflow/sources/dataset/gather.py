@@ -170,8 +170,9 @@ def _read_folder(name: str, options: Options) -> Iterable[Listing]:
         )
     if manifest := own_manifest_in(name):
         return [read_manifest(manifest, options)]
-    if found := files.videos_in(name):
-        return read_video_folder(prefix, found, options)
+    found, metadata = files.videos_and_metadata(name)
+    if found:
+        return read_video_folder(prefix, found, {prefix + each for each in metadata}, options)
     shards, folders = files.shards_and_frame_folders(name)
     if shards:
         return [read_shards([prefix + shard for shard in shards], options)]

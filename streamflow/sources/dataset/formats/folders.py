@@ -32,15 +32,15 @@ def labelled_by_folder(root: str, names: list[str]) -> Listing:
     return listing
 
 
-def read_video_folder(root: str, names: list[str], options: Options) -> Iterator[Listing]:
+def read_video_folder(root: str, names: list[str], metadata: set[str], options: Options) -> Iterator[Listing]:
     """A metadata file, in the folder or in each of its splits, says more of the videos below it."""
     whole = labelled_by_folder(root, names)
-    if listing := _described(root, whole, range(len(names)), options):
+    if listing := _described(root, whole, range(len(names)), metadata, options):
         yield listing
         return
     tops = list(map(_top, names))
     rows = {split: [row for row, top in enumerate(tops) if top == split] for split in _splits_among(tops)}
-    described = {split: _described(f"{root}{split}/", whole, own, options) for split, own in rows.items()}
+    described = {split: _described(f"{root}{split}/", whole, own, metadata, options) for split, own in rows.items()}
     if not any(described.values()):
         yield whole
         return
@@ -50,16 +50,13 @@ def read_video_folder(root: str, names: list[str], options: Options) -> Iterator
         yield listing
 
 
-def _described(folder: str, whole: Listing, rows: Sequence[int], options: Options) -> Listing | None:
+def _described(
+    folder: str, whole: Listing, rows: Sequence[int], metadata: set[str], options: Options
+) -> Listing | None:
     """Return the rows of the metadata file in `folder`, if it has one. `rows` are those of `whole` that lie there."""
     for name in (folder + each for each in _METADATA):
-        try:
-            column = _FILE_COLUMN.search(files.read_bytes(name))
-        except UsageError:
-            if os.path.lexists(name):
-                raise
-            continue
-        if column is None:  # some other table
+        column = _FILE_COLUMN.search(files.read_bytes(name)) if name in metadata else None
+        if column is None:  # or it is some other table
             continue
         chosen = {"path": column[0].decode(), **dict(options.columns.chosen)}
         own = options._replace(columns=options.columns._replace(chosen=tuple(chosen.items())), root=folder)
