@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 import av
 
+from streamflow.video.io.container import opening_with
+
 Body = Literal["picture", "pictures", "playlist"]
 
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"
@@ -53,7 +55,7 @@ class Fetcher:
 
     def _pieces(self, url: str, options: dict[str, str]) -> Generator[bytes, None, None]:
         options["raw_packet_size"] = "65536"
-        with av.open(url, format="data", container_options=options, timeout=self._timeouts_s) as container:
+        with av.open(url, format="data", timeout=self._timeouts_s, **opening_with(options)) as container:
             try:
                 yield from map(bytes, container.demux())
             except av.FFmpegError as error:
