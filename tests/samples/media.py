@@ -25,11 +25,12 @@ def make_talkie(
     """Write a video in which each 25th frame is white, from the 13th on, and a beep is loudest as it appears."""
     with av.open(str(path), "w", container_options=container_options) as container:
         video = container.add_stream(video_codec or ("libvpx" if path.suffix == ".webm" else "libx264"), rate=RATE)
-        video.height, video.width, video.gop_size = 32, 48, 20
+        encoder = video.codec_context
+        encoder.height, encoder.width, encoder.gop_size = 32, 48, 20
         if video_codec == "mjpeg":
-            video.pix_fmt = "yuvj420p"
+            encoder.pix_fmt = "yuvj420p"
         if path.suffix == ".avi":
-            video.max_b_frames = 0  # they would have the muxer delay the picture
+            encoder.max_b_frames = 0  # they would have the muxer delay the picture
         sound = container.add_stream(codec, rate=rate, layout=layout)
         since_flash = (np.arange(seconds * rate) / rate + sound_from_s - picture_from_s - 12 / RATE + 0.5) % 1 - 0.5
         wave = (0.6 * np.exp(-((since_flash / BEEP_S) ** 2)) * np.sin(2000 * np.pi * since_flash)).astype(np.float32)

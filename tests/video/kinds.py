@@ -1,5 +1,7 @@
 """One small file of each kind that loaders misread. Frame n of each shows the number `first + n`."""
 
+import math
+import struct
 from typing import NamedTuple
 
 import av
@@ -7,6 +9,7 @@ import av
 from tests.footage import make_video
 
 FRAMES = 40
+BEFORE_FFMPEG_8 = av.library_versions["libavformat"][0] < 62
 X265 = "log-level=none:pools=none:frame-threads=1:keyint=12:min-keyint=12:"
 OPEN_GOP = {"x264-params": "open-gop=1:min-keyint=12"}
 REFRESH = {"x264-params": "intra-refresh=1"}
@@ -33,6 +36,15 @@ def remux(source, path, change=lambda number, packet: None, **settings):
             if packet.size and change(number, packet) is not False:
                 packet.stream = stream
                 writing.mux(packet)
+    return path
+
+
+def turned(path, degrees, mirrored=False):
+    """Write a rotation into an MP4's track header, which older PyAV can't."""
+    cos, sin = (round(65536 * part(math.radians(degrees))) for part in (math.cos, math.sin))
+    data, across = bytearray(path.read_bytes()), -1 if mirrored else 1
+    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, across * cos, -sin, 0, across * sin, cos)
+    path.write_bytes(data)
     return path
 
 

@@ -13,8 +13,8 @@ from streamflow.video.index.containers.check import structure_fault
 from streamflow.video.index.containers.chunked import _ogg_checksum
 from streamflow.video.index.store import load_index
 from streamflow.video.video import Video
-from tests.footage import frame_numbers, make_video
-from tests.video.kinds import FRAMES, KINDS, encoded, remux
+from tests.footage import draw_frame, frame_numbers, make_video
+from tests.video.kinds import BEFORE_FFMPEG_8, FRAMES, KINDS, encoded, remux, turned
 
 CONTAINERS = {
     **{name: KINDS[name] for name in ("h264.mkv", "h264.avi", "h264.ts", "h264.flv", "sorenson.flv", "mpeg4.avi")},
@@ -83,7 +83,11 @@ def test_bytes_after_the_end_are_no_damage(name, file_of_kind):
 def test_a_whole_file_that_was_written_to_a_pipe_has_lost_nothing(format, codec, options, tmp_path):
     piped = []
     pipe = SimpleNamespace(write=lambda data: piped.append(bytes(data)) or len(data))
-    remux(make_video(tmp_path / "a.nut", FRAMES, codec=codec), pipe, format=format, options=options)
+    with av.open(pipe, "w", format=format, options=options) as container:
+        stream = container.add_stream(codec, rate=25, width=96, height=64)
+        for number in range(FRAMES):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(draw_frame(number), format="rgb24")))
+        container.mux(stream.encode(None))
     index = load_index(b"".join(piped))
     assert (len(index), index.losses) == (FRAMES, ())
 
@@ -154,7 +158,7 @@ def with_clean_aperture(data, width, height, across=0, down=0):
         ((48, 32, -20, 6), slice(22, 54), slice(4, 52)),
         ((47, 31, 1, 1), slice(16, 46), slice(24, 70)),  # whole chroma samples
         ((96, 64), slice(None), slice(None)),
-        ((200, 32), slice(None), slice(None)),
+        pytest.param((200, 32), slice(None), slice(None), marks=pytest.mark.skipif(BEFORE_FFMPEG_8, reason="refused")),
     ],
 )
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])
@@ -171,7 +175,7 @@ def test_a_containers_crop_is_applied(aperture, rows, columns, suffix, tmp_path)
 
 
 def test_a_crop_comes_before_the_rotation(tmp_path):
-    whole = make_video(tmp_path / "a.mp4", 2, configure=lambda stream: stream.set_display_rotation(90))
+    whole = turned(make_video(tmp_path / "a.mp4", 2), 90)
     with Video(whole) as uncropped, Video(with_clean_aperture(whole.read_bytes(), 48, 32, -20, 6)) as video:
         assert np.array_equal(
             video.read([1]), np.rot90(np.rot90(uncropped.read([1]), -1, (1, 2))[:, 22:54, 4:52], 1, (1, 2))

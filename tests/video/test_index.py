@@ -21,7 +21,7 @@ from streamflow.video.io.inputs import identity
 from streamflow.video.io.storage import LocalFile
 from streamflow.video.video import Video
 from tests.footage import frame_numbers, make_video
-from tests.video.kinds import PADDED, X265
+from tests.video.kinds import BEFORE_FFMPEG_8, PADDED, X265, turned
 
 NAN = float("nan")
 
@@ -178,6 +178,7 @@ def test_ctrl_c_ends_the_scan_of_a_file_and_nothing_is_stored(tmp_path, scans):
     assert len(load_index(path)) == 300
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
 def test_low_memory_is_neither_taken_for_damage_nor_stored(tmp_path, scans):
     path = make_video(tmp_path / "a.avi", 10, size=(720, 1280))
@@ -245,14 +246,15 @@ TAGGED = {
     "hlg": {"options": {"x264-params": "transfer=arib-std-b67:colorprim=bt2020:sar=5/7:fullrange=on:cqm=jvt"}},
     "buffered": {"options": {"crf": "-1", "x264-params": "bitrate=90:nal-hrd=vbr:vbv-maxrate=99:vbv-bufsize=99"}},
     "cropped": {"size": (50, 100), "container_options": {"movflags": "negative_cts_offsets"}},
-    "turned": {"configure": lambda stream: stream.set_display_rotation(90)},
     "pq": {"codec": "libx265", "options": {"x265-params": X265 + "transfer=smpte2084:sar=2"}},
 }
 
 
 @pytest.mark.parametrize("name", [*PLAIN, *TAGGED])
 def test_a_plain_file_is_indexed_without_decoding_as_it_would_be_with(name, file_of_kind, tmp_path, monkeypatch):
-    path = make_video(tmp_path / "a.mp4", 9, **TAGGED[name]) if name in TAGGED else file_of_kind(name)
+    if BEFORE_FFMPEG_8 and name in ("av1.mp4", "variable_rate.mp4"):
+        pytest.skip("this FFmpeg reads no size from AV1's header, and guesses how long a last frame is")
+    path = turned(make_video(tmp_path / "a.mp4", 9, **TAGGED[name]), 90) if name in TAGGED else file_of_kind(name)
     with closing(LocalFile(str(path))) as storage:
         with monkeypatch.context() as patch:
             patch.setattr(listing, "_decode", None)

@@ -19,6 +19,7 @@ from streamflow.video.io.inputs import describe, identity
 from streamflow.video.limits import check_clip_size
 from streamflow.video.video import Video
 from tests.footage import frame_numbers, make_video
+from tests.video.kinds import turned
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +61,7 @@ def test_a_frames_own_time_gives_that_frame_on_either_clock(name, file_of_kind):
 @pytest.mark.parametrize("rotation", [0, 90, 180, -90])
 def test_the_header_is_reported_as_it_stands(rotation, tmp_path):
     options = {"x264-params": "transfer=arib-std-b67:colorprim=bt2020:colormatrix=bt2020nc:sar=4/3"}
-    path = make_video(tmp_path / "a.mp4", 5, options=options, configure=lambda s: s.set_display_rotation(rotation))
+    path = turned(make_video(tmp_path / "a.mp4", 5, options=options), rotation)
     with Video(path) as video:
         header = video.header
         assert video.rotation == rotation and video.file_header == sf.read_header(path)

@@ -147,7 +147,8 @@ def _resampled(frames: list[av.AudioFrame], format: SoundFormat) -> NDArray[np.f
         fifo.write(frame)
     channels = first.layout.nb_channels
     graph = av.filter.Graph()
-    graph.threads = 1
+    if hasattr(graph, "threads"):  # from PyAV 17 on
+        graph.threads = 1
     source = graph.add_abuffer(
         sample_rate=first.sample_rate,
         format=first.format.name,
