@@ -27,8 +27,10 @@ def window(frames: int, step: int = 1, *, name: str | None = None) -> Pipeline:
     """Give the last `frames` frames of each camera, slot or video as one clip, after every `step` new ones.
 
     A window never spans two videos or connections. A slow consumer of `live` misses whole windows, never frames of one.
-    Windows leave padding out, and start anew after a clip that was skipped or filtered out. The pipeline then has no
-    `len`, no state and one rank: for files, `clips(frames=, step=)` gives overlapping clips without those limits.
+    It follows `live`, `streams` or unshuffled sequential `clips`. With a `live` that drops frames, only `decode` and
+    pixel stages may come before it. Windows leave padding out, and start anew after a clip that was skipped or
+    filtered out. The pipeline then has no `len`, no state and one rank: for files, `clips(frames=, step=)` gives
+    overlapping clips without those limits.
 
     Args:
         frames: The number of frames in a window.

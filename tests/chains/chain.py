@@ -80,7 +80,6 @@ class Line:
     may_fall_short: bool = False  # of its length, by plain items that were skipped
     has_state: bool = True
     exact_pixels: bool = True
-    sure_form: bool = True  # or else all videos may fail, and nothing show what padding must look like
     one_size: bool = True  # or else padding may have the size of any video
 
     def before(self, *names, **options):

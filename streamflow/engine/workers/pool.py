@@ -17,6 +17,7 @@ from streamflow.engine.workers.backends import Backend
 from streamflow.engine.workers.scope import await_within
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work, failure, perform
 
+_MOST_STRETCH = 8  # of a call beyond `longest_call_s`, by waiting for a core
 _LONGEST_SILENCE_S = 0.25  # for which the loop is not told of results that it can't use yet
 _QUICK_AWAIT_S = 1e-3  # for which it isn't worth knowing how much of it blocked the loop
 
@@ -67,7 +68,7 @@ class Pool(ABC):
         self.done: deque[list[Job]] = deque()  # the jobs of each call
         self.threads: list[threading.Thread] = []
         self.calls: dict[Hashable, float] = {}  # when each call under way began
-        self.job_s = 0.0  # a running mean
+        self.job_s = self._job_cpu_s = 0.0  # running means
         self._max_bytes = max_bytes
         self._held = 0
         self._pending: deque[Job] = deque()
@@ -117,8 +118,10 @@ class Pool(ABC):
     def _note(self, jobs: list[Job]) -> None:
         for job in jobs:
             self._held += job.held
-            seconds = job.outcome.seconds if job.outcome else 0.0
-            self.job_s += (seconds - self.job_s) * (0.2 if self.job_s else 1.0)
+            if (outcome := job.outcome) is not None:
+                weight = 0.2 if self.job_s else 1.0
+                self.job_s += (outcome.seconds - self.job_s) * weight
+                self._job_cpu_s += (outcome.cpu_s - self._job_cpu_s) * weight
         self.done.append(jobs)
 
 
@@ -206,7 +209,9 @@ class ThreadPool(Pool):
         if not self.job_s or self.full:
             return 0
         # Calls start short, for the first batch's sake. Lanes that take turns leave half, or all would end together.
-        most = max(0, min(int(self._backend.work.longest_call_s / self.job_s) - 1, self._finished))
+        # On a busy machine jobs take longer, but shorter calls would only add to its load.
+        job_s = max(self._job_cpu_s, self.job_s / _MOST_STRETCH)
+        most = max(0, min(int(self._backend.work.longest_call_s / job_s) - 1, self._finished))
         if affinity.pinned:
             return min(most, waiting // 2)
         return waiting if waiting <= 1.5 * most else most  # a short rest would cost a whole call

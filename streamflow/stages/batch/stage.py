@@ -52,7 +52,8 @@ def batch(
         size: The number of items in a batch. After `streams` it is the number of slots, and may be left out.
         layout: The axes of `frames`: the letters of "BTHWC" in any order.
         drop_last: Leave out the epoch's last batch if it is not full.
-        timeout_s: Send on a batch that is not full, this long after its first item came.
+        timeout_s: Send on a batch that is not full, this long after its first item came. While later stages are
+            busy it goes on filling, since it would only wait for them. The pipeline then has no `len`.
         collate: Makes the batch from a list of items, in place of stacking them.
         pad: For items that are not clips. It is given a copy of a real item, and returns padding that your loss
             ignores, which takes the place of the repeat. After `streams` it is required, and fills every slot that

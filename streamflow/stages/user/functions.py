@@ -86,6 +86,10 @@ def is_async(fn: Any) -> bool:
     return any(inspect.iscoroutinefunction(form) or inspect.isasyncgenfunction(form) for form in forms)
 
 
+def label_of(fn: Any) -> str:
+    return f"the function {getattr(fn, '__qualname__', type(fn).__qualname__)}"
+
+
 def call_on(fn: Function, item: Any) -> Any:
     """Return `fn(item)`, in which the first camera is still `frames`, whichever of the two the function assigns to."""
     if not (twins := twins_of(item)):
@@ -144,7 +148,7 @@ class FunctionWork(Work):
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = fn
-        self.label = f"the function {getattr(fn, '__qualname__', type(fn).__qualname__)}"
+        self.label = label_of(fn)
 
     def run(self, task: Task) -> Any:
         return call_on(self.fn, task.value)

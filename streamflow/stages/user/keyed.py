@@ -52,7 +52,6 @@ class KeyedStep(SkippingStep):
         self._trusts_last = context.output.count is not None  # or all parts and windows of a last clip may be `last`
         self._grows = self.tuned and not self.backend.sticky  # to a worker for each camera
         self.tuned = self._grows and not self._spec.live
-        self._ordered = True
         self._worker_of: dict[Hashable, int] = {}
         self._stopping = threading.RLock()
         self._stopped = False

@@ -14,7 +14,7 @@ import anyio
 
 from streamflow.engine.workers.backends import Backend
 from streamflow.engine.workers.work import Outcome, Outcomes, Task, Work, perform
-from streamflow.stages.user.functions import call_on
+from streamflow.stages.user.functions import call_on, label_of
 from streamflow.stages.user.skipping import Fault, Spoiled
 
 CLOSE_S = 30.0  # that is waited for an object that is closing, which may have a file to complete
@@ -45,7 +45,9 @@ class KeyedWork(Work):
 
     stateful = True
 
-    def __init__(self, make: Callable[[str], Any]) -> None:
+    def __init__(self, make: Callable[[str], Any], *, users_factory: Any = None) -> None:
+        if users_factory is not None:
+            self.label, self.runs_user_code = label_of(users_factory), True
         self._make = make
         self._resting: dict[Hashable, Any] = {}  # an object is out of here during a call, so nobody closes it then
 
@@ -81,8 +83,8 @@ class KeyedWork(Work):
 class AsyncKeyedWork(KeyedWork):
     """The same on the event loop, where a call that takes longer than `timeout_s` is cancelled."""
 
-    def __init__(self, make: Callable[[str], Any], timeout_s: float | None) -> None:
-        super().__init__(make)
+    def __init__(self, make: Callable[[str], Any], timeout_s: float | None, *, users_factory: Any) -> None:
+        super().__init__(make, users_factory=users_factory)
         self._timeout_s = timeout_s
 
     async def run(self, task: Task) -> Any:

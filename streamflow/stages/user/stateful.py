@@ -1,5 +1,6 @@
 """`stateful`: an object of the user's for each camera, slot or video."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -79,28 +80,23 @@ class Stateful(FunctionStage):
 
     def build(self, context: StageContext) -> list[Step]:
         offer_function_advice(context, self.fn, by_lane=True)
-        work = AsyncKeyedWork(_Factory(self.fn), self.timeout_s) if self.awaited else KeyedWork(_Factory(self.fn))
-        work.label = f"the function {getattr(self.fn, '__qualname__', type(self.fn).__qualname__)}"
-        work.runs_user_code = True
+        make = functools.partial(_make_object, self.fn)
+        work = KeyedWork(make, users_factory=self.fn)
+        if self.awaited:
+            work = AsyncKeyedWork(make, self.timeout_s, users_factory=self.fn)
         return [
             *([SplitBatches(context, counted=False)] if context.input.batch else ()),
             *attached(context.input, self.in_workers(context, work, KeyedStep, timeout_s=self.timeout_s)),
         ]
 
 
-class _Factory:
-    """Calls the user's factory, with the name only if it can't do without: a default, such as a threshold, stays."""
-
-    def __init__(self, factory: Callable[..., Function]) -> None:
-        self._factory = factory
-
-    def __call__(self, subject: str) -> Function:
-        factory = self._factory
-        if takes(factory):
-            return factory()
-        if takes(factory, subject):
-            return factory(subject)
-        for parameter in inspect.signature(factory).parameters:  # as after `functools.partial(…, first=1)`
-            if takes(factory, **{parameter: subject}):
-                return factory(**{parameter: subject})
-        raise UsageError("the factory of stateful() may require one argument, the camera's name, but no more")
+def _make_object(factory: Callable[..., Function], subject: str) -> Function:
+    """Call the user's factory, with the name only if it can't do without: a default, such as a threshold, stays."""
+    if takes(factory):
+        return factory()
+    if takes(factory, subject):
+        return factory(subject)
+    for parameter in inspect.signature(factory).parameters:  # as after `functools.partial(…, first=1)`
+        if takes(factory, **{parameter: subject}):
+            return factory(**{parameter: subject})
+    raise UsageError("the factory of stateful() may require one argument, the camera's name, but no more")
