@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -174,10 +174,6 @@ class Sampler:
         return {
             key: value for key, value in vars(self).items() if key != "choose" and (key == "fps" or value is not None)
         }
-
-    def for_specimens(self) -> "Sampler":
-        """Return a sampler that gives a clip of this form from any video."""
-        return replace(self, mode="spaced", when_short="pad", choose=None) if self.count else self
 
     @property
     def reach(self) -> int:

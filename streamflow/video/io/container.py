@@ -4,7 +4,6 @@ import os
 import re
 import struct
 from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
@@ -174,14 +173,6 @@ class Demuxer(Container):
         except BaseException:
             self.close()
             raise
-
-    @classmethod
-    def sparing(cls, storage: Storage, *, probe: bool) -> "Demuxer":
-        """Probe if asked to, or if the header lacks the stream, as in an FLV that starts with its sound."""
-        if not probe:
-            with suppress(VideoError):
-                return cls(storage, probe=False)
-        return cls(storage)
 
     def packets(self, stream: Any = None) -> Iterator[Packet]:
         return super().packets(stream or self.stream)

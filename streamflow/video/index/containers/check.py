@@ -81,7 +81,7 @@ def structure_fault(source: VideoInput) -> str | None:
     with closing(open_storage(source)) as storage:
         if isinstance(storage, FrameFolder) or storage.read(4, 4) == b"ftyp":
             return None
-        with closing(Demuxer.sparing(storage, probe=False)) as demuxer:
+        with closing(Demuxer(storage)) as demuxer:
             return rare_check(storage, demuxer).fault
 
 
