@@ -17,10 +17,11 @@ from streamflow.engine.envelope import ERROR, HOLE, PADDING, VALUE, Envelope
 from streamflow.engine.pipeline import Pipeline
 from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Operator, Step
-from streamflow.engine.spec import Spec
+from streamflow.engine.spec import Shape, Spec
 from streamflow.errors import UsageError
 from streamflow.items import Batch, Clip, blank_like, copy_arrays
 from streamflow.stages.user.rows import take_rows
+from streamflow.video.limits import check_clip_size
 from streamflow.video.request import ClipRequest
 
 _POLL_S = 0.01
@@ -139,7 +140,7 @@ class FillHoles(Operator):
         if self._spec.item not in (Clip, Batch):
             return None
         own = hole.value or ClipRequest("")
-        return own.padding(self._spec.shape) if isinstance(own, ClipRequest) else own
+        return _black_clip(own, self._spec.shape) if isinstance(own, ClipRequest) else own
 
     def _repeat(self) -> Any:
         if not self._model:
@@ -188,6 +189,13 @@ class FillBatches(FillHoles):
             return self._pad(super()._repeat())
         self._context.counters.repeats += 1
         return super()._repeat()
+
+
+def _black_clip(request: ClipRequest, shape: Shape | None) -> Clip:
+    count, *sizes = shape or (None, None, None, 3)
+    count = count or (request.sampler and request.sampler.count) or 1
+    check_clip_size(request.path, full := (count, *(size or 1 for size in sizes)))
+    return Clip(np.broadcast_to(np.uint8(0), full), label=request.label, meta=request.meta)
 
 
 def _padding_for(hole: Envelope, model: Clip | Batch) -> Clip | Batch:
