@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import UsageError, VideoError, check_count, check_positive
-from streamflow.items import BLANK_SEED, IGNORED_LABEL, Clip, blank_like, is_array
+from streamflow.items import Clip, is_array
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.io.inputs import VideoInput, describe, is_video
-from streamflow.video.limits import check_clip_size
 from streamflow.video.pixels.picture import Picture
 from streamflow.video.sampling import MissingFrame, Numbers, Sampler, Span, Times, time_slack
 
@@ -241,18 +240,6 @@ class ClipRequest:
             last=self.ends_video,
             _draws=seed,
         )
-
-    def padding(self, shape: tuple[int | None, ...] | None) -> Clip:
-        """Return the blank clip that keeps this request's place."""
-        count, *sizes = shape or (None, None, None, 3)
-        count = count or (self.sampler and self.sampler.count) or 1
-        check_clip_size(self.path, full := (count, *(size or 1 for size in sizes)))
-        frames = np.broadcast_to(np.uint8(0), full)
-        label = IGNORED_LABEL if type(self.label) is int else blank_like(self.label)
-        blanks = np.full(count, -1.0), np.full(count, -1), np.zeros(count, bool)
-        blank = Clip(frames, *blanks, self.path, self.video_id, label, self.first, self._extras(), _draws=BLANK_SEED)
-        blank.meta, blank.last = blank_like(dict(self.meta or ())), self.ends_video and bool(self.path)
-        return blank
 
     def _extras(self) -> dict[str, Any]:
         return {} if self.view is None else {VIEW: self.view}
