@@ -65,17 +65,16 @@ class Board:
                 return
             self._ticked_at = now if force else now - (now - self._ticked_at) % TICK_S
             self._tick += 1
-            for own in self._own:
-                self._take_reading(own, now)
+            if self._read:
+                self._take_reading(self._own[0], self._read, now)
             for timeline in (*self._own, *self._others):
                 while timeline.news:
                     timeline.points.append(Point(self._tick, *timeline.news.popleft()))
             self._ticked.notify_all()
 
-    def _take_reading(self, own: Timeline, now: float) -> None:
-        assert self._read is not None
+    def _take_reading(self, own: Timeline, read: Callable[[], tuple[Json, Json]], now: float) -> None:
         try:
-            own.summary, values = self._read()
+            own.summary, values = read()
         except Exception:  # which must not end the serving, nor the program
             if not own.problem:
                 _log.exception("Could not read the figures for the live page")

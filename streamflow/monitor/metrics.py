@@ -112,7 +112,7 @@ def _families(readings: list[RecentStats], crashes: Mapping[str, Crash], farewel
         stages += [([label, name], total[given]) for given, name in labels_of([s.name for s in total.stages]).items()]
         stuck = {name for stage in total.stages for name in hung_cameras(stage, total)}
         sources += [([label, name], figures | {"stuck": name in stuck}) for name, figures in total.sources.items()]
-    connections = {figures.get("connection", id(figures)): (labels, figures) for labels, figures in reversed(sources)}
+    connections = {figures["connection"]: (labels, figures) for labels, figures in reversed(sources)}
     for table, names, rows in (
         (_PIPELINE, ["pipeline"], [(labels, vars(total)) for labels, total in pipelines]),
         (_STAGE, ["pipeline", "stage"], [(labels, _stage_figures(stage)) for labels, stage in stages]),

@@ -80,7 +80,7 @@ def _pipeline(label: str, total: Stats, recent: Stats, values: Json) -> Json:
     if stages and kind_of(total) != "serve":
         figures = [rate, *_quantiles(recent.latency), 1 - recent.wait_share, None]
         stages.append({"name": CONSUMER, "runs_on": "your loop", "unit": unit, "losses": [], "values": figures})
-    active = total.running or any(figures.get("recording") for figures in total.sources.values())
+    active = total.running or any(figures["recording"] for figures in total.sources.values())
     cameras = [_camera(name, total, recent) for name in recent.sources]
     for stage in stages:
         stage["blamed"], stage["name"] = stage["name"] == blamed, as_label(stage["name"])
@@ -159,10 +159,10 @@ def _stage(stage: StageStats, total: StageStats, seconds: float) -> Json:
 
 def _camera(name: str, total: Stats, recent: Stats) -> Json:
     now, seconds = recent.sources[name], max(recent.elapsed_s, 1e-9)
-    fault, error = camera_fault(now), redact(now.get("error") or "")
+    fault, error = camera_fault(now), redact(now["error"] or "")
     hung_in = [stage.name for stage in recent.stages if name in evidence.hung_cameras(stage, recent)]
-    if not (total.running or now.get("recording")) or now.get("ended"):
-        tone, state, why = "idle", "ended" if now.get("ended") else "stopped", ""
+    if not (total.running or now["recording"]) or now["ended"]:
+        tone, state, why = "idle", "ended" if now["ended"] else "stopped", ""
     elif now["flaps"] >= FLAPS:
         why = f"It has reconnected {now['flaps']} times in {FLAP_WINDOW_S / 60:.0f} minutes. {_sentence(error)}"
         tone, state = "warn" if now["up"] else "bad", "flapping"
@@ -175,7 +175,7 @@ def _camera(name: str, total: Stats, recent: Stats) -> Json:
     elif fault is Cause.CAMERA_SLOW:
         tone, state, why = "warn", "slow", f"It sends {now['fps']:.1f} frames a second, of {now['usual_fps']:.0f}."
     else:
-        tone, state, why = "ok", "recording" if now.get("recording") else "live", ""
+        tone, state, why = "ok", "recording" if now["recording"] else "live", ""
     why = f"{why} Its recording is failing now." if now["recording_error"] else why
     losses = [f"{loss}." for loss in saving_losses(total.sources[name])]
     return {

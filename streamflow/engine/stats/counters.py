@@ -234,7 +234,7 @@ class PipelineCounters(ProcessBound):
             skipped=dict(self.skipped),
             sources=sources,
             consumer_step_s=time.monotonic() - self.delivered_at if state is State.WORKING else 0.0,
-            lag_growth_s=max((figures.get("lag_s", 0.0) for figures in sources.values()), default=0.0),
+            lag_growth_s=max((figures["lag_s"] for figures in sources.values()), default=0.0),
             loop_blocked_s=self.loop.read(),
             process_cpu_s=process_cpu_s,
             machine_cpu_s=machine_cpu_s,

@@ -54,7 +54,7 @@ def lost_share(stats: PipelineFigures) -> float:
 
 
 def falls_behind(stats: PipelineFigures) -> bool:
-    held_s = max(figures.get("held_s", 0.0) for figures in stats.sources.values())
+    held_s = max(figures["held_s"] for figures in stats.sources.values())
     return max(held_s, stats.lag_growth_s) > max(0.5, NEGLIGIBLE_LOSS * stats.elapsed_s)
 
 

@@ -123,7 +123,7 @@ def _symptom(stats: PipelineFigures) -> str:
     if stats.drop_share > evidence.NEGLIGIBLE_LOSS:
         return f"{stats.drop_share:.0%} of the {'frames are dropped' if stats.sources else 'requests are refused'}."
     if stats.sources:
-        return f"Frames come {duration(max(each.get('lag_s', 0.0) for each in stats.sources.values()))} late."
+        return f"Frames come {duration(max(each['lag_s'] for each in stats.sources.values()))} late."
     if (late := evidence.unanswered_share(stats)) > evidence.NEGLIGIBLE_LOSS:
         return f"{late:.0%} of the requests time out."
     return f"An answer takes {duration(stats.latency.mean_s)}, of which {duration(evidence.service_s(stats))} is work."
