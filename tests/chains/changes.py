@@ -104,7 +104,7 @@ class Copies:
 
 def check_changed_dataset(job, chance):
     """The videos that stayed give exactly their clips that were left, or the state is refused with the file's name."""
-    names = [name for name in job.source.options["videos"].names if name != IMAGES] + ["twelve"]
+    names = [name for name in job.source.options["videos"].names if name != IMAGES] + ["twelve", "nine", "tall"]
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{at}.mp4") for at in range(len(names))]
         for name, path in zip(names, paths, strict=True):
@@ -119,7 +119,8 @@ def check_changed_dataset(job, chance):
         got, state = job.read(ranks, 2, steps=chance.randint(1, 4))
         if state["epoch"] != job.epoch:
             return
-        paths[changed := chance.randrange(len(paths))].unlink()
+        changed = chance.choice([chance.randrange(len(paths)), *(clip.video_id for clip in got)])
+        paths[changed].unlink()
         if other := chance.choice([None, "two", "nine", "tall"]):
             shutil.copy(path_of(other), paths[changed])
         try:

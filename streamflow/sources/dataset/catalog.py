@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamflow.errors import UsageError
+from streamflow.errors import UsageError, shown_url
 from streamflow.sources.dataset import choice, files, labels
 from streamflow.sources.dataset.fields import FRAME_COLUMNS, check_columns
 from streamflow.sources.dataset.formats.folders import check_against_other_splits
@@ -167,7 +167,7 @@ def find_videos(
     if where is not None and not any(rows is None or len(rows) for rows in chosen):
         if may_be_empty:
             return Catalog([], names)
-        raise choice.nothing_chosen(listings[0], where)
+        raise UsageError(f"{shown_url(listings[0].origin)}: no row matches where=")
     # The classes are those of all rows, so that their numbers are the same in every split.
     names = names or labels.classes_of(listings)
     for listing, rows in zip(listings, chosen, strict=True):

@@ -64,20 +64,9 @@ def check_values(listings: Sequence[Listing], where: Where) -> None:
         texts, numbers = set(map(_text, members)), {each for each in members if isinstance(each, int | float)}
         for value in () if callable(wanted) else _choices(wanted):
             if texts.isdisjoint(_spellings(value)) and not (isinstance(value, int | float) and value in numbers):
-                cause = f"no row matches {value!r:.80} in where=. {_values_in(name, cells)}"
+                seen = some(list(dict.fromkeys(map(str, cells))))
+                cause = f"no row matches {value!r:.80} in where=. The column {name!r} has {seen}"
                 raise UsageError(redact(f"{listings[0].origin}: {cause}"))
-
-
-def _values_in(name: str, cells: Sequence[Any]) -> str:
-    return f"The column {name!r} has {some(list(dict.fromkeys(map(str, cells))))}"
-
-
-def nothing_chosen(listing: Listing, where: Where) -> UsageError:
-    seen = ""
-    if isinstance(where, Mapping) and where:
-        name = next(iter(where))
-        seen = f". {_values_in(name, column(listing, name).values)}"
-    return UsageError(redact(f"{listing.origin}: no row matches where={seen}"))
 
 
 def _choices(wanted: Any) -> list[Any]:
