@@ -1,11 +1,9 @@
 """From whatever `videos` is (a file, folder, glob, manifest, table or list) to one ordered list of labelled files."""
 
 import hashlib
-import itertools
 import json
 import os
-import posixpath
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -14,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import UsageError, shown_url
-from streamflow.sources.dataset import choice, files, labels
+from streamflow.sources.dataset import choice, digests, files, labels
 from streamflow.sources.dataset.fields import FRAME_COLUMNS, check_columns
 from streamflow.sources.dataset.formats.folders import check_against_other_splits
 from streamflow.sources.dataset.formats.text import check_encoding
@@ -22,7 +20,6 @@ from streamflow.sources.dataset.gather import gather
 from streamflow.sources.dataset.listing import Lazy, Listing, Options, RowMeta, joined, taken
 from streamflow.sources.dataset.locate import finished_meta, with_slashes
 from streamflow.video.io.inputs import StoredVideo, VideoInput, describe, local_path
-from streamflow.video.io.remote.urls import unsigned, without_credentials
 from streamflow.video.request import CAMERAS, VideoSegment, cameras_of
 
 
@@ -68,7 +65,7 @@ class Catalog:
         meta = (self.frame_columns and self.meta(row)) or {}
         part = [*bounds, *map(meta.get, FRAME_COLUMNS), *(camera.start_s or None for camera in cameras_of(meta))]
         name = describe(path) if local_path(path) is None else os.path.abspath(path)
-        return name if all(map(_is_blank, part)) else f"{name} {json.dumps(part, default=_plain_value)}"
+        return name if all(map(_is_blank, part)) else f"{name} {json.dumps(part, default=digests.plain_value)}"
 
     def refuse_unused_frame_columns(self, cure: str) -> None:
         for name in (name for name in FRAME_COLUMNS if name in self.frame_columns):
@@ -83,48 +80,21 @@ class Catalog:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the files, labels and segments that stays the same when the whole dataset moves."""
-        return self.digest or self._digest_of_rows({}, False)
-
-    def had_fingerprint(self, saved: str) -> bool:
-        """Return whether a state of version 1 could have saved this for these rows."""
-        forms = itertools.product([{}, self.formerly][: 1 + bool(self.formerly)], (False, True))
-        return any(saved == self._digest_of_rows(former, signed) for former, signed in forms)
+        return self.digest or digests.of_rows(self.entries, self.classes)
 
     @cached_property
     def fingerprint_of_details(self) -> str | None:
-        """The same of all else that decides a row's frames: its times, its cameras, and the size of its bytes."""
-        if self.digest:  # which is of every cell
-            return None
-        digest, here = hashlib.sha256(), files.as_prefix(os.getcwd())
+        """The same of the rows' times, cameras and bytes. `digest` is of every cell already."""
+        metas = (self.frame_columns and self.metas) or ()
+        return None if self.digest else digests.of_details(self.entries, metas, self.contents or ())
 
-        def add(*detail: Any) -> None:
-            digest.update(json.dumps(detail, default=_plain_value).encode())
-
-        for row, meta in enumerate((self.frame_columns and self.metas) or ()):
-            for name in FRAME_COLUMNS:
-                if meta and name in meta:
-                    add(row, name, meta[name])
-            for name, video, *rest in cameras_of(meta):
-                add(row, name, _beside(self.entries[row].path, video, here), rest)
-        for row, content in enumerate(self.contents or ()):
-            if not isinstance(content, str | None):
-                add(row, len(content))
-        return None if digest.digest() == hashlib.sha256().digest() else digest.hexdigest()[:32]
-
-    def _digest_of_rows(self, former: dict[str, Any], signed: bool) -> str:
-        """`signed` gives that of the first release, in which a URL with no extension kept a part of its signature."""
-        here, entries = files.as_prefix(os.getcwd()), list(self.entries)
-        paths = [_full_name(entry[0], here, signed) for entry in entries]
-        first, last = min(paths, default=""), max(paths, default="")  # what these two share, all do
-        same = next((at for at, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1]), len(first))
-        shared = first.rfind("/", 0, same) + 1
-        digest = hashlib.sha256("\0".join([path[shared:] for path in paths]).encode(errors="surrogatepass"))
-        columns = [[entry[column] for entry in entries] for column in range(1, len(Entry._fields))]
-        columns[0] = [None] * len(entries) if former.get("unlabelled") else list(former.get("labels", columns[0]))
-        digest.update(
-            json.dumps([former.get("classes", self.classes), columns], default=_plain_value, skipkeys=True).encode()
+    def had_fingerprint(self, saved: str) -> bool:
+        """Return whether a state of version 1 could have saved this for these rows."""
+        labels = [None] * len(self.entries) if "unlabelled" in self.formerly else self.formerly.get("labels")
+        forms = [(self.classes, None), (self.formerly.get("classes", self.classes), labels)][: 1 + bool(self.formerly)]
+        return any(
+            saved == digests.of_rows(self.entries, *form, signed=signed) for form in forms for signed in (False, True)
         )
-        return digest.hexdigest()[:32]
 
 
 def find_videos(
@@ -290,30 +260,3 @@ def _quick_digest(listings: list[Listing], chosen: list[Any], classes: tuple[str
         digest.update((listing.digest or Catalog(_entries(listing)).fingerprint).encode())
         digest.update(b"" if rows is None else rows.astype("<i8").tobytes())
     return digest.hexdigest()[:32]
-
-
-def _full_name(path: str, here: str, signed: bool) -> str:
-    if files.is_url(path):
-        return (
-            path.partition("?")[0]
-            if files.is_video_name(path)
-            else without_credentials(path if signed else unsigned(path))
-        )
-    path = path if path[0] == "/" else here + path
-    return os.path.normpath(path).replace(os.sep, "/") if "/." in path or "//" in path or "\\" in path else path
-
-
-def _beside(first: str, video: Any, here: str) -> str | int:
-    """Name a camera's file by the way to it from the row's first, which stays when both move."""
-    if not isinstance(video, str):
-        return len(video) if isinstance(video, bytes) else 0
-    return posixpath.relpath(_full_name(video, here, False), posixpath.dirname(_full_name(first, here, False)) or ".")
-
-
-def _plain_value(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Set):
-        return sorted(map(repr, value))
-    text = repr(value)
-    return type(value).__qualname__ if " at 0x" in text else text  # an address changes with every run
