@@ -38,8 +38,8 @@ class PendingClip:
         self._channels, self._dtype = settings.channels, settings.dtype
         self._results: list[tuple[PixelPlan, Pixels, Pixels]] = []  # the frames after each plan's first pass, and last
         self.outputs: list[Output] = []
-        views = settings.of_views
-        settings = next(iter(views.values()), settings)
+        if views := settings.of_views:
+            settings = next(iter(views.values()))
         self.to_cache, self.plan = settings.plans(canvas, seed)
         clip.frames = self._add_result(self.plan, settings.color, out)
         clip._geometry = self.to_cache.geometry.then(self.plan.geometry) if self.to_cache else self.plan.geometry
@@ -60,7 +60,7 @@ class PendingClip:
         for plan, drawn, frames in self._results:
             if drawn is not frames:
                 plan.finish(drawn, frames, seconds)
-            if self.clip.indices[-1] < 0:  # blank rows come last
+            if self.clip.indices.item(-1) < 0:  # blank rows come last
                 frames[self.clip.indices < 0] = 0
 
     def _add_result(self, plan: PixelPlan, color: str, out: Pixels | None) -> Pixels:
@@ -84,7 +84,9 @@ def convert_clip(
     canvas = Canvas(first.height, first.width, first.pixel_aspect)
     pending = PendingClip(decoded.clip(seed), canvas, settings, seed, out)
     start = perf_counter()
-    curve = ToneCurve.of(first) if maps_tones(settings.hdr, settings.color) else None
+    curve = (
+        ToneCurve.of(first) if first.transfer in HDR_TRANSFERS and maps_tones(settings.hdr, settings.color) else None
+    )
     for _, viewport, color, rows in pending.outputs:
         viewport.clear_bars(rows)
         for row, picture in enumerate(decoded.pictures):

@@ -31,9 +31,7 @@ class Place(NamedTuple):
 
 def wanted_frames(numbers: FrameNumbers) -> FrameNumbers:
     """Return each frame once, in order, without the negative numbers of blank rows."""
-    if len(numbers) and numbers[0] >= 0 and (numbers[1:] > numbers[:-1]).all():
-        return numbers
-    return np.unique(numbers[numbers >= 0])
+    return np.array(sorted({number for number in numbers.tolist() if number >= 0}), np.int64)
 
 
 def plan_runs(index: VideoIndex, wanted: FrameNumbers, *, final: bool) -> list[Run]:

@@ -39,11 +39,11 @@ class FrameSettings:
     _fixed_plans: dict[Canvas, tuple[PixelPlan | None, PixelPlan]] = field(default_factory=dict, init=False, repr=False)
     _of_cameras: dict[Any, "FrameSettings"] = field(default_factory=dict, init=False, repr=False)
 
-    @property
+    @cached_property
     def channels(self) -> int:
         return 1 if self.color in ("gray", "gray16") else 3
 
-    @property
+    @cached_property
     def dtype(self) -> Any:
         return np.uint16 if self.color in DEEP_COLORS else np.uint8
 

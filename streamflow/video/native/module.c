@@ -4,7 +4,7 @@
 
 #include "decoder.h"
 
-enum { INDEX_ARRAYS = 5 };
+enum { INDEX_ARRAYS = 5, SPARE_SCALERS = 8 };
 
 #define AXIS(axis) &(axis).full, &(axis).start, &(axis).length, &(axis).scaled, &(axis).shown
 
@@ -96,6 +96,38 @@ static int view_planes(PyObject *const planes[3], Py_buffer buffers[3], Frame *f
     return 1;
 }
 
+// A camera's frames come one to a call, and a scaler takes a quarter as long to make as to use. The GIL guards these.
+typedef struct {
+    Axis rows, columns;
+    int bilinear, mapped, height, width, channels;
+} ScalerKey;
+
+static struct {
+    ScalerKey key;
+    Scaler *scaler;
+} spare_scalers[SPARE_SCALERS];
+
+static Scaler *take_scaler(const ScalerKey *key) {
+    for (int i = 0; i < SPARE_SCALERS; i++) {
+        Scaler *scaler = spare_scalers[i].scaler;
+        if (scaler && !memcmp(&spare_scalers[i].key, key, sizeof *key)) {
+            spare_scalers[i].scaler = NULL;
+            return scaler;
+        }
+    }
+    return NULL;
+}
+
+// The newest goes first, and the others move down as far as a gap, or else push the oldest out.
+static void keep_scaler(const ScalerKey *key, Scaler *scaler) {
+    size_t gap = 0;
+    while (gap < SPARE_SCALERS - 1 && spare_scalers[gap].scaler)
+        gap++;
+    free_scaler(spare_scalers[gap].scaler);
+    memmove(spare_scalers + 1, spare_scalers, gap * sizeof *spare_scalers);
+    spare_scalers[0].key = *key, spare_scalers[0].scaler = scaler;
+}
+
 static PyObject *convert(PyObject *module, PyObject *arguments) {
     PyObject *planes[3], *out;
     Frame frame;
@@ -111,11 +143,13 @@ static PyObject *convert(PyObject *module, PyObject *arguments) {
     if (view_image(out, 3, PyBUF_WRITABLE, buffers + 3, &image) && check_result(&geometry, &image) &&
         (can_convert(frame.format, &geometry, image.channels) || refuse("the kernels don't take such frames")) &&
         view_planes(planes, buffers, &frame)) {
-        Scaler *scaler = NULL;
+        const ScalerKey key = {geometry.rows, geometry.columns, geometry.bilinear, !!geometry.curve,
+                               image.height,  image.width,      image.channels};
+        Scaler *scaler = take_scaler(&key);
         PyThreadState *thread = PyEval_SaveThread();
         int failed = convert_frame(&scaler, &frame, &geometry, &image);
-        free_scaler(scaler);
         PyEval_RestoreThread(thread);
+        keep_scaler(&key, scaler);
         if (failed)
             PyErr_NoMemory();
     }

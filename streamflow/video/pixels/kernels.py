@@ -91,8 +91,8 @@ def _convert(frame: av.VideoFrame, geometry: Geometry, out: Pixels) -> bool:
     name = frame.format.name
     if not core.converts(name, geometry, out.shape[2]):
         return False
-    planes = frame.planes
-    strides = tuple(plane.line_size for plane in planes)
+    luma, blue, red = planes = frame.planes
+    strides = luma.line_size, blue.line_size, red.line_size
     if min(strides) < 0:
         return False
     core.convert(name, planes, strides, frame.colorspace, frame.color_range, geometry, out)
