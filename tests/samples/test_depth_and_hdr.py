@@ -132,9 +132,18 @@ def test_an_epoch_is_planned_by_the_stream_that_is_decoded(two_streams):
     assert len(clips) == 3 and [frame_numbers(clip.frames) for clip in clips] == [[50, 51], [52, 53], [54, 55]]
 
 
-def test_what_cannot_take_16_bits_says_so(two_streams, tmp_path):
-    with pytest.raises(sf.UsageError, match="8 bits"):
-        (sf.clips(two_streams) | sf.decode("gray16") | sf.cache(tmp_path)).explain()
+def test_cached_16_bit_frames_are_those_of_their_own_interpolation_and_tone_mapping(tmp_path):
+    depth, hdr = (
+        sf.clips(path, 3) for path in (make_lossless(tmp_path / "a.mkv", DEPTHS), make_hdr(tmp_path / "a.mp4"))
+    )
+    lines = [depth | sf.decode("gray16") | sf.resize(8, 8, interpolation) for interpolation in (None, "area")]
+    lines += [hdr | sf.decode("rgb16", hdr=choice) for choice in ("auto", "tonemap")]
+    for line in lines * 2:
+        with line | sf.cache(tmp_path / "cache") as cached:
+            assert np.array_equal([clip.frames for clip in cached], [clip.frames for clip in line])
+
+
+def test_a_live_source_refuses_16_bits(two_streams):
     with pytest.raises(sf.UsageError, match="live source"):
         (sf.live(str(two_streams)) | sf.decode("rgb16")).explain()
 

@@ -34,7 +34,7 @@ def test_every_way_of_reading_gives_the_pixels_of_a_plain_read(videos, source, w
     assert sum(clip.valid.sum() for clip in clips) >= 72
     for clip in clips:
         assert np.array_equal(clip.frames[clip.valid], plain[clip.video_id][clip.indices[clip.valid]]) or not clip.path
-        assert not clip.frames[~clip.valid].any()
+        assert (clip.frames[~clip.valid] == (clip.frames[clip.valid][-1] if clip.valid.any() else 0)).all()
 
 
 @pytest.mark.parametrize("layout", ["BTHWC", "TBCHW"])
@@ -157,7 +157,7 @@ def test_a_file_that_changes_in_mid_epoch_is_an_error_and_not_other_frames(video
     path = shutil.copy(videos[0], tmp_path / "a.mp4")
 
     def swap(request):
-        os.replace(make_video(tmp_path / "b.mp4", 50), path)
+        os.replace(make_video(tmp_path / "b.mp4", 20), path)
         return request
 
     with pytest.raises(sf.VideoError, match="has changed"):

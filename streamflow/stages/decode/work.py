@@ -207,7 +207,7 @@ class DecodeWork(Work):
                 if clips.nbytes * self.parallelism.calls >= self.parallelism.max_bytes:
                     break
             clips.read(final=request.last, fill_cache=fill_cache, check_stop=self._check_stop)
-            outcomes[0].warnings = self._warnings(reader)
+            outcomes[0].warnings = [(reader.name, VideoWarning(text)) for text in reader.take_warnings()]
         except BaseException:
             reader.close()
             raise
@@ -234,9 +234,6 @@ class DecodeWork(Work):
             stream=settings.stream,
             hdr=settings.hdr,
         )
-
-    def _warnings(self, reader: Reader) -> list[tuple[str, Warning]]:
-        return [(reader.name, VideoWarning(text)) for text in reader.take_warnings()]
 
     def _check_stop(self) -> None:
         if self._interrupted:

@@ -2,19 +2,17 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from streamflow.errors import StreamflowError, VideoError
 from streamflow.forks import ProcessBound
 from streamflow.video.decode.native import NativeFrames
 from streamflow.video.decode.opencv import OpenCVFrames
-from streamflow.video.decode.output import Output
+from streamflow.video.decode.output import FilePass, Output
 from streamflow.video.decode.pyav import PyAVFrames
-from streamflow.video.decode.runs import FrameNumbers
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.io.storage import Storage
 from streamflow.video.pixels.draw import draw
-from streamflow.video.pixels.hdr import ToneCurve
 from streamflow.video.pixels.picture import Picture
 
 BACKENDS: dict[str, type[PyAVFrames | OpenCVFrames]] = {"pyav": PyAVFrames, "opencv": OpenCVFrames}
@@ -50,18 +48,11 @@ class FileDecoder(ProcessBound):
     def damaged(self) -> bool:
         return self._backend is not None and self._backend.damaged
 
-    def read_into(
-        self,
-        outputs: Sequence[Output],
-        wanted: FrameNumbers,
-        curve: ToneCurve | None,
-        final: bool,
-        check_stop: Callable[[], None],
-    ) -> float:
-        """Fill the rows of the `wanted` frames, and return the seconds that converting took."""
-        native = self.native
-        if not native.refusal and (spent := native.read_into(outputs, wanted, curve, final, check_stop)) is not None:
+    def read_into(self, asked: FilePass) -> float:
+        """Return the seconds that converting took."""
+        if not self.native.refusal and (spent := self.native.read_into(asked)) is not None:
             return spent
+        outputs, wanted, curve, final, check_stop = asked
         places: defaultdict[int, list[tuple[Output, int]]] = defaultdict(list)
         for output in outputs:
             for row in ((output.numbers >= wanted[0]) & (output.numbers <= wanted[-1])).nonzero()[0].tolist():

@@ -1,16 +1,14 @@
 """The native back end: one call of C, without the GIL, decodes the wanted frames and writes each into its row."""
 
-from collections.abc import Callable, Sequence
 
 from streamflow.errors import VideoError
-from streamflow.video.decode.output import Output
+from streamflow.video.decode.output import FilePass
 from streamflow.video.decode.pyav import SpareDecoders, quality_options, strict_options
-from streamflow.video.decode.runs import FrameNumbers, Place, goes_on, plan_runs
+from streamflow.video.decode.runs import Place, goes_on, plan_runs
 from streamflow.video.index.model import DecoderSetup, VideoIndex
 from streamflow.video.io.storage import LocalFile, Storage
 from streamflow.video.limits import MAX_FRAME_PIXELS
 from streamflow.video.native import core, support
-from streamflow.video.pixels.hdr import ToneCurve
 from streamflow.video.pixels.kernels import as_stored, geometry_of
 
 _DAMAGED = "the file is damaged"
@@ -41,16 +39,9 @@ class NativeFrames:
     def position(self) -> int:
         return self._place.position if self._place else 0
 
-    def read_into(
-        self,
-        outputs: Sequence[Output],
-        wanted: FrameNumbers,
-        curve: ToneCurve | None,
-        final: bool,
-        check_stop: Callable[[], None],
-    ) -> float | None:
+    def read_into(self, asked: FilePass) -> float | None:
         """Return the seconds that converting took, or None if it has refused."""
-        storage, index = self._storage, self._index
+        (outputs, wanted, curve, final, check_stop), storage, index = asked, self._storage, self._index
         orientation, format = index.orientation, index.decoder.pix_fmt
         targets, known, geometry = [], None, None
         for numbers, viewport, color, rows in outputs:

@@ -9,7 +9,7 @@ import av
 import numpy as np
 
 from streamflow.errors import VideoError
-from streamflow.video.decode.runs import Place, Run, goes_on, plan_runs
+from streamflow.video.decode.runs import PacketRun, Place, goes_on, plan_runs
 from streamflow.video.decode.salvage import Salvager
 from streamflow.video.index.bitstream import NalParser
 from streamflow.video.index.decoding import decode_packet, frame_number, is_corrupt, primed_decoder
@@ -166,7 +166,7 @@ class PyAVFrames:
         self._decoder = self._packets = None
         self._ready.clear()
 
-    def _seek(self, run: Run) -> None:
+    def _seek(self, run: PacketRun) -> None:
         self._ready.clear()
         setup, start = self._index.decoder, run.start
         if self._decoder is None:
@@ -191,7 +191,7 @@ class PyAVFrames:
         layers = settings[21] >> 3 & 7 if name == "hevc" and len(settings) > 21 and settings[0] == 1 else 1
         return layers == 1 or int.from_bytes(self._nal.head(memoryview(packet)).slice_start[1:2]) & 7 == layers
 
-    def _feed(self, keep: set[int], last: int, run: Run) -> bool:
+    def _feed(self, keep: set[int], last: int, run: PacketRun) -> bool:
         """Decode one more packet, or drain the decoder if no more are needed. Return whether all is well."""
         assert self._decoder is not None and self._packets is not None
         index, keyframe = self._index, self._keyframe

@@ -12,7 +12,7 @@ import numpy as np
 
 from streamflow.errors import UsageError, VideoError, check_choice, check_count
 from streamflow.video.decode.file_decoder import BACKENDS, FileDecoder
-from streamflow.video.decode.output import Output
+from streamflow.video.decode.output import FilePass, Output
 from streamflow.video.decode.runs import FrameNumbers, wanted_frames
 from streamflow.video.decode.spans import byte_spans
 from streamflow.video.decode.splitting import CheckStop, Threads, readers, share_out, split
@@ -137,31 +137,23 @@ class Reader:
         try:
             # A remote file holds few pieces at a time, which several threads would take from each other.
             parts, threads = split(self.index, wanted, 1 if self.storage.remote else self._threads)
-            if threads == 1:
-                return self._decoder.read_into(outputs, wanted, curve, final, check_stop)
-            return self._read_parts(outputs, parts, threads, curve, final, check_stop)
+            asked = FilePass(outputs, wanted, curve, final, check_stop)
+            return self._decoder.read_into(asked) if threads == 1 else self._read_parts(asked, parts, threads)
         finally:
             readers.busy.discard(me)
 
-    def _read_parts(
-        self,
-        outputs: Sequence[Output],
-        parts: list[FrameNumbers],
-        threads: int,
-        curve: ToneCurve | None,
-        final: bool,
-        check_stop: CheckStop,
-    ) -> float:
+    def _read_parts(self, asked: FilePass, parts: list[FrameNumbers], threads: int) -> float:
         decoders, seconds = [self._decoder, *(self._new_decoder() for _ in range(threads - 1))], [0.0] * threads
 
         def read(thread: int, part: int, check_stop: CheckStop) -> None:
             last = part == len(parts) - 1
-            seconds[thread] += decoders[thread].read_into(outputs, parts[part], curve, final or not last, check_stop)
+            own = asked._replace(wanted=parts[part], final=asked.final or not last, check_stop=check_stop)
+            seconds[thread] += decoders[thread].read_into(own)
             if last:  # the next call may go on from there
                 self._decoder = decoders[thread]
 
         try:
-            share_out(len(parts), threads, read, check_stop, yields=self._threads == "auto")
+            share_out(len(parts), threads, read, asked.check_stop, yields=self._threads == "auto")
         finally:
             for decoder in decoders:
                 if decoder is not self._decoder:

@@ -10,7 +10,7 @@ from streamflow.video.index.model import VideoIndex
 FrameNumbers = NDArray[np.int64]
 
 
-class Run(NamedTuple):
+class PacketRun(NamedTuple):
     """Packets that are decoded in a row."""
 
     keyframe: int
@@ -34,9 +34,9 @@ def wanted_frames(numbers: FrameNumbers) -> FrameNumbers:
     return np.array(sorted({number for number in numbers.tolist() if number >= 0}), np.int64)
 
 
-def plan_runs(index: VideoIndex, wanted: FrameNumbers, *, final: bool) -> list[Run]:
+def plan_runs(index: VideoIndex, wanted: FrameNumbers, *, final: bool) -> list[PacketRun]:
     """Return the runs for these ascending frames. `final` says that no later read goes on from the last run."""
-    runs: list[Run] = []
+    runs: list[PacketRun] = []
     for run in runs_by_keyframe(index, wanted):
         if runs and run.start <= runs[-1].end + _seek_cost(index):
             run = runs.pop()._replace(end=run.end, last=run.last)
@@ -46,7 +46,7 @@ def plan_runs(index: VideoIndex, wanted: FrameNumbers, *, final: bool) -> list[R
     return runs
 
 
-def runs_by_keyframe(index: VideoIndex, wanted: FrameNumbers) -> list[Run]:
+def runs_by_keyframe(index: VideoIndex, wanted: FrameNumbers) -> list[PacketRun]:
     """Return a run for each keyframe that wanted frames follow."""
     runs, keyframes, at, end = [], index.keyframes, 0, 0
     while at < len(wanted):
@@ -55,12 +55,12 @@ def runs_by_keyframe(index: VideoIndex, wanted: FrameNumbers) -> list[Run]:
         stop = int(wanted.searchsorted(keyframes.item(key + 1))) if key + 1 < len(keyframes) else len(wanted)
         end = max(end, *index.frame_packets[wanted[at:stop]].tolist())
         start, last = index.key_packets.item(key), wanted.item(stop - 1)
-        runs.append(Run(keyframes.item(key), start, end, first, last, index.from_timestamps))
+        runs.append(PacketRun(keyframes.item(key), start, end, first, last, index.from_timestamps))
         at = stop
     return runs
 
 
-def goes_on(index: VideoIndex, place: Place | None, run: Run) -> bool:
+def goes_on(index: VideoIndex, place: Place | None, run: PacketRun) -> bool:
     """Return whether a decoder reaches the run's frames from its place, at no more cost than by a seek."""
     if place is None or run.first < place.position:
         return False

@@ -91,7 +91,7 @@ class FrameSettings:
         An interpolation that the user has named stays, unless it was meant for the colour camera beside this one.
         """
         return tuple(
-            stage._replace(transform=replace(stage.transform, interpolation="nearest"))  # type: ignore[type-var]
+            stage._replace(transform=replace(stage.transform, interpolation="nearest"))  # type: ignore[call-arg]
             if stage.transform.scales and (beside_color or not stage.transform.blends_depth)
             else stage
             for stage in self.stages
