@@ -1,5 +1,3 @@
-import math
-import struct
 from fractions import Fraction
 
 import av
@@ -11,6 +9,7 @@ from streamflow.video.decode.reader import Reader
 from streamflow.video.pixels.convert import Converter, resize_frames
 from streamflow.video.pixels.picture import Picture
 from tests.footage import draw_frame, frame_numbers, make_video
+from tests.video.kinds import turned
 
 INTERPOLATIONS = ["area", "bilinear", "bicubic", "nearest"]
 FORMATS = ["yuv420p", "yuvj420p", "yuv422p", "yuv444p", "yuv420p10le", "nv12", "gray", "bgr24", "rgba"]
@@ -23,15 +22,6 @@ def picture_of(pixels, format):
     frame = frame.reformat(format=format, dst_color_range="JPEG" if "j" in format else "MPEG")
     frame.color_range = 2 if "j" in format else 1  # as a decoder would, and older PyAV doesn't
     return Picture.from_frame(frame)
-
-
-def turned(path, degrees, mirrored=False):
-    """Write a rotation into an MP4's track header, which older PyAV can't."""
-    cos, sin = (round(65536 * part(math.radians(degrees))) for part in (math.cos, math.sin))
-    data, across = bytearray(path.read_bytes()), -1 if mirrored else 1
-    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, across * cos, -sin, 0, across * sin, cos)
-    path.write_bytes(data)
-    return path
 
 
 def first_picture(path, number=0):

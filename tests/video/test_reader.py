@@ -13,8 +13,7 @@ from streamflow.video.index.store import load_index
 from streamflow.video.pixels.convert import Converter
 from tests.conftest import need_module
 from tests.footage import frame_numbers, make_video
-from tests.video.kinds import KINDS
-from tests.video.test_convert import turned
+from tests.video.kinds import KINDS, turned
 
 
 def numbers(pictures):

@@ -1,6 +1,5 @@
 """The native back end: one call of C, without the GIL, decodes the wanted frames and writes each into its row."""
 
-
 from streamflow.errors import VideoError
 from streamflow.video.decode.output import FilePass
 from streamflow.video.decode.pyav import SpareDecoders, quality_options, strict_options

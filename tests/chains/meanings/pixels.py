@@ -98,7 +98,7 @@ def decode(samples, line, on_error, color="rgb", quality="exact", hdr="auto", st
             last=asked.last and sample.real,
             pathways=tuple(cameras),
         )
-        yield sample.but(value=clip, real=sample.real and readable, meta=asked.meta, last=asked.last)
+        yield sample.but(value=clip, real=sample.real and readable, meta=asked.meta, last=clip.last)
 
 
 def is_bare_picture(sample):
