@@ -225,17 +225,27 @@ async def test_pipelines_share_a_loop_and_leave_the_host_as_it_was(short, small)
 
 
 @pytest.mark.parametrize(
-    "stages", [sf.resize(30, 40, fit="pad"), sf.crop(20, 22) | sf.resize(8, 8, keep_original=True)]
+    "stages",
+    [
+        sf.resize(30, 40, fit="pad"),
+        sf.resize(30, 40, "bicubic", fit="pad"),
+        sf.crop(40, 60) | sf.resize(32, 32, "bilinear"),
+        sf.resize(40, 40) | sf.resize(20, 20),
+        sf.crop(20, 22) | sf.resize(8, 8, keep_original=True),
+    ],
 )
 def test_a_cameras_thread_converts_as_a_worker_does(stages, short):
     fused = sf.live({"a": short}, when_full="drop_oldest", buffer=40) | sf.decode("bgr") | stages
     plain = sf.live({"a": short}, when_full="drop_oldest", buffer=40) | sf.decode("bgr", workers=1) | stages
     assert "live + decode" in fused.explain()
     assert "live + decode" not in plain.explain()
-    for one, other in zip(list(fused), list(plain), strict=True):
+    for one, other in zip(clips := list(fused), list(plain), strict=True):
         assert np.array_equal(one.frames, other.frames)
         assert (one.first, one.indices, one.extras.keys()) == (other.first, other.indices, other.extras.keys())
-        assert np.array_equal(one.extras["offset"], other.extras["offset"])
+        assert np.array_equal(one.extras.get("offset"), other.extras.get("offset"))
+        assert (one.times, one.valid, one.path, one.geometry) == (other.times, other.valid, other.path, other.geometry)
+    changeable = [part for clip in clips for part in (clip.meta, clip.valid, clip.rng, *clip.extras.values())]
+    assert len(set(map(id, changeable))) == len(changeable)
     assert fused.stats()["decode"].frames == fused.stats()["resize"].frames == 40
     assert fused.stats()["resize"].busy_s > 0
 

@@ -20,6 +20,7 @@ from streamflow.sources.live.camera import Camera, CameraReader
 from streamflow.sources.live.camera_set import CameraSet
 from streamflow.sources.live.mailbox import ClipMaking, Mailbox
 
+_OVER = ("ended", "failed")
 _WITH_ITS_TRACKER = 4  # the most frames of a camera in stages such as `stateful`, except for "latest", which has one
 
 
@@ -65,7 +66,7 @@ class LiveFeed(Head):
         self._ended_lanes: list[Lane] = []
         self._position = 0
         self._over = self._stopped = self._winds_down = False
-        self._has_asked = self._consumer_waits = False
+        self._has_asked = self._consumer_waits = self._may_end = False
         self._under_way: deque[list[_Receipt]] = deque()
         self._owed = 0  # clips that the last of those rounds still lacks
         self._deadline: float | None = None  # for that round's end
@@ -92,8 +93,9 @@ class LiveFeed(Head):
         return self._cameras.ending_threads()
 
     def open(self, reader: CameraReader) -> None:
-        mailbox = Mailbox(reader, self._branch, self._making, self.stages, self._room, self._on_change)
+        mailbox = Mailbox(reader, self._branch, self._making, self.stages, self._lock, self._room, self._on_change)
         self._mailboxes[reader.camera] = mailbox
+        self._may_end |= reader.camera.state in _OVER
         mailbox.counts.oldest_frame = functools.partial(self._oldest_frame, mailbox)
         if not self._winds_down:
             reader.listen(mailbox)
@@ -159,6 +161,7 @@ class LiveFeed(Head):
         return bool(self._owed) or (self._has_asked and len(self._under_way) < self._places.number)
 
     def _on_change(self, mailbox: Mailbox) -> None:
+        self._may_end |= mailbox.camera.state in _OVER
         lane = mailbox.settle()
         if self.straight_to is not None and mailbox.clips:
             if self._consumer_waits:
@@ -170,9 +173,10 @@ class LiveFeed(Head):
             self._wake.set()
 
     def _follow_consumer(self) -> None:
-        if (self._has_room() and self._next_in_turn()) or self._is_over():
+        has_room = self._has_room()
+        if (has_room and self.straight_to is None and self._next_in_turn()) or (self._may_end and self._is_over()):
             self._wake.set()
-        elif self._has_room():  # the next camera to post or to end does the waking
+        elif has_room:  # the next camera to post or to end does the waking
             self.stages[0].clock.enter(State.WORKING)
 
     def _take_round(self) -> list[Envelope]:
@@ -280,7 +284,7 @@ class LiveFeed(Head):
 
 
 def _has_ended(mailbox: Mailbox) -> bool:
-    return mailbox.camera.state in ("ended", "failed") and not mailbox.clips
+    return mailbox.camera.state in _OVER and not mailbox.clips
 
 
 def note_delivery(envelope: Envelope, now: float) -> None:

@@ -5,23 +5,22 @@ import logging
 import math
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 from streamflow.engine.envelope import Lane
 from streamflow.engine.stats.counters import StageCounters
 from streamflow.items import Clip
 from streamflow.sources.live.branch import Branch
 from streamflow.sources.live.camera import CameraReader
-from streamflow.video.decode.clip_reader import convert_clip
+from streamflow.sources.live.converting import ARRIVAL as ARRIVAL
+from streamflow.sources.live.converting import LaneConverter, decoded_clip
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.live.pictures import LiveFrame
 from streamflow.video.live.timing import Thinner
 from streamflow.video.request import DecodedClip
-
-ARRIVAL = "arrival"  # the key in `extras`
 
 _NOTABLE_HOLD_S = 2.0
 
@@ -34,16 +33,6 @@ class ClipMaking(NamedTuple):
     window: int
     step: int
     frames: FrameSettings | None  # if it converts them too
-
-
-@dataclass(repr=False, eq=False)
-class _CapturedClip(DecodedClip):
-    captured_at: float | None = None
-
-    def clip(self, seed: str) -> Clip:
-        clip = super().clip(seed)
-        clip.captured_at = self.captured_at
-        return clip
 
 
 class Mail(NamedTuple):
@@ -59,7 +48,7 @@ class Mail(NamedTuple):
 
 
 class Mailbox:
-    """The camera's thread thins frames, makes clips of them and posts those. All else needs the lock of `room`."""
+    """The camera's thread thins frames, makes clips of them and posts those. All else needs `lock`."""
 
     def __init__(
         self,
@@ -67,6 +56,7 @@ class Mailbox:
         branch: Branch,
         making: ClipMaking,
         stages: list[StageCounters],
+        lock: AbstractContextManager[Any],
         room: threading.Condition,
         on_change: Callable[["Mailbox"], None],
     ) -> None:
@@ -86,7 +76,7 @@ class Mailbox:
         self._earlier_plays_s = self._play_s = 0.0
         self._making = making
         self._stages = stages
-        self._room = room
+        self._lock, self._room = lock, room
         self._on_change = on_change
         self._closed = self._has_warned = False
         self._thread_s: float | None = None
@@ -94,6 +84,7 @@ class Mailbox:
         self._recent: deque[LiveFrame] = deque(maxlen=making.window)
         self._lane: Lane | None = None  # that is being filled
         self._size, self._to_go = (0, 0), 0
+        self._converter: LaneConverter | None = None
         self._begin_anew()
 
     def offer(self, frame: LiveFrame) -> None:
@@ -103,24 +94,26 @@ class Mailbox:
             if (lane := self._lane) is None or size != self._size:  # a tracker's old coordinates mean nothing now
                 lane = self._lane = Lane(self.camera.name, self.camera.name)
                 self._size, self._to_go = size, self._making.window
+                if self._making.frames is not None:
+                    self._converter = LaneConverter(self.camera, self._making.frames, self._stages[1].name)
             self._recent.append(frame)
             self._to_go -= 1
             if not self._to_go:
                 self._to_go = self._making.step
-                self._post(self._make_mail(lane))
+                self._post(self._make_mail(lane, frame))
         if self._replays:
-            with self._room:
+            with self._lock:
                 self.reached_s, self._play_s = self._played_s(frame), frame.next_s or frame.time_s + 1
                 if not self._closed and not self.clips:
                     self._on_change(self)
 
     def miss(self) -> None:
-        with self._room:
+        with self._lock:
             self.counts.offered += 1
             self._count_drops(1)
 
     def interrupt(self) -> None:
-        with self._room:
+        with self._lock:
             self._begin_anew()
             if not self._closed:
                 self._on_change(self)
@@ -157,25 +150,20 @@ class Mailbox:
         self._lane = None
         self._recent.clear()
 
-    def _make_mail(self, lane: Lane) -> Mail:
-        camera, frames, last = self.camera, self._recent, self._recent[-1]
-        pictures, numbers, times, *_ = map(list, zip(*frames, strict=True))
-        extras = {ARRIVAL: last.arrival}
-        timing = last.arrival, last.taken, last.decoding_s, self._played_s(last)
-        decoded = _CapturedClip(pictures, times, numbers, camera.name, camera.number, False, extras, last.captured_at)
-        if self._making.frames is None:
-            return Mail(lane, decoded, len(frames), decoded.nbytes, *timing, {})
-        began, seconds = time.perf_counter(), defaultdict[str, float](float)
+    def _make_mail(self, lane: Lane, last: LiveFrame) -> Mail:
+        timing = last.arrival, last.taken, last.decoding_s, self._played_s(last) if self._replays else 0.0
+        if self._converter is None:
+            decoded = decoded_clip(self.camera, self._recent)
+            return Mail(lane, decoded, len(self._recent), decoded.nbytes, *timing, {})
         try:
-            clip = convert_clip(decoded, self._making.frames, f"{camera.number}/{self.counts.offered}", seconds, None)
+            clip, seconds = self._converter.convert(last, f"{self.camera.number}/{self.counts.offered}")
         except Exception as error:
             return Mail(lane, error, 0, 0, *timing, {})
-        seconds[self._stages[1].name] = time.perf_counter() - began - sum(seconds.values())
-        return Mail(lane, clip, len(frames), clip.frames.nbytes, *timing, seconds)
+        return Mail(lane, clip, 1, clip.frames.nbytes, *timing, seconds)
 
     def _post(self, mail: Mail) -> None:
         thread_s = time.thread_time()
-        with self._room:
+        with self._lock:
             if self.blocks and len(self.clips) >= self._capacity:
                 self._wait_for_room()
             if self._closed:

@@ -14,8 +14,9 @@ from streamflow.errors import check_count, check_positive
 from streamflow.sources.live.advice import offer_camera_advice
 from streamflow.sources.live.branch import Branch, CameraStatus, WhenFull
 from streamflow.sources.live.camera_set import CameraSet
+from streamflow.sources.live.converting import ARRIVAL
 from streamflow.sources.live.feed import LiveFeed, Places, note_delivery
-from streamflow.sources.live.mailbox import ARRIVAL, ClipMaking
+from streamflow.sources.live.mailbox import ClipMaking
 from streamflow.sources.live.options import CameraOptions, ReadingSettings
 from streamflow.sources.live.recording import Recording
 from streamflow.video.decode.settings import FrameSettings

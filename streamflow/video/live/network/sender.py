@@ -25,9 +25,9 @@ class SenderClock:
     def read(self, packet: Packet) -> None:
         if self.start is None and (start_us := self._container.start_time_realtime):
             self.start = start_us / 1e6
-        if self._drifts and packet.has_sidedata("rtcp_sr"):
+        if self._drifts and self.start is not None and packet.has_sidedata("rtcp_sr"):
             _, ntp, rtp = _REPORT.unpack_from(bytes(packet.get_sidedata("rtcp_sr")))
-            if self._last is not None and self.start is not None:
+            if self._last is not None:
                 ticks = (rtp - self._last[1] + 2**31) % 2**32 - 2**31
                 self.start += (ntp - self._last[0]) / 2**32 - ticks * self._time_base
             self._last = ntp, rtp
