@@ -14,7 +14,7 @@ from streamflow.engine.spec import Spec
 from streamflow.engine.stats.advice import Action, Advice, Cause, Change, give
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
 from streamflow.errors import UsageError, check_choice, check_positive
-from streamflow.sources.live.mailbox import ARRIVAL
+from streamflow.sources.live.converting import ARRIVAL
 from streamflow.stages.checks import need_decoded
 from streamflow.stages.user.keyed import KeyedStep
 from streamflow.stages.user.objects import KeyedWork
