@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--seconds", type=float, help="for which each side is timed (default: 2; in the headline, as --minutes allow)")
     add("--quick", action="store_true", help="tiny inputs and short runs, only to show that it works")
     add("--peer-python", metavar="PYTHON", help="of an environment with the newest TorchCodec, and torchvision")
-    add("--python", action="append", default=[], metavar="LOADER=PYTHON", help="in the headline, for other peers")
+    add("--python", action="append", default=[], metavar="NAME=PYTHON", help="for one loader, or one benchmark's peers")
     add("--against", metavar="PYTHON", help="in the headline: one that has another release of streamflow")
     add("--batches", type=int, default=20, help="that `row` reads (default: 20)")
     add("--docs", type=Path, default=publishing.DOCS, metavar="FOLDER", help="that `docs` writes to")
@@ -63,14 +63,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         modules = {name: importlib.import_module(f"benchmarks.{name}") for name in NAMES}
         names = [name for name, module in modules.items() if getattr(module, "PUBLISHED", True)]
         names.sort(key=lambda name: "target" not in inspect.getsource(modules[name]).lower())
-    failed = []
+    failed, pythons = [], dict(pair.partition("=")[::2] for pair in options.python)
     with open_bench(**settings, seconds=seconds) as bench:
         for name in names or known[command]:
             if command == "row":
                 headline.cost_of_row(bench, name, options.batches)
             elif time.monotonic() > deadline:
                 print(f"\n{name} is left out: the time is up. Run it by name.")
-            elif not _run(bench.anew(), name, figures, only_inputs=command == "inputs"):
+            elif not _run(bench.anew(pythons.get(name)), name, figures, only_inputs=command == "inputs"):
                 failed.append(name)
     if failed:
         print(f"\nFailed: {', '.join(failed)}")

@@ -63,9 +63,10 @@ class Bench:
     quick: bool = False
     tables: list[Table] = field(default_factory=list)
 
-    def anew(self) -> "Bench":
+    def anew(self, peer_python: str | None) -> "Bench":
         """Return the same with no tables, and an empty scratch folder."""
-        return replace(self, scratch=Path(tempfile.mkdtemp(dir=self.scratch)), tables=[])
+        scratch = Path(tempfile.mkdtemp(dir=self.scratch))
+        return replace(self, scratch=scratch, tables=[], peer_python=peer_python or self.peer_python)
 
     def pick(self, full: T, quick: T) -> T:
         return quick if self.quick else full

@@ -60,7 +60,8 @@ def race_rows(bench: Bench, rows: Sequence[str], options: argparse.Namespace, fi
     flags = ["--preset", "headline", "--repeats", "1", "--device", "cpu"]
     flags += _QUICK if bench.quick else ["--warmup", "0.3", "--gil-seconds", "2"]
     flags += [f"--python=torchcodec={bench.peer_python}"] * bool(bench.peer_python)
-    flags += [f"--python={pair}" for pair in options.python] + [f"--against={options.against}"] * bool(options.against)
+    flags += [f"--python={pair}" for pair in options.python if pair.partition("=")[0] in LOADERS]
+    flags += [f"--against={options.against}"] * bool(options.against)
     flags += ["--videos", *bench.footage] if bench.footage else []
     sides, status, untimed_s = 1 + len(LOADERS) + bool(options.against), 0, list[float]()
     deadline = time.monotonic() + 60 * options.minutes
