@@ -70,7 +70,6 @@ def decode(samples, line, on_error, color="rgb", quality="exact", hdr="auto", st
     """The source has looked ahead for `stream`, so its requests name the frames of that."""
     if stream and line.steps[0].name == "source":
         raise Senseless("these files have one stream")
-    line.sure_form &= not line.before("filter")  # it may keep only files that can't be read
     line.exact_pixels &= color in ("rgb", "bgr") and quality == "exact"
     for sample in samples:
         asked = sample.value
@@ -80,7 +79,6 @@ def decode(samples, line, on_error, color="rgb", quality="exact", hdr="auto", st
         numbers = np.array(asked.numbers)
         frames, (others, complete) = frames_at(asked.video, numbers, color), other_cameras(asked, color)
         line.exact_pixels &= "top" not in others
-        line.sure_form &= not others
         if not (readable := asked.video is not None and complete) and sample.real and on_error == "raise":
             raise Senseless("the run ends with an error")
         cameras = {FIRST_CAMERA: frames, **others} if others else {}
