@@ -90,7 +90,7 @@ def read_parquet(name: str, options: Options, folder: str | None = None, keys: d
             fields = _fields(listing, schema, options)
             if (at := path_field(fields)) is not None and _holds_bytes(schema.field(at).type):
                 column = wanted.pop(at)
-                filled = np.frombuffer(ColumnCopy(storage, column).filled_rows(rows), bool)
+                filled = ColumnCopy(storage, column).sizes() >= 0
                 listing.contents = Lazy(rows, partial(cell_name, name, column))
                 wanted += [f"{column}.path"] * _has_field(schema.field(at).type, "path")
             table = file.read(wanted)
