@@ -217,7 +217,7 @@ class DecodeWork(Work):
         if decoded_now := reader.decoded - decoded:
             tallies[DECODED_BY + reader.decoding_path] += decoded_now
             tallies["pixels_decoded"] += decoded_now * reader.index.height * reader.index.width
-        if self.settings.cache is not None:
+        if settings is self.settings and settings.cache is not None:  # as in `frames`, only a first camera counts
             tallies["cache_hits"] += clips.cache_hits
         if request.last:
             reader.close()
