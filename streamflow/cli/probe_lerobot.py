@@ -6,7 +6,7 @@ from typing import Any
 
 from streamflow.cli.terminal import counted, progress_bar, say, say_list
 from streamflow.sources.dataset.catalog import Catalog, Entry
-from streamflow.sources.dataset.files import is_lerobot, is_video_name
+from streamflow.sources.dataset.files import is_http, is_lerobot, is_url
 from streamflow.sources.lerobot.check import problems_of
 from streamflow.sources.lerobot.metadata import Metadata
 from streamflow.sources.lerobot.request import video_of
@@ -15,7 +15,8 @@ from streamflow.video.io.remote.session import RemoteSession
 
 def dataset_in(videos: list[str]) -> Metadata | None:
     name = os.path.expanduser(videos[0])
-    return Metadata(name) if len(videos) == 1 and not is_video_name(name) and is_lerobot(name) else None
+    may_be_folder = os.path.isdir(name) or (is_url(name) and not is_http(name))
+    return Metadata(name) if len(videos) == 1 and may_be_folder and is_lerobot(name) else None
 
 
 def videos_of(dataset: Metadata) -> Catalog:

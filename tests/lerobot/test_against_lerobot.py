@@ -12,7 +12,7 @@ import streamflow as sf
 
 PYTHONS = os.environ.get("STREAMFLOW_TEST_LEROBOT", "").split(os.pathsep)
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.hosts, pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module", params=PYTHONS)

@@ -1,3 +1,4 @@
+import io
 import json
 import pickle
 import shutil
@@ -169,6 +170,25 @@ def test_a_still_outlives_unbatch_and_a_change_of_frames(root):
     assert moved.extras[TOP].data_ptr() == moved.frames.data_ptr()
 
 
+@pytest.mark.parametrize(("unit", "dtype", "format"), [("mm", np.uint16, "PNG"), ("m", np.float32, "TIFF")])
+def test_depth_images_are_millimetres_whatever_they_store(unit, dtype, format, tmp_path):
+    root, cells = write_dataset(tmp_path, (3,), cameras=(PICTURE,)), []
+    for row in range(3):
+        need_module("PIL.Image").fromarray(np.array([[row + 1, 9]] * 2, dtype).repeat(48, 1)).save(
+            file := io.BytesIO(), format
+        )
+        cells.append({"bytes": file.getvalue(), "path": None})
+    table = root / "data/chunk-000/file-000.parquet"
+    write_table(table, need_module("pyarrow.parquet").read_table(table).to_pydict() | {PICTURE: cells})
+    info = json.loads((root / "meta/info.json").read_text())
+    info["features"][PICTURE]["info"] = {"is_depth_map": True, "depth_unit": unit}
+    (root / "meta/info.json").write_text(json.dumps(info))
+    (batch,) = (
+        sf.lerobot(root) | sf.decode() | sf.resize(1, 2) | sf.flip(1) | sf.batch(3, layout="BTCHW") | sf.normalize()
+    )
+    assert (batch.extras[PICTURE] / {"mm": 1, "m": 1000}[unit]).tolist() == [[[[9, row + 1]]] for row in range(3)]
+
+
 def test_a_warm_cache_decodes_no_camera(root, tmp_path):
     loader = (
         sf.lerobot(root, delta_timestamps=DELTAS, shuffle=True) | sf.decode() | sf.resize(48, 64) | sf.cache(tmp_path)
@@ -176,6 +196,7 @@ def test_a_warm_cache_decodes_no_camera(root, tmp_path):
     assert sorted(rows_of(loader)) == [*range(19)] and loader.stats()["decode"].tallies["frames_decoded"] >= 4 * 19
     again = sf.lerobot(root) | sf.decode() | sf.resize(48, 64) | sf.cache(tmp_path)
     assert rows_of(again, {}) == [*range(19)] and not again.stats()["decode"].tallies["frames_decoded"]
+    assert again.stats()["decode"].cache_hit_share == 1
 
 
 def test_worker_processes_give_the_same_rows(root, no_leaks):

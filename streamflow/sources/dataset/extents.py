@@ -46,7 +46,7 @@ def extent_key(video: VideoInput, segment: VideoSegment, stream: int = 0, known:
     place = os.path.abspath(path) if (path := local_path(video)) else unsigned(str(video))
     place = f"{place} {tuple(segment)} {stream}"
     upper, lower = (xxh3_64_intdigest(text.encode(errors="surrogatepass")) for text in (place, place + version))
-    return upper >> _IDENTITY_BITS << _IDENTITY_BITS | lower % 2**_IDENTITY_BITS
+    return upper >> _IDENTITY_BITS << _IDENTITY_BITS | lower >> 64 - _IDENTITY_BITS
 
 
 def extent_of(index: VideoIndex, span: Span) -> tuple[int, float, int, int, float]:

@@ -51,13 +51,8 @@ def as_prefix(folder: str) -> str:
     return folder if not folder or folder.endswith(("/", os.sep)) else folder + "/"
 
 
-def videos_in(folder: str) -> list[str]:
-    """Return the videos anywhere under `folder`, relative to it and sorted."""
-    return _videos_among(_files_in(folder))
-
-
 def videos_and_metadata(folder: str) -> tuple[list[str], set[str]]:
-    """The same, and the files there whose names start with "metadata."."""
+    """Return the videos anywhere under `folder`, relative to it and sorted, and the files named `metadata.*`."""
     names = _files_in(folder)
     return _videos_among(names), {name for name in names if "/metadata." in f"/{name}"}
 

@@ -87,7 +87,8 @@ class Measurer:
             video, segment = self._catalog.part(row, self._skip_frames)
             return extents.extent_key(video, segment, self._stream, listed.get(str(video)))
 
-        keys, listed = np.zeros(len(rows), np.uint64), {}
+        keys = np.zeros(len(rows), np.uint64)
+        listed: dict[str, str] = {}
         for identities in self._in_parallel(_identities_in, self._folders(rows), False) if self._catalog.remote else ():
             listed |= identities
             yield

@@ -12,7 +12,7 @@ from streamflow.video.index.store import load_index
 
 
 def problems_of(metadata: Metadata, episode: Episode) -> list[str]:
-    problems = []
+    problems: list[str] = []
     for key in (None, *episode.recordings) if episode.length else ():
         try:
             problems += _in_table(metadata, episode) if key is None else _in_video(episode, key)

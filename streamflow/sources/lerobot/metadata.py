@@ -21,7 +21,7 @@ _JOINED = {"v2.0": False, "v2.1": False, "v3.0": True}  # whether a version's fi
 Column = NDArray[Any]
 
 
-class Recording(NamedTuple):
+class EpisodeVideo(NamedTuple):
     """Where an episode lies in a camera's video."""
 
     video: str
@@ -36,7 +36,7 @@ class Episode(NamedTuple):
     length: int
     table: str
     first_row: int  # in that file
-    recordings: dict[str, Recording]
+    recordings: dict[str, EpisodeVideo]
 
 
 class TaskList(NamedTuple):
@@ -114,7 +114,7 @@ class Metadata:
         if not self._joined:
             place = {"episode_chunk": number // self._chunk_size, "episode_index": number}
             videos = {key: self.root + self._video_path.format(video_key=key, **place) for key in self._videos}
-            recordings = {key: Recording(video, 0, length) for key, video in videos.items()}
+            recordings = {key: EpisodeVideo(video, 0, length) for key, video in videos.items()}
             return Episode(number, length, self.root + self._data_path.format(**place), 0, recordings)
 
         def file(pattern: str, prefix: str, **more: str) -> str:
@@ -122,7 +122,7 @@ class Metadata:
             return self.root + pattern.format(**place, **more)
 
         recordings = {
-            key: Recording(
+            key: EpisodeVideo(
                 file(self._video_path, f"videos/{key}", video_key=key),
                 *(row[f"videos/{key}/{name}"] for name in ("first", "total", "from_timestamp", "to_timestamp")),
             )

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from streamflow.errors import VideoError
 from streamflow.sources.lerobot.features import Feature
-from streamflow.sources.lerobot.metadata import Episode, Recording, TaskList
+from streamflow.sources.lerobot.metadata import Episode, EpisodeVideo, TaskList
 from streamflow.sources.lerobot.rows import TableRows
 from streamflow.video.index.model import VideoIndex
 from streamflow.video.io.remote.session import Fetched
@@ -19,7 +19,7 @@ from streamflow.video.sampling import Numbers
 PROBE_HINT = "`streamflow probe` lists all such episodes."
 
 
-def frames_of(recording: Recording, index: VideoIndex) -> range:
+def frames_of(recording: EpisodeVideo, index: VideoIndex) -> range:
     """Return an episode's frames. They are counted wherever that is possible, since times drift in a joined file."""
     if recording.frames == len(index):
         return range(recording.first, len(index))
@@ -32,7 +32,7 @@ def frames_of(recording: Recording, index: VideoIndex) -> range:
 class CameraRequest(ClipRequest):
     """Frames of one camera, by their places in an episode."""
 
-    recording: Recording | None  # None for a column of images, whose `places` are rows of its file
+    recording: EpisodeVideo | None  # None for a column of images, whose `places` are rows of its file
     places: NDArray[np.int64]
 
     def resolve(self, index: VideoIndex, seed: str) -> tuple[Numbers, int]:

@@ -26,7 +26,8 @@ def read_row(request: RowRequest, task: Task, settings: FrameSettings, read: Rea
     """All cameras have one seed, and so the same random crop and flip."""
     if settings.audio or settings.stream:
         raise UsageError(f"a LeRobot dataset has no use for {'audio' if settings.audio else 'stream'}= of decode()")
-    cells, warnings, clip = request.cells(), [], None
+    cells, clip = request.cells(), None
+    warnings: list[tuple[str, Warning]] = []
     pictures: dict[str, Any] = {}
     for feature in request.cameras:
         camera, key = request.camera(feature), feature.key
@@ -39,12 +40,9 @@ def read_row(request: RowRequest, task: Task, settings: FrameSettings, read: Rea
             outcome = read(camera, task, settings)
             clip, made = outcome.value, {key: outcome.value.frames}
         else:
-            outcome = read(
-                camera, task._replace(out=None), settings.for_camera("gray16" if feature.depth else None, None)
-            )
-            made = {key: outcome.value.frames} | {
-                f"{view}/{key}": outcome.value.extras[view] for view in settings.of_views
-            }
+            own = settings.for_camera("gray16" if feature.depth else None, None)
+            other = (outcome := read(camera, task._replace(out=None), own)).value
+            made = {key: other.frames} | {f"{view}/{key}": other.extras[view] for view in settings.of_views}
         if feature.depth:
             made = {name: millimetres_of_codes(feature.depth).take(codes, mode="clip") for name, codes in made.items()}
         pictures |= made
@@ -73,11 +71,12 @@ def _depth_images(
     names = [cell_name(request.episode.table, feature.key, row) for row in camera.places.tolist()]
     images = np.stack([_depth_image(name) for name in names])[..., None]
     # Only pixels are picked, so each float can pass for two 16-bit channels.
-    halves, made = (images * np.float32(1000 if feature.in_metres else 1)).view(np.uint16), {}
+    halves: Any = (images * np.float32(1000 if feature.in_metres else 1)).view(np.uint16)
+    made = {}
     views = {f"{view}/{feature.key}": own for view, own in settings.of_views.items()}
     for name, own in ({feature.key: next(iter(views.values()), settings)} | views).items():
-        plan = PixelPlan(own.stages_for_depth(beside_color=True), Canvas(*images.shape[1:3], 1.0, 0), seed)
-        plan.apply(halves, result := np.empty((len(images), *plan.result[:2], 2), np.uint16), defaultdict(float))
+        plan = PixelPlan(own.stages_for_depth(beside_color=True), Canvas(images.shape[1], images.shape[2]), seed)
+        plan.apply(halves, result := np.empty((len(images), *plan.result[:2], 2), halves.dtype), defaultdict(float))
         made[name] = result.view(np.float32)
     return made
 

@@ -52,8 +52,8 @@ def describe(source: VideoInput) -> str:
         return f"<a data: URI of {len(name)} characters>" if is_data_uri(name) else video_name(name)
     if isinstance(source, bytes | bytearray | memoryview):
         return f"<{len(source)} bytes>"
-    name = getattr(source, "name", None)
-    return video_name(name) if isinstance(name, str) else f"<{type(source).__name__}>"
+    own = getattr(source, "name", None)
+    return video_name(own) if isinstance(own, str) else f"<{type(source).__name__}>"
 
 
 def is_url(source: object) -> TypeGuard[str]:

@@ -105,9 +105,6 @@ class ColumnCopy:
     def sizes(self) -> NDArray[np.int64]:
         return np.frombuffer(self.read(-1), "<i8")
 
-    def filled_rows(self, rows: int) -> bytes:
-        return (self.sizes() >= 0).tobytes()
-
 
 class ImageColumn(ImageSeries):
     """A column of images as one video. It closes `table`."""

@@ -39,7 +39,7 @@ class Connections:
 
     def get(self, url: str, headers: dict[str, str], tries: retries.Tries) -> urllib3.BaseHTTPResponse:
         """Return the response that redirects and retries end in, with its whole URL, and its body unread."""
-        options = {"timeout": retries.TIMEOUT_S, "preload_content": False, "decode_content": False}
+        options: dict[str, Any] = {"timeout": retries.TIMEOUT_S, "preload_content": False, "decode_content": False}
         return self.manager_for(url).urlopen("GET", url, headers=headers, retries=tries, **options)
 
     def watch(self, opened: socket.socket) -> None:
