@@ -6,6 +6,7 @@ import av
 import numpy as np
 import pytest
 
+from streamflow.bench.workloads.sample import scene
 from streamflow.video.decode.reader import Reader
 from streamflow.video.native import core
 from streamflow.video.pixels import kernels
@@ -17,6 +18,7 @@ from streamflow.video.pixels.hdr import ToneCurve
 from streamflow.video.pixels.picture import Orientation, Picture
 from streamflow.video.pixels.planes import view
 from streamflow.video.pixels.viewport import Viewport
+from tests.footage import make_video
 from tests.native import reference
 
 GUARD = 77
@@ -171,8 +173,22 @@ def test_a_viewport_gives_what_its_steps_give_one_by_one(format):
     ["real/bigbuckbunny.mp4", "real/phone_1080p.mp4", "real/bikes.mp4", "awkward/ten_bit.mp4", "awkward/odd_size.webm"],
 )
 def test_resized_footage_is_within_half_a_level_of_swscale(name, shared_videos):
-    with Reader(shared_videos / name) as reader:
-        picture = next(reader.pictures([20]))
+    assert_resizing_is_within_half_a_level(shared_videos / name, 20)
+
+
+@pytest.mark.parametrize(
+    ("size", "pix_fmt", "codec"),
+    [((360, 640), "yuv420p", "libx264"), ((272, 480), "yuv420p10le", "libx264"), ((193, 257), "yuv420p", "libvpx-vp9")],
+)
+def test_a_resized_scene_that_looks_natural_is_within_half_a_level_of_swscale(tmp_path, size, pix_fmt, codec):
+    pictures = scene(1, 3, size[::-1])
+    path = make_video(tmp_path / "a.mp4", 3, size=size, pix_fmt=pix_fmt, codec=codec, draw=lambda *_: next(pictures))
+    assert_resizing_is_within_half_a_level(path, 2)
+
+
+def assert_resizing_is_within_half_a_level(path, number):
+    with Reader(path) as reader:
+        picture = next(reader.pictures([number]))
     whole = Viewport.whole(picture.height, picture.width)
     for region in (whole.region, (11, 33, 101, 131)):
         for size, interpolation, color in itertools.product(
