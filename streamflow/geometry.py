@@ -49,7 +49,8 @@ class ClipGeometry:
 
     @classmethod
     def identity(cls, height: int, width: int) -> Self:
-        return cls(*(AxisMap(length, length, 1.0, 0.0, 0.0, length) for length in (width, height)))
+        x, y = (AxisMap(length, length, 1.0, 0.0, 0.0, length) for length in (width, height))
+        return cls(x, y)
 
     @property
     def source_size(self) -> tuple[int, int]:

@@ -63,15 +63,15 @@ class FillHoles(Operator):
     def __init__(self, context: StageContext) -> None:
         super().__init__(None)
         self._context, self._spec = context, context.input
-        self._model: list[Any] = []  # a blank of the first real clip or batch, or else a recent item
+        self._model: list[Any] = []  # a blank of the first real clip or batch, or else an item to repeat
+        self._wants_model = True  # also after a repeat, so that the next is of another item
         self._waiting: list[Envelope] = []
         self._search: _SearchForItem | None = None
 
     def push(self, chunk: list[Envelope]) -> list[Envelope]:
         passed: list[Envelope] = []
         for envelope in chunk:
-            real = self._real_items(envelope)
-            if real and not (self._model and isinstance(self._model[0], Clip | Batch)):
+            if self._wants_model and (real := self._real_items(envelope)):
                 self._learn(real[-1])
             (self._waiting if envelope.kind in (VALUE, HOLE, ERROR) else passed).append(envelope)
             if self._model or envelope.kind is ERROR:
@@ -101,13 +101,11 @@ class FillHoles(Operator):
         return [envelope.value] if envelope.kind is VALUE else []
 
     def _learn(self, item: Any) -> None:
+        self._wants_model = False
         if isinstance(item, Clip | Batch):
             self._model = [blank_like(item)]
-        else:
-            self._model = [self._snapshot(item) if self._spec.ranks > 1 or self._spec.slots else None]
-
-    def _snapshot(self, item: Any) -> Any:
-        return copy_arrays(item) if self._spec.ranks > 1 else None  # the user's code may change the item in place
+        else:  # a copy, since the user's code may change the item in place
+            self._model = [copy_arrays(item) if self._spec.ranks > 1 or self._spec.slots else None]
 
     def _release(self) -> list[Envelope]:
         waiting, passed, self._waiting = self._waiting, [], []
@@ -145,23 +143,20 @@ class FillHoles(Operator):
     def _repeat(self) -> Any:
         if not self._model:
             raise UsageError(_NOTHING_REAL)
+        self._wants_model = True
         return copy_arrays(self._model[0])
 
 
 class FillBatches(FillHoles):
     """The same for gathered items, whose envelope holds the list of the real ones."""
 
-    def __init__(self, context: StageContext, pad: Callable[[Any], Any] | None, *, shares_items: bool) -> None:
+    def __init__(self, context: StageContext, pad: Callable[[Any], Any] | None) -> None:
         super().__init__(context)
         self._pad = pad
-        self._shares_items = shares_items  # with the user's code
         self._in_slots = bool(self._spec.slots) and not self._spec.batch
 
     def _real_items(self, envelope: Envelope) -> list[Any]:
-        return envelope.value if envelope.kind is VALUE else []  # type: ignore[no-any-return]
-
-    def _snapshot(self, item: Any) -> Any:
-        return copy_arrays(item) if self._shares_items else item
+        return envelope.value if envelope.kind is VALUE else []
 
     def _fill(self, envelope: Envelope) -> bool:
         real, members = envelope.value, envelope.members or []

@@ -18,6 +18,8 @@ from tests.chains.meanings.datasets import Videos  # noqa: E402
 NOT_STAGES = {"metrics_collector", "preview", "read_header", "sample_videos", "serve_metrics", "trace", "whole_videos"}
 SET_BY_THE_WAY = {"name", "workers", "executor", "shard"}
 NOT_DRAWN = {
+    "stateful.timeout_s": "it depends on the clock",
+    "write.audio": "it changes only the files, which tests/write reads",
     "views.pieces": "they are drawn as near= and far=",
     "live": "its items depend on the clock",
     "dali": "its items are DALI's",
@@ -114,6 +116,7 @@ RARE_CHAINS = {
     "views of cameras": Chain(
         (DEPTH, CLIPS[1], step(views.views, near=views.PIECES[2], far=views.PIECES[1]), PAIRS), 2
     ),
+    "a rank of one batch of pairs": Chain((ONE_CLIP, SKIP, step(stages.map_clips, fn=user.as_floats), PAIRS), 2),
     "frames become gray": Chain(
         (step(sources.source, items=Items("frames", 2)), step(pixels.decode_frames, color="gray"))
     ),

@@ -17,8 +17,11 @@ pytestmark = [pytest.mark.usefixtures("no_leaks"), pytest.mark.slow]  # each wor
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
+    def noise(number, size):
+        return np.random.default_rng(number).integers(0, 255, (*size, 3), np.uint8)
+
     folder = tmp_path_factory.mktemp("augment")
-    return [str(make_video(folder / "ab"[n % 2] / f"{n}.mp4", 8, start=10 * n)) for n in range(4)]
+    return [str(make_video(folder / "ab"[n % 2] / f"{n}.mp4", 8, start=10 * n, draw=noise)) for n in range(4)]
 
 
 def global_states():

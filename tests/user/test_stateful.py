@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import streamflow as sf
-from tests.footage import make_video
+from tests.footage import frame_numbers, make_video
 from tests.live.watching import read_until, until
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -236,3 +236,15 @@ def test_a_call_that_times_out_is_skipped_and_counted_and_its_object_replaced(wa
 def test_a_time_out_that_nothing_could_enforce_is_refused():
     with pytest.raises(sf.UsageError, match="takes no timeout_s"):
         sf.stateful(Unclosable, executor="inline", timeout_s=1)
+
+
+@pytest.mark.anyio
+async def test_a_stop_writes_the_frames_that_still_wait_at_the_camera(videos, tmp_path):
+    gate = threading.Event()
+    camera = sf.live({"door": videos[2]}, when_full="drop_oldest", buffer=100)
+    held = sf.map(lambda clip: gate.wait(60) and clip)
+    async with (camera | sf.decode() | held | sf.write(tmp_path / "{camera}.mp4")).open():
+        await until(lambda: camera.status()["door"].offered == 16)
+        gate.set()
+    with sf.Video(tmp_path / "door.mp4") as written:
+        assert frame_numbers(written[:]) == list(range(200, 216))

@@ -62,8 +62,10 @@ class ThreadSignal:
 
     def set(self) -> None:
         if self._gate.locked():
-            with contextlib.suppress(RuntimeError):  # another thread was quicker
+            try:  # noqa: SIM105, since that is three calls more for each item
                 self._gate.release()
+            except RuntimeError:  # another thread was quicker
+                pass
 
     def wait(self) -> None:
         self._gate.acquire()

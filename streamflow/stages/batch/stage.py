@@ -108,11 +108,7 @@ class Batching(Stage):
         timeout_s = 0.0 if spec.serving and self.timeout_s is None else self.timeout_s
         return [
             _Gather(spec, batch.size, self.drop_last, timeout_s),
-            *(
-                [FillBatches(context, self.pad, shares_items=bool(self.collate))]
-                if spec.holes and not spec.serving
-                else ()
-            ),
+            *([FillBatches(context, self.pad)] if spec.holes and not spec.serving else ()),
             FinishRows(context.counters, self.layout) if self.in_place else self._collating(context),
         ]
 

@@ -60,6 +60,8 @@ class Augment(Stage):
         need_decoded(self, spec)
         if spec.batch:
             raise self.refuse("it works on clips, so it goes before batch()")
+        if spec.scope:
+            raise self.refuse("it runs in other processes, so it goes before to_device()")
         return spec.but(shape=spec.shape and (spec.shape[0], None, None, None))
 
     def identity(self, output: Spec) -> dict[str, Any]:
@@ -100,7 +102,8 @@ class _Augmenting(Work):
         if None in self._changes:
             clip = self._apply(clip, None, task)
             return clip if isinstance(task.value, Clip) else clip.frames
-        first, *_ = geometries = dict(clip._geometries or {})
+        geometries: dict[str, Any] = dict(clip._geometries or {})
+        first = next(iter(geometries))
         for name in self._changes:
             assert name is not None
             cameras = {key.partition("/")[2]: clip.extras[key] for key in clip.pathways if key.startswith(f"{name}/")}

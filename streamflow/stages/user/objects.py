@@ -127,8 +127,10 @@ class TimedBackend(Backend):
 
     def run(self, worker: int, tasks: list[Task]) -> Outcomes:
         (task,), caller = tasks, self._callers.get(worker) or self._callers.setdefault(worker, _Caller())
-        if task.lane is None:
-            return caller.call(self._inner.run, worker, tasks).result()  # type: ignore[no-any-return]
+        if task.lane is None:  # the worker's last task, which closes all
+            call = caller.call(self._inner.run, worker, tasks)
+            self._callers.pop(worker).end()
+            return call.result()  # type: ignore[no-any-return]
         key, closes = task.lane.key, type(task.value) is _Order
         task = task._replace(lane=task.lane._replace(key=(key, self._timeouts[key])))
         if closes:
