@@ -19,7 +19,8 @@ from streamflow.engine.plan import Stage
 from streamflow.engine.runtime.steps import Operator, Step
 from streamflow.engine.spec import Shape, Spec
 from streamflow.errors import UsageError
-from streamflow.items import Batch, Clip, blank_like, copy_arrays
+from streamflow.items import Batch, Clip, copy_arrays
+from streamflow.stages.blanks import blank_like
 from streamflow.stages.user.rows import take_rows
 from streamflow.video.limits import check_clip_size
 from streamflow.video.request import ClipRequest

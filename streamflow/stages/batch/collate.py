@@ -20,13 +20,13 @@ from streamflow.items import (
     Clip,
     arrange,
     as_tensor,
-    blank_like,
     holds_distances,
     is_array,
     rebuild_tuple,
     seed_of,
     without_time_axis,
 )
+from streamflow.stages.blanks import blank_like
 from streamflow.video.pixels.planes import copy_pixels
 
 ROW_MAJOR = "BTHWC"

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from streamflow.items import BLANK_SEED, IGNORED_LABEL, Batch, blank_like, is_array, is_pad_flag, rebuild_tuple
+from streamflow.items import BLANK_SEED, IGNORED_LABEL, Batch, is_array, rebuild_tuple
+from streamflow.stages.blanks import blank_like, is_pad_flag
 
 Rows = Sequence[int | None]  # None stands for a row of padding, in a `Batch`
 
