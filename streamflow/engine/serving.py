@@ -82,6 +82,7 @@ class _Inbox(Head):
         self.waiting: deque[Envelope] = deque()
         self.under_way: set[_Request] = set()  # that have left it, and whose callers still wait
         self.limit = math.inf  # of those
+        self.patience_s = 0.0  # the longest that a caller waited before giving up, since all were last answered
         self.wake = Signal()
 
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
@@ -90,18 +91,25 @@ class _Inbox(Head):
     def take(self, most: int) -> list[Envelope]:
         chunk: list[Envelope] = []
         while self.waiting and len(chunk) < most:
-            # If not all can go, the newest has the best chance to be answered before its caller gives up.
-            crowded = len(self.under_way) + len(self.waiting) > self.limit
-            request = self.waiting[-1 if crowded else 0].sample.reply.request
+            newest = self._newest_goes_first()
+            request = self.waiting[-1 if newest else 0].sample.reply.request
             if len(self.under_way) >= self.limit and request not in self.under_way:
                 break
-            chunk.append(self.waiting.pop() if crowded else self.waiting.popleft())
+            chunk.append(self.waiting.pop() if newest else self.waiting.popleft())
             if request.ahead is None:
                 request.ahead, request.entered = len(self.under_way), time.monotonic()
             if not request.answer.done():
                 self.under_way.add(request)
         self.stages[0].count(chunk, 0.0)
         return chunk
+
+    def _newest_goes_first(self) -> bool:
+        """If not all can go, the newest has the best chance to be answered before its caller gives up.
+
+        A caller who has waited far longer than any who gave up may never do so, and must not be passed for ever.
+        """
+        crowded = len(self.under_way) + len(self.waiting) > self.limit
+        return crowded and time.monotonic() - self.waiting[0].sample.reply.request.arrival < 2 * self.patience_s
 
     @property
     def ended(self) -> bool:
@@ -118,7 +126,6 @@ class _RequestServer:
         self._counters.advice = functools.partial(_advise_on_bursts, max_pending)
         self._max_pending = max_pending
         self._timeout_s = timeout_s
-        self._patience_s = 0.0  # the longest that a caller waited before giving up, since all were last answered
         self._forecast = Forecast()
         self._pending: set[_Request] = set()
         self._loop = asyncio.get_running_loop()
@@ -143,7 +150,7 @@ class _RequestServer:
             return await request.answer
         except asyncio.CancelledError:
             self._counters.tallies["cancelled"] += 1
-            self._patience_s = max(self._patience_s, time.monotonic() - now)
+            self._inbox.patience_s = max(self._inbox.patience_s, time.monotonic() - now)
             raise
         finally:
             if timer:
@@ -189,11 +196,11 @@ class _RequestServer:
         elif answer.done() and not answer.cancelled() and isinstance(error := answer.exception(), TimeoutError | None):
             self._forecast.note(time.monotonic() - request.entered, request.ahead, self._width(), answered=not error)
         if not inbox.under_way and not inbox.waiting:
-            self._patience_s = 0.0
+            inbox.patience_s = 0.0
         inbox.limit = math.inf
-        if self._patience_s:
+        if inbox.patience_s:
             # Callers who time out by themselves set no deadline to refuse by, so the rest wait here instead.
-            inbox.limit = max(2 * self._width(), self._forecast.places(self._patience_s / 2, self._width()))
+            inbox.limit = max(2 * self._width(), self._forecast.places(inbox.patience_s / 2, self._width()))
         if inbox.waiting:
             inbox.wake.set()
 

@@ -1,6 +1,7 @@
 import asyncio
 import math
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -297,17 +298,28 @@ def test_the_forecast_allows_for_workers_a_slow_first_call_and_requests_that_ran
     assert forecast.places(2, width=8) < 25
 
 
-async def test_once_callers_give_up_the_newest_request_goes_first_and_none_is_lost():
+@pytest.fixture
+def clock(monkeypatch):
+    """The server's time, which stands still until a test moves it."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("streamflow.engine.serving.time", clock)
+    return clock
+
+
+async def test_once_callers_give_up_the_newest_request_goes_first_and_none_is_lost(clock):
     gate, ran = asyncio.Event(), []
 
     async def slow(item):
         ran.append(item)
-        await (asyncio.sleep(1) if item == "first" else gate.wait())
+        if item != "first":
+            await gate.wait()
+        clock.now += 1
 
     async with sf.map(slow).serve() as infer:
         await infer("first")
         early = [asyncio.ensure_future(infer(n)) for n in (0, 1, "impatient")]
         await asyncio.sleep(0)
+        clock.now += 100
         early.pop().cancel()
         await until(lambda: 0 in ran)
         late = [asyncio.ensure_future(infer(n)) for n in range(2, 100)]
@@ -315,6 +327,28 @@ async def test_once_callers_give_up_the_newest_request_goes_first_and_none_is_lo
         gate.set()
         await asyncio.gather(*early, *late)
     assert sorted(ran[1:]) == list(range(100)) and ran.index(99) < ran.index(50)
+
+
+async def test_one_caller_who_gives_up_leaves_no_patient_one_waiting_for_ever(clock):
+    answered = [0] * 10
+
+    async def work(item):
+        await asyncio.sleep(0)
+        clock.now += 1
+
+    async def ask_again_and_again(caller):
+        while sum(answered) < 300:
+            await infer(caller)
+            answered[caller] += 1
+
+    async with sf.map(work).serve() as infer:
+        await infer(None)
+        impatient, *callers = map(asyncio.ensure_future, [infer(None), *map(ask_again_and_again, range(10))])
+        await asyncio.sleep(0)
+        clock.now += 1
+        impatient.cancel()
+        await asyncio.gather(*callers)
+    assert min(answered) >= 15
 
 
 @pytest.mark.parametrize("sampling", ["uniform", "sequential"])
