@@ -143,7 +143,10 @@ def _check_nothing_is_lost(manifest: str, planned: str) -> None:
     """Refuse to replace a manifest that has rows which the planned one lacks, such as those of another split."""
     try:
         with open(manifest, encoding="utf-8-sig") as file:
-            lost = _rows_in(file) - _rows_in(planned.splitlines())
+            lines = file.readlines()
+        # Version 1 has fewer columns in `meta`, and some of them as text, so the same rows would seem to have changed.
+        with_meta = not lines or json.loads(lines[0]).get(VERSION_KEY) != 1
+        lost = _rows_in(lines, with_meta) - _rows_in(planned.splitlines(), with_meta)
     except (ValueError, AttributeError, TypeError):
         raise UsageError(f"{manifest}: prepare did not write this file as it is. Move it away first") from None
     if lost:
@@ -154,14 +157,14 @@ def _check_nothing_is_lost(manifest: str, planned: str) -> None:
         )
 
 
-def _rows_in(lines: Iterable[str]) -> Counter[str]:
+def _rows_in(lines: Iterable[str], with_meta: bool) -> Counter[str]:
     rows = (json.loads(line) for line in lines if line.strip())
-    return Counter(json.dumps(_comparable(row), sort_keys=True) for row in rows if VERSION_KEY not in row)
+    return Counter(json.dumps(_comparable(row, with_meta), sort_keys=True) for row in rows if VERSION_KEY not in row)
 
 
-def _comparable(row: dict[str, Any]) -> dict[str, Any]:
+def _comparable(row: dict[str, Any], with_meta: bool) -> dict[str, Any]:
     """Return a row without the parts that name its copies in more than one way."""
-    meta = {key: value for key, value in row.get("meta", {}).items() if key != CAMERAS}
+    meta = {key: value for key, value in row.get("meta", {}).items() if with_meta and key != CAMERAS}
     return row | {"path": row.get("path", "").removeprefix("./"), "meta": meta}
 
 

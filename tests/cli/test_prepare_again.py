@@ -1,5 +1,6 @@
 """`streamflow prepare` loses nothing: not a user's file, a finished manifest, a row's `meta` or the sound."""
 
+import base64
 import datetime
 import decimal
 import json
@@ -14,6 +15,7 @@ import pytest
 import streamflow as sf
 from streamflow.cli import main
 from streamflow.sources.dataset.stored_values import from_stored, to_stored
+from streamflow.video.io.inputs import identity
 from tests.conftest import need_module
 from tests.footage import frame_numbers, make_video
 from tests.samples.media import make_talkie
@@ -103,6 +105,45 @@ def test_copies_with_a_keyframe_every_four_frames_still_count_as_done(prepare):
         del record["digest"]
     Path("out/.prepared.jsonl").write_text("\n".join(map(json.dumps, records)))
     assert "(3 of them by an earlier run)" in prepare("v", "out")[1]
+
+
+# The last release wrote the two files for these rows. The test fills in what belongs to one disk: paths and stamps.
+ROWS = """{"path": "v/a.mp4", "label": "x", "start": 0.08, "end": 0.2, "who": "ann"}
+{"cameras": {"top": "v/b.mp4", "side": {"path": "v/c.mp4", "start": 0.04}}, "label": "y", "end": 0.16, "k": [1, 2]}
+"""
+RELEASED_MANIFEST = Path(__file__).with_name("prepared_manifest_v1.jsonl")
+RELEASED_JOURNAL = Path(__file__).with_name("prepared_journal_v1.jsonl")
+
+
+def test_a_folder_of_the_last_release_is_read_and_prepared_again_with_no_encoding(prepare):
+    def read(videos):
+        clips = sf.clips(videos, 2, sampling="uniform") | sf.decode()
+        return [
+            (clip.label, clip.meta.get("who"), [frame_numbers(each) for each in (clip.frames, *clip.extras.values())])
+            for clip in clips
+        ]
+
+    Path("rows.jsonl").write_text(ROWS)
+    shutil.copytree("v", "out")  # the copies stand for ones that have the same frames
+    shutil.copy(RELEASED_MANIFEST, "out/manifest.jsonl")
+    header, *records = map(json.loads, RELEASED_JOURNAL.read_text().strip().splitlines())
+    for record in records:
+        source, copy = os.path.abspath(f"v/{record['name']}"), Path("out", record["name"]).stat()
+        record["recipe"] = f"{identity(source)} {record['recipe'].partition(' ')[2]}"
+        record |= {"source": source, "stamp": [copy.st_size, int(copy.st_mtime)]}
+    Path("out/.prepared.jsonl").write_text("\n".join(map(json.dumps, [header, *records])))
+    assert read("out") == read("rows.jsonl")
+    assert prepare("v/a.mp4", "out")[0] == 2  # its rows are still guarded
+    assert "(3 of them by an earlier run)" in prepare("rows.jsonl", "out")[1]
+    assert read("out") == read("rows.jsonl")
+
+
+def test_videos_in_data_uris_get_short_names(prepare):
+    uris = [f"data:video/mp4;base64,{base64.b64encode(Path(f'v/{name}.mp4').read_bytes()).decode()}" for name in "ab"]
+    Path("uris.jsonl").write_text("\n".join(json.dumps({"path": uri}) for uri in uris))
+    assert prepare("uris.jsonl", "out")[0] == 0
+    assert first_frames("out") == [0, 100]
+    assert len(list(Path("out").glob("video-????????????.mp4"))) == 2
 
 
 def test_odd_names_and_every_type_of_cell_come_back_as_they_were(prepare):

@@ -15,7 +15,7 @@ from streamflow.errors import UsageError, VideoError, shown_url
 from streamflow.system import usable_cores
 from streamflow.video.decode.reader import Reader
 from streamflow.video.header import header_of
-from streamflow.video.io.inputs import identity, local_path
+from streamflow.video.io.inputs import identity, is_data_uri, local_path
 from streamflow.video.prepare.encode import Encoded, PrepareSettings, encode_video, read_rgb
 from streamflow.video.prepare.journal import Record, journal_of
 
@@ -191,6 +191,8 @@ def _key(source: str) -> str:
     """Return what stands for a source from one run to the next. A URL's password and query are left out."""
     if local_path(source):
         return os.path.abspath(source) if ".." not in source else os.path.realpath(source)
+    if is_data_uri(source):
+        return f"video-{hashlib.sha256(source.encode()).hexdigest()[:12]}"
     address = shown_url(source).replace("://***@", "://")
     if not address.endswith("***"):
         return address
