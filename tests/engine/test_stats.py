@@ -65,10 +65,12 @@ def test_the_tuner_aims_at_the_consumers_pace_with_the_fewest_workers(load, work
 
 def test_auto_workers_shrink_behind_a_slow_consumer_and_results_stay_the_same(monkeypatch):
     monkeypatch.setattr("streamflow.engine.workers.backends.usable_cores", lambda: 4)
-    pipeline = sf.source(range(10_000)) | sf.map(functions.double, workers="auto")
+    pipeline = sf.source(range(1000)) | sf.map(functions.double, workers="auto")
     for number, item in enumerate(pipeline):
         assert item == 2 * number
-        time.sleep(0.01)
+        # The stage's own figure sets the pace, so that the consumer is the slower one however busy the machine is.
+        enough_s = pipeline.stats()["map"].blocked_s + 0.1
+        wait_until(lambda enough_s=enough_s: pipeline.stats()["map"].blocked_s > enough_s)
         if pipeline.stats()["map"].workers == 1:
             break
-    assert 0 < number < 9_999
+    assert 0 < number < 500

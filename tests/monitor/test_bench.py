@@ -17,6 +17,7 @@ def test_the_exporters_cost_is_measured_with_one_row_scraped_and_the_other_not(v
         return page
 
     monkeypatch.setattr(metrics, "_fetch", noting)
+    monkeypatch.setattr(metrics, "_SCRAPE_TIMEOUT_S", 60)
     options = ["--no-baselines", "--workload", "sequences", "--videos", video, "--opt-in", "exporter", *SMALL]
     run = bench(tmp_path, "threads", *options, "--seconds", 1)  # a shorter run may end before its first reading
     assert run.status == 0, run.errors

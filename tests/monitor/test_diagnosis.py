@@ -522,10 +522,16 @@ def test_sleeping_counts_as_busy_and_computing_as_cpu_time_too(executor):
 @pytest.mark.skipif(sys.platform != "linux", reason="the GIL is sampled on Linux only")
 @pytest.mark.parametrize(("function", "taken"), [(keep_the_gil, True), (compute_without_the_gil, False)])
 def test_the_gil_is_sampled_while_a_function_runs(function, taken):
-    with sf.source(range(1500)) | sf.map(function) as pipeline:
-        for _ in pipeline:
-            if (tallies := pipeline.stats()["map"].tallies).get("gil_samples", 0) >= 8:
-                break
+    def until_sampled(_):  # in one call, so that no other thread wants the GIL meanwhile
+        for _ in range(1000):
+            for _ in range(5):
+                function(None)
+            if (tallies := pipeline.stats()["map"].tallies).get("gil_samples", 0) >= 12:
+                return tallies
+        raise AssertionError("the GIL is not sampled")
+
+    pipeline = sf.source([0]) | sf.map(until_sampled)
+    (tallies,) = pipeline
     assert (tallies.get("gil_taken", 0) > tallies["gil_samples"] / 2) == taken
 
 
