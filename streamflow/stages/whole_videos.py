@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from streamflow.engine.runtime.steps import Operator, Step
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError
 from streamflow.sources.dataset.catalog import Catalog
-from streamflow.sources.dataset.files import is_url
+from streamflow.sources.dataset.row_names import full_names, short_names
 from streamflow.sources.epoch import Clips
 from streamflow.sources.requests import ClipReceipt
 from streamflow.sources.sharding import Shard
@@ -34,8 +35,9 @@ def whole_videos(done: str | os.PathLike[str] | None = None, *, name: str | None
     `stats()`. It follows `clips()` of a dataset, and any stages that give one item for each clip. It splits batches by
     itself. All of a video's items wait in memory, so make them small first, as a model that gives features does.
 
-    Each video belongs to one rank, by the name of its file. Ranks get different numbers of videos and never wait for
-    each other, so the loop must not either. The pipeline has no `len` and no state.
+    Each video belongs to one rank, by its file's name, and by its folders where files share a name. Ranks get different
+    numbers of videos and never wait for each other, so the loop must not either. The pipeline has no `len` and no
+    state. Rows that name the same frames, such as several questions on one video, are each done by themselves.
 
     Args:
         done: A folder in which to note each video as done, when the loop comes back for more. A later run, on any
@@ -72,6 +74,7 @@ class WholeVideos(Stage):
 
     done: Path | None
     catalog: Catalog | None = None  # of the source
+    names: Callable[[], Sequence[str]] = list  # under which its rows are noted
 
     def with_source(self, source: Stage) -> tuple[Stage, "WholeVideos"]:
         """Return the source, told to read only this rank's videos that are left, and this stage, told of it."""
@@ -80,15 +83,16 @@ class WholeVideos(Stage):
         if (catalog := source.dataset.catalog).weights is not None:
             raise self.refuse("it gives each video once, and weights= would repeat some and leave out others")
 
-        def picks(order: Sequence[int], shard: Shard) -> list[int]:
-            # By the file's name alone: ranks may have the videos in other folders, or list them at other times.
-            done, entries = set(_read_done(self.done)), catalog.entries
-            names = (f"{_file_name(entry.path)} {entry[2:]}" for entry in map(entries.__getitem__, order))
-            ranks = (xxh3_64_intdigest(name.encode(errors="surrogatepass")) % shard.world for name in names)
-            own = [video_id for video_id, rank in zip(order, ranks, strict=True) if rank == shard.rank]
-            return [video_id for video_id in own if not done or catalog.name_of(video_id) not in done]
+        names = cache(partial(full_names, catalog))
 
-        return replace(source, by_video=True, picks=picks), replace(self, catalog=catalog)
+        def picks(order: Sequence[int], shard: Shard) -> list[int]:
+            # By name, since ranks may have the videos in other folders, or list them at other times.
+            ranks = [xxh3_64_intdigest(name.encode(errors="surrogatepass")) for name in short_names(catalog)]
+            own = [video_id for video_id in order if ranks[video_id] % shard.world == shard.rank]
+            done = set(_read_done(self.done))
+            return [video_id for video_id in own if not done or names()[video_id] not in done]
+
+        return replace(source, by_video=True, picks=picks), replace(self, catalog=catalog, names=names)
 
     def describe(self, spec: Spec) -> Spec:
         while spec.batch:
@@ -108,14 +112,10 @@ class WholeVideos(Stage):
                 SplitBatches(replace(context, input=spec, output=(spec := describe_rows(spec))), counted=False)
             )
         if self.done is not None:
-            notes = _DoneNotes(self.done, self.catalog)
+            notes = _DoneNotes(self.done, self.names)
             context.run.on_handover.append(notes.hand_over)
             context.run.on_exhausted.append(notes.write)
         return [*steps, _GatherVideos(context, self.catalog)]
-
-
-def _file_name(path: str) -> str:
-    return os.path.basename(path.partition("?")[0] if is_url(path) else path.rstrip("/"))
 
 
 class _GatherVideos(Operator):
@@ -164,9 +164,9 @@ class _GatherVideos(Operator):
 class _DoneNotes:
     """A video is noted only once the loop has finished with it, so a run that dies meanwhile does it again."""
 
-    def __init__(self, folder: Path, catalog: Catalog) -> None:
+    def __init__(self, folder: Path, names: Callable[[], Sequence[str]]) -> None:
         self._file = folder / f"{os.urandom(8).hex()}.jsonl"  # of this run alone, so that ranks need no lock
-        self._catalog = catalog
+        self._names = names
         self._handed: list[int] = []
 
     def hand_over(self, envelope: Envelope, now: float) -> None:
@@ -179,7 +179,7 @@ class _DoneNotes:
             self._handed = []
             with self._file.open("a", encoding="utf-8") as file:
                 for video_id in handed:
-                    print(json.dumps({"version": _VERSION, "video": self._catalog.name_of(video_id)}), file=file)
+                    print(json.dumps({"version": _VERSION, "video": self._names()[video_id]}), file=file)
 
 
 def _videos_in(envelope: Envelope) -> Iterator[int]:

@@ -4,6 +4,8 @@ import shutil
 import pytest
 
 import streamflow as sf
+from streamflow.sources.dataset.catalog import find_videos
+from streamflow.sources.dataset.row_names import full_names
 from tests.footage import frame_numbers
 from tests.training.numbered import SPACING, make_dataset, shown
 
@@ -90,3 +92,27 @@ def test_ranks_that_have_the_videos_in_other_folders_share_them_out(videos, tmp_
     copies = videos, [(shutil.copy(path, tmp_path), label) for path, label in videos]
     found = [video for rank in range(2) for video in loader(copies[rank], shard=(rank, 2))]
     assert len(found) == 4 and results(found) == WANTED
+
+
+def test_files_that_share_a_name_are_shared_out_wherever_a_rank_has_them(videos, tmp_path):
+    for rank, episode in itertools.product(range(2), range(12)):
+        (folder := tmp_path / f"node{rank}" / f"ep{episode}").mkdir(parents=True)
+        shutil.copy(videos[1][0], folder / "video.mp4")
+    parts = [[video.video_id for video in loader(tmp_path / f"node{rank}", shard=(rank, 2))] for rank in range(2)]
+    assert all(parts) and sorted(itertools.chain(*parts)) == list(range(12))
+
+
+def test_rows_that_differ_only_in_another_column_are_done_apart(videos, tmp_path):
+    rows = [{"path": videos[1][0], "question": question} for question in ("who", "what", "when")]
+    first = list(itertools.islice(loader(rows, tmp_path / "done"), 2))[:1]
+    rest = list(loader(rows[::-1], tmp_path / "done"))
+    assert sorted(video.meta["question"] for video in first + rest) == ["what", "when", "who"]
+
+
+def test_urls_are_told_apart_by_their_query_and_not_by_its_signature():
+    def names(*queries):
+        return full_names(find_videos([{"path": f"http://me:secret@127.0.0.1/get.mp4?{each}"} for each in queries]))
+
+    first, second = names("id=1&X-Amz-Signature=a", "id=2&X-Amz-Signature=b")
+    assert first != second and names("id=2&X-Amz-Signature=c") == [second]
+    assert "secret" not in first and "id=" not in first

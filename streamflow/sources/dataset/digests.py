@@ -21,7 +21,7 @@ def of_rows(
     With `signed`, a URL with no extension keeps a part of its signature, as in the states of the first release.
     """
     here, entries = files.as_prefix(os.getcwd()), list(entries)
-    paths = [_full_name(entry[0], here, signed) for entry in entries]
+    paths = [full_name(entry[0], here, signed) for entry in entries]
     first, last = min(paths, default=""), max(paths, default="")  # what these two share, all do
     same = next((at for at, pair in enumerate(zip(first, last, strict=False)) if pair[0] != pair[1]), len(first))
     shared = first.rfind("/", 0, same) + 1
@@ -51,7 +51,8 @@ def of_details(entries: Sequence[Any], metas: Sequence[Any], contents: Sequence[
     return None if digest.digest() == hashlib.sha256().digest() else digest.hexdigest()[:32]
 
 
-def _full_name(path: str, here: str, signed: bool) -> str:
+def full_name(path: str, here: str, signed: bool = False) -> str:
+    """`here` is the working folder, as a prefix. A URL loses what may be renewed."""
     if files.is_url(path):
         return (
             path.partition("?")[0]
@@ -66,7 +67,7 @@ def _beside(first: str, video: Any, here: str) -> str | int:
     """Name a camera's file by the way to it from the row's first, which stays when both move."""
     if not isinstance(video, str):
         return len(video) if isinstance(video, bytes) else 0
-    return posixpath.relpath(_full_name(video, here, False), posixpath.dirname(_full_name(first, here, False)) or ".")
+    return posixpath.relpath(full_name(video, here), posixpath.dirname(full_name(first, here)) or ".")
 
 
 def plain_value(value: Any) -> Any:
