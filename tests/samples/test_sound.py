@@ -112,6 +112,23 @@ def test_one_channel_is_the_mean_of_any_number(name, layout, tmp_path):
         assert sound.read(channels=1).samples[0] == pytest.approx(samples.mean(axis=0), abs=1e-6)
 
 
+@pytest.mark.parametrize("codec", ["ac3", "eac3"])
+def test_a_range_of_a_raw_stream_lies_where_it_does_in_the_whole(codec, tmp_path):
+    rate, path = 44100, tmp_path / f"a.{codec}"
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=rate, layout="mono")
+        noise = np.random.default_rng(0).uniform(-0.3, 0.3, (1, 8 * rate)).astype(np.float32)
+        frame = av.AudioFrame.from_ndarray(noise, "fltp", "mono")
+        frame.sample_rate = rate
+        container.mux(stream.encode(frame) + stream.encode(None))
+    with sf.Sound(path) as sound:
+        whole = sound.read()
+        assert whole.start_s == pytest.approx(0, abs=1e-6)
+        for second in (1, 7):
+            part = sound.read(second, second + 0.1).samples[0]
+            assert np.correlate(whole.samples[0, second * rate - 200 :][:5000], part).argmax() == 200
+
+
 def test_a_file_with_no_picture_is_read_by_time(tmp_path):
     samples = np.linspace(-1, 1, 16000, dtype=np.float32)[None]
     with (

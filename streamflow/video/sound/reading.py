@@ -78,7 +78,7 @@ def placed(
 
 def _decode(track: Track, begin: float, end: float, refused: list[str]) -> Iterator[tuple[float | None, av.AudioFrame]]:
     """Yield the frames from a little before `begin` to `end`, each with its time if it has one."""
-    tick_s, decoder, near = float(track.stream.time_base), track.decoder, False
+    tick_s, decoder, near = track.tick_s, track.decoder, False
     held = None  # the last packet before the warm-up, which may be a long one
     for packet in _without_strays(track.file.packets(track.stream)):
         if packet.pts is not None:

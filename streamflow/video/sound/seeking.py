@@ -31,11 +31,12 @@ class Track(NamedTuple):
     file: Container
     stream: Any
     decoder: Any
+    tick_s: float  # of its stamps
 
 
 def first_track(file: Container, number: int = 0) -> Track | None:
     streams = file.container.streams.audio[number:]
-    return Track(file, streams[0], streams[0].codec_context) if streams else None
+    return Track(file, streams[0], streams[0].codec_context, float(streams[0].time_base or 0)) if streams else None
 
 
 def container_time(index: VideoIndex, time_s: float) -> float:

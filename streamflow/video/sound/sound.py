@@ -3,7 +3,7 @@
 import math
 import warnings
 from contextlib import closing, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import av
@@ -23,6 +23,7 @@ from streamflow.video.sound.seeking import MUXED_AHEAD_S, WARM_UP_S, first_track
 _MOST_RATE, _MOST_CHANNELS = 768_000, 64
 _LONGEST_PACKET_S = 0.13  # AAC's, at 8 kHz
 _SEEK_EXACTLY = ("mov", "wav", "mp3", "flac")  # other containers may land late
+_UNSTAMPED = ("ac3", "eac3", "dts")  # FFmpeg stamps their packets by adding up lengths that it has rounded down
 
 
 class Samples(NamedTuple):
@@ -130,12 +131,16 @@ class Sound:
         with closing(Container(self._storage)) as file:
             track = first_track(file, self._stream)
             assert track is not None
+            if file.format in _UNSTAMPED:
+                track = track._replace(tick_s=track.tick_s * self._slowness)
             # Matroska's index lists only a video's keyframes.
             guide: Any = file.videos[0] if file.videos and file.format != "mov" else track.stream
             file.choose(track.stream, guide)
             if (lead_s := begin - (2 * WARM_UP_S if file.format in _SEEK_EXACTLY else MUXED_AHEAD_S)) > self.start_time:
                 with suppress(av.FFmpegError, OverflowError):  # then it reads from the start
-                    file.container.seek(int(lead_s / guide.time_base), stream=guide)
+                    file.container.seek(
+                        int(lead_s / (track.tick_s if guide is track.stream else guide.time_base)), stream=guide
+                    )
             runs, damaged = read_runs(track, begin, end, format)
             if runs and file.format == "mov" and self.duration:  # its last packet is filled up past the stated end
                 at, samples = runs[-1]
@@ -143,6 +148,14 @@ class Sound:
                 if 0 < samples.shape[1] - stated < _LONGEST_PACKET_S * format.rate:
                     runs[-1] = at, samples[:, : max(0, stated)]
             return runs, damaged
+
+    @cached_property
+    def _slowness(self) -> float:
+        """How much longer a packet of a raw stream lasts than its stamps say."""
+        with closing(Container(self._storage)) as file:
+            packet = next(file.packets(stream := file.container.streams.audio[0]), None)
+            samples = packet.duration * stream.time_base * self.rate if packet else None
+        return float(math.ceil(samples) / samples) if samples else 1.0
 
     def close(self) -> None:
         """Close the file, as `with` does. A file object of yours stays open."""
