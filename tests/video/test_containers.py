@@ -58,6 +58,21 @@ def test_zeros_in_a_format_with_little_structure_bring_a_warning(name, file_of_k
         Video(SPOIL["zeros"](whole, len(whole) // 2 - 100, None)).close()
 
 
+def test_a_disc_that_loses_whole_groups_of_frames_brings_a_warning(tmp_path):
+    """Each group starts a sector, so the demuxer and the decoder meet nothing wrong. Only the walk tells."""
+    with av.open(str(path := tmp_path / "a.vob"), "w", format="dvd") as container:
+        stream = container.add_stream("mpeg2video", rate=25, width=96, height=64)
+        for number in range(80):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(draw_frame(number), format="rgb24")))
+        container.mux(stream.encode(None))
+    whole = path.read_bytes()
+    assert load_index(whole).losses == ()
+    for at in range(2 * 2048, len(whole) - 2048, 2048):
+        assert (
+            load_index(whole[: at + 1000]).losses and load_index(whole[:at] + bytes(4096) + whole[at + 4096 :]).losses
+        )
+
+
 @pytest.mark.parametrize("name", ["h264.flv", "h264.avi", "vp8.webm", "fragmented.mp4"])
 def test_a_cut_exactly_between_two_frames_brings_a_warning(name, file_of_kind):
     packets = load_index(file_of_kind(name)).packets
