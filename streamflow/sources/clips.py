@@ -11,7 +11,7 @@ from streamflow.sources.dataset.choice import Weights, Where
 from streamflow.sources.dataset.labels import Classes
 from streamflow.sources.each import ClipOfEach, ClipsOfEach
 from streamflow.sources.epoch import Clips
-from streamflow.sources.sampled import SampledVideos, listing_of
+from streamflow.sources.sampled import SampledVideos
 from streamflow.sources.sharding import ShardOption, check_shard
 from streamflow.video.sampling import Chooser, Mode, Sampler, WhenShort
 
@@ -76,7 +76,8 @@ def clips(
         videos: A file, URL, folder, glob, manifest (`.csv`, `.tsv`, `.txt`, `.list`, `.lst`, `.json`, `.jsonl`,
             `.ndjson`), Parquet file or folder, tar shard, DataFrame, Arrow table or Hugging Face dataset. Or a list of
             those, of `(path, label)` or `(path, label, start, end)`, or of dicts. Folders and globs are sorted,
-            follow links and leave out hidden files; their label is the first folder below the start. A table may hold
+            follow links and leave out hidden files; their label is the first folder below the start. A folder's
+            `metadata.csv` adds columns and chooses the videos, which stay sorted. A table may hold
             the videos as bytes, in `video`, `bytes`, `video_bytes` or `mp4`. In a shard, `.cls` is the label, the keys
             of `.json` go into `meta`, and so does each other side file, under its ending. A local folder of numbered
             images is a video of 30 frames a second. With no `videos` this is a stage, which takes one clip of each
@@ -167,7 +168,7 @@ def clips(
     )
     if sampler.mode not in ("given", "function"):
         catalog.refuse_unused_frame_columns('To read those frames, pass sampling="given". ')
-    dataset = SampledVideos(catalog, sampler, listing=listing_of(videos))
+    dataset = SampledVideos.of(videos, catalog, sampler)
     return Pipeline(Clips(dataset, *options, by_video, choices, name=name))
 
 

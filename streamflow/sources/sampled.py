@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,7 +16,7 @@ from streamflow.engine.runtime.feeds import ThreadFeed
 from streamflow.engine.spec import Spec
 from streamflow.engine.stats.advice import Action, Advice, Cause, Change
 from streamflow.engine.stats.figures import PipelineFigures, StageStats
-from streamflow.errors import UsageError, redact
+from streamflow.errors import UsageError, redact, shown_url
 from streamflow.sources.dataset.catalog import Catalog, Entry
 from streamflow.sources.dataset.measure import Measurer
 from streamflow.sources.sharding import agree
@@ -30,6 +30,7 @@ from streamflow.video.sampling import Sampler
 _EPOCHS_KEPT = 2  # the one that a state is saved in, and the next, of which `len` speaks by then
 
 _times_listed: Counter[str] = Counter()  # by folder, glob or manifest: it may have changed when it is listed again
+_look_alikes: defaultdict[tuple[int, str], list[str]] = defaultdict(list)  # by the number of rows and the first file
 
 
 def advise_on_indexing(stage: StageStats, stats: PipelineFigures) -> Advice | None:
@@ -38,12 +39,23 @@ def advise_on_indexing(stage: StageStats, stats: PipelineFigures) -> Advice | No
     return Advice(Cause.INDEXING, stage.name, (Change(Action.INDEX, stage.name),))
 
 
-def listing_of(videos: Any) -> tuple[str, int] | None:
+def _listing_of(videos: Any) -> tuple[str, int] | None:
     """Return a name for this listing of `videos` that is the same on every rank."""
     if not isinstance(videos, str | os.PathLike):
         return None
     _times_listed[name := redact(os.fsdecode(videos))] += 1
     return name, _times_listed[name]
+
+
+def _number_among_look_alikes(catalog: Catalog) -> int:
+    """Tell apart datasets such as `left` and `right`, whose files have the same names, and so the same fingerprint.
+
+    Their folders may differ from rank to rank, but the order in which a program makes them does not.
+    """
+    folder, name = os.path.split(shown_url(catalog.entries[0].path) if catalog.entries else "")
+    if folder not in (folders := _look_alikes[len(catalog.entries), name]):
+        folders.append(folder)
+    return folders.index(folder)
 
 
 def sampler_identity(sampler: Sampler) -> dict[str, Any]:
@@ -66,14 +78,19 @@ class SampledVideos:
     sampler: Sampler
     skip_frames: int = 0
     listing: tuple[str, int] | None = None
+    look_alike: int = 0
     stream: int = 0
     isolated: bool = False  # FFmpeg must see no file in this process
     resize: ResizeToBucket | None = None  # whose buckets the videos are sorted into
     _twins: dict[Any, "SampledVideos"] = field(default_factory=dict, init=False)
-    _surveys: dict[tuple[int, bool], Survey] = field(
-        default_factory=dict, init=False
-    )  # by epoch, and if ranks share it
+    # By epoch, and by whether ranks share it.
+    _surveys: dict[tuple[int, bool], Survey] = field(default_factory=dict, init=False)
     _claimed: set[tuple[int, bool]] = field(default_factory=set, init=False)  # those that a run has had
+
+    @classmethod
+    def of(cls, videos: Any, catalog: Catalog, sampler: Sampler, skip_frames: int = 0) -> "SampledVideos":
+        """`videos` is what the user gave for `catalog`."""
+        return cls(catalog, sampler, skip_frames, _listing_of(videos), _number_among_look_alikes(catalog))
 
     def __len__(self) -> int:
         return len(self.catalog.entries)
@@ -133,7 +150,8 @@ class SampledVideos:
     def settle(self, survey: Survey, spec: Spec, *, again: bool = False) -> Iterator[None]:
         def subject() -> str:
             measure = self.sampler.fps, self.skip_frames, self.stream, self.resize and self.resize.buckets
-            return f"lengths/{self.catalog.fingerprint}/{self.catalog.fingerprint_of_details}/{measure}/{spec.epoch}"
+            dataset = self.catalog.fingerprint, self.catalog.fingerprint_of_details, self.look_alike
+            return f"lengths/{dataset}/{measure}/{spec.epoch}"
 
         return survey.settle(spec, subject, again=again)
 

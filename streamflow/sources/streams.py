@@ -24,7 +24,7 @@ from streamflow.sources.clips import make_sampler
 from streamflow.sources.dataset.catalog import find_videos
 from streamflow.sources.dataset.choice import Where
 from streamflow.sources.dataset.labels import Classes
-from streamflow.sources.sampled import DatasetSource, RowParts, SampledVideos, listing_of
+from streamflow.sources.sampled import DatasetSource, RowParts, SampledVideos
 from streamflow.sources.sharding import Shard, ShardOption, check_shard, describe_epoch, permutation
 from streamflow.sources.survey import basis_of, finish, videos_in
 from streamflow.video.io.inputs import describe
@@ -91,7 +91,7 @@ def streams(
     options = bool(random_start), most, bool(shuffle), check_count("seed", seed, least=0), check_shard(shard)
     catalog = find_videos(videos, classes=classes, columns=columns, root=root, encoding=encoding, where=where)
     catalog.refuse_unused_frame_columns("")
-    dataset = SampledVideos(catalog, sampler, skipped, listing_of(videos))
+    dataset = SampledVideos.of(videos, catalog, sampler, skipped)
     return Pipeline(Streams(dataset, check_count("slots", slots), skipped, *options, name=name))
 
 

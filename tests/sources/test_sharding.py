@@ -196,6 +196,14 @@ def test_a_rank_that_finds_other_videos_in_the_folder_says_so(tmp_path, source, 
     assert list(SOURCES[source](tmp_path, shard=(1, 2)))  # listed anew, later in the job
 
 
+@pytest.mark.parametrize("source", SOURCES)
+def test_datasets_whose_files_have_the_same_names_keep_their_own_lengths(tmp_path, source, process_group):
+    for name, lengths in {"left": [8, 8], "right": [24, 16]}.items():
+        videos = make_dataset(tmp_path / name, lengths)
+        loaders = [SOURCES[source](videos, shard=(rank, 2)) | sf.decode() | sf.batch(2) for rank in range(2)]
+        assert sorted(all_shown(batch for loader in loaders for batch in loader)) == every_frame(lengths)
+
+
 def test_ranks_agree_on_more_than_their_store_takes_in_one_value(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     store = torch.distributed.TCPStore("127.0.0.1", 0, 1, is_master=True)

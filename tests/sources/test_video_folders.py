@@ -69,3 +69,23 @@ def test_fingerprints_that_version_1_saved_with_other_labels_still_match():
     assert find_videos("told").had_fingerprint(find_videos("told/*.mp4").fingerprint)
     actions = [{"path": "a.mp4", "action": [0.5, 1]}]
     assert find_videos(actions).had_fingerprint(find_videos([("a.mp4", [0.5, 1])]).fingerprint)
+
+
+def test_a_folder_keeps_its_order_and_its_fingerprint_whatever_the_order_of_its_metadata():
+    touch("set/cat/1.mp4", "set/dog/2.mp4", "set/dog/3.mp4")
+    plain = find_videos("set")
+    Path("set/metadata.csv").write_text("file_name,size\ndog/3.mp4,3\ncat/1.mp4,1\ndog/2.mp4,2\n")
+    catalog = find_videos("set", weights="size")
+    assert catalog.entries == plain.entries and catalog.had_fingerprint(plain.fingerprint)
+    assert [catalog.meta(row)["size"] for row in range(3)] == ["1", "2", "3"]
+    assert catalog.weights * 6 == pytest.approx([1, 2, 3])
+    assert rows("set", where={"size": [3, 1]}) == [("set/cat/1.mp4", 0), ("set/dog/3.mp4", 1)]
+
+
+def test_a_validation_folder_whose_own_class_would_shift_the_others_needs_classes():
+    touch("set/train/cat/1.mp4", "set/train/dog/2.mp4", "set/val/cat/3.mp4", "set/val/dog/4.mp4", "set/val/owl/5.mp4")
+    assert sf.clips("set/val").classes == ("cat", "dog", "owl")
+    touch("set/val/ant/6.mp4")
+    with pytest.raises(sf.UsageError, match=r"val has videos of 'ant', which .*train lacks.*classes="):
+        sf.clips("set/val")
+    assert sf.clips(["set/train", "set/val"]).classes == ("ant", "cat", "dog", "owl")

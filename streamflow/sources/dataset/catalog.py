@@ -19,8 +19,8 @@ from streamflow.sources.dataset.formats.text import check_encoding
 from streamflow.sources.dataset.gather import gather
 from streamflow.sources.dataset.listing import Lazy, Listing, Options, RowMeta, joined, taken
 from streamflow.sources.dataset.locate import finished_meta, with_slashes
-from streamflow.video.io.inputs import StoredVideo, VideoInput, describe, local_path
-from streamflow.video.request import CAMERAS, VideoSegment, cameras_of
+from streamflow.video.io.inputs import StoredVideo, VideoInput, local_path
+from streamflow.video.request import CAMERAS, VideoSegment
 
 
 class Entry(NamedTuple):
@@ -58,14 +58,6 @@ class Catalog:
         entry = self.entries[row]
         segment = VideoSegment(*entry[2:], skip_frames)
         return self.video(row, entry.path), segment if self.metas is None else segment.for_first_camera(self.metas[row])
-
-    def name_of(self, row: int) -> str:
-        """Return a text that stands for a row in any listing, and shows no URL's secrets."""
-        path, _, *bounds = self.entries[row]
-        meta = (self.frame_columns and self.meta(row)) or {}
-        part = [*bounds, *map(meta.get, FRAME_COLUMNS), *(camera.start_s or None for camera in cameras_of(meta))]
-        name = describe(path) if local_path(path) is None else os.path.abspath(path)
-        return name if all(map(_is_blank, part)) else f"{name} {json.dumps(part, default=digests.plain_value)}"
 
     def refuse_unused_frame_columns(self, cure: str) -> None:
         for name in (name for name in FRAME_COLUMNS if name in self.frame_columns):
@@ -138,11 +130,12 @@ def find_videos(
         if may_be_empty:
             return Catalog([], names)
         raise UsageError(f"{shown_url(listings[0].origin)}: no row matches where=")
+    chosen = list(map(_in_order, listings, chosen))
     # The classes are those of all rows, so that their numbers are the same in every split.
     names = names or labels.classes_of(listings)
+    if names and classes is None:
+        check_against_other_splits(listings, names)
     for listing, rows in zip(listings, chosen, strict=True):
-        if listing.split_folder and names and classes is None:
-            check_against_other_splits(listing.split_folder, names)
         if listing.needs_labels:
             labels.require_all_labels_or_none(listing, rows)
         if names is not None:
@@ -180,6 +173,12 @@ def find_videos(
         ),
         formerly,
     )
+
+
+def _in_order(listing: Listing, rows: choice.Rows | None) -> choice.Rows | None:
+    if (keys := listing.sort_keys) is None:
+        return rows
+    return keys.argsort(kind="stable") if rows is None else rows[keys[rows].argsort(kind="stable")]
 
 
 def _is_name(label: Any) -> bool:

@@ -97,6 +97,7 @@ class Listing:
     needs_labels: bool = False  # for all rows or for none
     digest: str | None = None  # stands for the paths and segments, where those are too many to go through
     remote: bool | None = None  # likewise
+    sort_keys: NDArray[np.intp] | None = None  # of each row, if they are to come in another order
     split_folder: str | None = None  # such as "/data/val", whose classes must be those of the splits beside it
     former_labels: Sequence[Any] | None = None  # of each row, as the fingerprint in a state of version 1 has them
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from streamflow.errors import UsageError, redact
 from streamflow.sources.dataset import files
 from streamflow.sources.dataset.fields import WHOLE_VIDEO, some
@@ -71,28 +73,38 @@ def _described(
             listing.labels = [None if row is None else whole.labels[row] for row in found]
             listing.label_codes, listing.places, listing.needs_labels = None, [], False
         listing.split_folder = whole.split_folder
+        listing.sort_keys = np.array([len(whole.paths) if row is None else row for row in found])  # as in any folder
         return listing
     return None
 
 
-def check_against_other_splits(folder: str, classes: Sequence[str]) -> None:
-    """Refuse a validation folder whose class numbers would differ from those of the splits beside it."""
-    parent, own = os.path.split(folder)
-    if own.lower() in _TRAINING:
-        return
-    for other in (
-        os.path.join(parent, name) for name in _folders_in(parent) if name.lower() in _SPLITS and name != own
-    ):
+def check_against_other_splits(listings: Sequence[Listing], classes: Sequence[str]) -> None:
+    """Refuse a validation folder whose class numbers would differ from those of a split beside it that is not read."""
+    read = {listing.split_folder for listing in listings if listing.split_folder}
+    pairs = (
+        (folder, os.path.join(os.path.dirname(folder), name))
+        for folder in sorted(read)
+        if os.path.basename(folder).lower() not in _TRAINING
+        for name in _folders_in(os.path.dirname(folder))
+        if name.lower() in _SPLITS
+    )
+    for folder, other in (pair for pair in pairs if pair[1] not in read):
         theirs = {tidy(name): os.path.join(other, name) for name in _folders_in(other)}
         lacking = [
             name for name in sorted(theirs.keys() - set(classes)) if any(files.videos_and_frame_folders(theirs[name]))
         ]
+        is_training, shared = os.path.basename(other).lower() in _TRAINING, theirs.keys() & set(classes)
         # A test split may have a folder such as "unlabelled" in place of the classes.
-        if lacking and (os.path.basename(other).lower() in _TRAINING or not theirs.keys().isdisjoint(classes)):
-            raise UsageError(
-                redact(f"{folder} has no videos of {some(lacking)}, which {other} has, so its class numbers would ")
-                + "differ. Pass the same classes= for both, such as the `classes` of your training loader"
-            )
+        if lacking and (is_training or shared):
+            cause = f"{folder} has no videos of {some(lacking)}, which {other} has"
+        elif is_training and (shifting := [name for name in classes[: len(shared)] if name not in shared]):
+            cause = f"{folder} has videos of {some(shifting)}, which {other} lacks"
+        else:
+            continue
+        raise UsageError(
+            f"{redact(cause)}, so its class numbers would differ. "
+            "Pass the same classes= for both, such as the `classes` of your training loader"
+        )
 
 
 def _folders_in(folder: str) -> list[str]:
