@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import av
 
-from streamflow.video.io.container import Container
+from streamflow.video.io.container import Container, pixel_format_of
 from streamflow.video.io.inputs import VideoInput, open_storage
 from streamflow.video.io.storage import Storage
 
@@ -130,7 +130,7 @@ def _describe(stream: Any, number: int | None) -> StreamHeader:
             width=context.width or None,
             height=context.height or None,
             pixel_aspect=_fraction(stream.sample_aspect_ratio),
-            pixel_format=context.pix_fmt,
+            pixel_format=pixel_format_of(context),
             color_space=_name(_SPACES, context.colorspace),
             color_primaries=_name(_PRIMARIES, context.color_primaries),
             color_transfer=_name(_TRANSFERS, context.color_trc),

@@ -18,7 +18,7 @@ from streamflow.video.index.containers.mp4_samples import SampleTable, sample_ta
 from streamflow.video.index.containers.walk import CUT_SHORT, FileBytes, StreamNumbers
 from streamflow.video.index.model import DecoderSetup, Margins, held_back
 from streamflow.video.index.timing import display_order
-from streamflow.video.io.container import Demuxer, Packet
+from streamflow.video.io.container import Demuxer, Packet, pixel_format_of
 from streamflow.video.io.storage import Storage
 from streamflow.video.limits import MAX_FRAME_PIXELS, rule_out_low_memory
 from streamflow.video.pixels.picture import UNSPECIFIED, Orientation
@@ -187,7 +187,7 @@ def _describe(demuxer: Demuxer, file: FileBytes) -> PacketListing:
             tag=tag,
             width=context.width,
             height=context.height,
-            pix_fmt=context.pix_fmt,
+            pix_fmt=pixel_format_of(context),
             bits_per_coded_sample=context.bits_per_coded_sample,
             colorspace=context.colorspace,
             color_range=context.color_range,

@@ -39,6 +39,11 @@ def opening_with(options: dict[str, str]) -> dict[str, Any]:
     return {"options" if int(av.__version__.split(".")[0]) >= 17 else "container_options": options}
 
 
+def pixel_format_of(context: av.VideoCodecContext) -> str | None:
+    """PyAV 17 crashes if `pix_fmt` is read before it is known."""
+    return context.format.name if context.format else None
+
+
 class _Cursor:
     """FFmpeg's position in a `Storage`. A failure is kept for later, since FFmpeg would go on past it."""
 

@@ -8,6 +8,7 @@ import av
 from streamflow.video.index.bitstream import NalParser
 from streamflow.video.index.codecs.parameter_sets import h264_sequences
 from streamflow.video.index.model import SMALLEST_CROP, Margins
+from streamflow.video.io.container import pixel_format_of
 from streamflow.video.pixels.picture import UNSPECIFIED, Orientation, Picture
 
 _FULL_RANGE = 2
@@ -44,7 +45,7 @@ def form_by_headers(context: av.VideoCodecContext, nal: NalParser | None, packet
     """Return what decoding the first packet would show, or None if there is any doubt of that."""
     codec, size = context.codec.canonical_name, (context.width, context.height)
     # Opening a container has FFmpeg read the parameter sets of HEVC, but not those of H.264.
-    form = FrameForm(*size, context.pix_fmt or "", context.color_trc, context.color_primaries)
+    form = FrameForm(*size, pixel_format_of(context) or "", context.color_trc, context.color_primaries)
     if codec == "vp8":
         stated = (int.from_bytes(packet[at : at + 2], "little") for at in (6, 8))
         plain, form = packet[3:6] == b"\x9d\x01\x2a" and tuple(stated) == size, form._replace(pix_fmt="yuv420p")
@@ -71,9 +72,9 @@ def _av1_form(context: av.VideoCodecContext, packet: bytes) -> FrameForm | None:
     parser.extradata, parser.thread_count = packet[: 2 + packet[1]], 1  # the container's copy may be a draft
     with suppress(av.FFmpegError):
         parser.open()
-    if not parser.pix_fmt or (parser.width, parser.height) != (context.width, context.height):
+    if not (format := pixel_format_of(parser)) or (parser.width, parser.height) != (context.width, context.height):
         return None
-    return FrameForm(parser.width, parser.height, parser.pix_fmt, parser.color_trc, parser.color_primaries)
+    return FrameForm(parser.width, parser.height, format, parser.color_trc, parser.color_primaries)
 
 
 def _h264_form(form: FrameForm, nal: NalParser, full_range: bool) -> FrameForm | None:
