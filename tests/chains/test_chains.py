@@ -117,6 +117,7 @@ RARE_CHAINS = {
         (DEPTH, CLIPS[1], step(views.views, near=views.PIECES[2], far=views.PIECES[1]), PAIRS), 2
     ),
     "a rank of one batch of pairs": Chain((ONE_CLIP, SKIP, step(stages.map_clips, fn=user.as_floats), PAIRS), 2),
+    "the first camera follows a map": Chain((DEPTH, CLIPS[1], SMALL, step(stages.map_clips, fn=user.upside_down))),
     "frames become gray": Chain(
         (step(sources.source, items=Items("frames", 2)), step(pixels.decode_frames, color="gray"))
     ),

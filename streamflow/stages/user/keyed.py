@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Hashable
+from numbers import Integral
 from typing import Any
 
 import anyio
@@ -20,6 +21,7 @@ from streamflow.errors import WorkerError
 from streamflow.items import Clip
 from streamflow.stages.user.objects import CLOSE, CLOSE_ALL, CLOSE_S, ObjectKey, TimedBackend
 from streamflow.stages.user.skipping import Fault, FaultLog, SkippingStep, Spoiled
+from streamflow.video.request import VIEW
 
 _CALL_S = 0.7  # that a stopping run waits for a call on an item
 _KILL_S = 0.25
@@ -136,8 +138,8 @@ class KeyedStep(SkippingStep):
         clip: Clip = envelope.value
         if not self._by_path:
             return clip.first
-        # All that `flat_map` has made of a video's first clip may say that it is the first.
-        again = clip.first and envelope.position != known.position
+        # Every crop of a video's first clip, and all that `flat_map` has made of it, may say that it is the first.
+        again = clip.first and envelope.position != known.position and not _is_further_crop(clip)
         return again or (known.sample.lane is None and clip.path != known.path)
 
     def _make_job(self, envelope: Envelope) -> Job:
@@ -185,6 +187,10 @@ class KeyedStep(SkippingStep):
                 closing = self.work.run(CLOSE_ALL)
                 for fault in await closing if self._awaited else closing:
                     self._faults.note(fault, "failed to close")
+
+
+def _is_further_crop(clip: Clip) -> bool:
+    return isinstance(view := clip.extras.get(VIEW), Integral) and view != 0
 
 
 def _key_of(envelope: Envelope) -> Hashable:

@@ -91,7 +91,14 @@ def map_items(samples, line, fn, ordered=True):
     ],
 )
 def map_clips(samples, line, fn):
-    return map_items(samples, line, fn)
+    return map_items((sample.but(value=with_twins(sample.value, line)) for sample in samples), line, fn)
+
+
+def with_twins(clip, line):
+    """The first camera and the first view are `frames` by another name, so they follow what a function does to it."""
+    alike = [key for key in pathways_of(clip) if key != "slow" and np.array_equal(clip.extras[key], clip.frames)]
+    first_views = [name for step in line.before("views") if (name := next(iter(step.options))) in alike]
+    return clip.replace(extras=clip.extras | dict.fromkeys(alike[:1] + first_views, clip.frames))
 
 
 @means(
