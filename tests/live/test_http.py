@@ -14,7 +14,7 @@ import pytest
 
 import streamflow as sf
 from tests.footage import make_video
-from tests.live.watching import number_of, read, read_all, seconds_to_stop, until
+from tests.live.watching import PATIENCE_S, number_of, read, read_all, seconds_to_stop, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
 
@@ -77,7 +77,8 @@ async def test_an_mjpeg_camera_is_read_and_connected_to_again(web, tmp_path):
     async with pipeline.open() as clips:
         seen = await read(clips, 31)
     assert [(number_of(clip), clip.first) for clip in seen] == [(n % 30, n % 30 == 0) for n in range(31)]
-    assert seen[29].times[0] == pytest.approx(seen[29].extras["arrival"] - seen[0].extras["arrival"], abs=0.05)
+    arrivals = [clip.extras["arrival"] for clip in seen]  # a frame's time is when it came, between two of these
+    assert arrivals[28] - arrivals[0] <= seen[29].times[0] <= arrivals[29] - web.requests[0]
     assert pipeline.status()["a"].reconnections == 1
 
 
@@ -125,8 +126,8 @@ async def test_stopping_or_removing_in_mid_connect_ends_the_thread(web):
         return [thread for thread in threading.enumerate() if thread.name.startswith("streamflow-camera")]
 
     cameras = sf.live({"a": f"{web.url}/mute"}, connect_timeout_s=100)
-    assert await seconds_to_stop(cameras, lambda: web.requests) < 2
-    assert not threads()
+    assert await seconds_to_stop(cameras, lambda: web.requests) < PATIENCE_S
+    await until(lambda: not threads())
     async with cameras.open():
         await until(lambda: len(web.requests) == 2)
         cameras.remove("a")

@@ -40,7 +40,7 @@ async def test_each_result_comes_back_with_its_own_frame_and_camera(short, small
 
 def test_boxes_map_back_from_a_padded_batch_of_mixed_cameras(short, small):
     stages = sf.decode() | sf.resize(128, 128, fit="pad", keep_original=True) | sf.batch(4) | sf.unbatch()
-    clips = list(sf.live({"a": short, "b": small}, fps=10, when_full="block") | stages)
+    clips = list(sf.live({"a": short, "b": small}, fps=10, realtime=False) | stages)
     assert {clip.path for clip in clips} == {"a", "b"}
     for clip in clips:
         rows, columns = np.nonzero(clip.frames[0].any(-1))

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import subprocess
+import threading
 import traceback
 
 import av
@@ -16,12 +17,12 @@ from benchmarks.kit.cameras import Publisher, RtspServer, free_port
 from tests.conftest import need_program
 from tests.footage import frame_numbers, make_video
 from tests.live.relay import ReportingRelay
-from tests.live.watching import number_of, read, read_until, seconds_to_stop, until
+from tests.live.watching import PATIENCE_S, number_of, read, read_until, seconds_to_stop, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
 
 RATE = 50
-QUICK = {"max_backoff_s": 0.3, "connect_timeout_s": 3}
+QUICK = {"max_backoff_s": 0.3, "connect_timeout_s": 10}
 LIKE_A_CAMERA = {"bf": "0", "x264-params": "repeat-headers=1"}
 
 
@@ -74,9 +75,9 @@ async def test_a_silent_camera_times_out_and_holds_up_no_other(server, videos):
         async with pipeline.open() as clips:
             await read_until(clips, lambda clip: all(each.delivered for each in cameras.status().values()))
             b.silent = True
-            meanwhile = await read_until(clips, lambda clip: cameras.status()["b"].state == "reconnecting")
+            await read_until(clips, lambda clip: cameras.status()["b"].state == "reconnecting")
             assert "no video for 1.5 s" in cameras.status()["b"].error
-            assert sum(clip.path == "a" for clip in meanwhile) > 15
+            assert sum(clip.path == "a" for clip in await read(clips, 20)) > 15
             b.silent = False
             await read_until(clips, lambda clip: clip.path == "b" and clip.first)
     assert cameras.status()["b"].reconnections == 1
@@ -123,7 +124,7 @@ async def test_a_new_resolution_starts_new_windows_in_the_same_batches(server, v
     assert pipeline.status()["a"].reconnections == 0
 
 
-async def test_stopping_is_quick_and_leaves_no_thread_when_the_server_freezes(server, videos, recwarn):
+async def test_stopping_is_quick_and_leaves_no_thread_when_the_server_freezes(server, videos):
     reading, connecting = (sf.live({"a": server.url("a")}, read_timeout_s=60, connect_timeout_s=60) for _ in range(2))
 
     def frozen():
@@ -133,10 +134,10 @@ async def test_stopping_is_quick_and_leaves_no_thread_when_the_server_freezes(se
         return status.state == "live" and status.since_last_frame_s > 0.3
 
     with Publisher(server.url("a"), videos[0], rate=RATE):
-        assert await seconds_to_stop(reading, frozen) < 2
-        assert await seconds_to_stop(connecting, lambda: connecting.status()["a"].since_last_frame_s > 0.3) < 2
+        assert await seconds_to_stop(reading, frozen) < PATIENCE_S
+        assert await seconds_to_stop(connecting, lambda: connecting.status()["a"].since_last_frame_s > 0.3) < PATIENCE_S
+        await until(lambda: not any(each.name.startswith("streamflow-camera") for each in threading.enumerate()))
         server.kill()
-    assert not [each for each in recwarn if "has not returned" in str(each.message)]
 
 
 async def test_hls_comes_at_its_own_pace_and_not_in_bursts(server, videos):

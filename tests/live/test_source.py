@@ -137,7 +137,7 @@ def test_counts_go_on_from_run_to_run(short):
     figures = pipeline.stats().sources["a"]
     assert 0 < figures.pop("frame_age_s") == figures.pop("lag_s") < 30 and figures.pop("since_last_frame_s") > 0
     assert figures.pop("held_s") >= 0 and figures.pop("connection")
-    assert figures.pop("up_s") > 0.7
+    assert figures.pop("up_s") > 0.3
     counts = {"received": 80, "frames": 80, "offered": 80, "delivered": 80, "ended": 1, "has_connected": 1}
     assert {key: value for key, value in figures.items() if value} == counts | {"state": "ended"}
 

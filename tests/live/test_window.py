@@ -21,7 +21,7 @@ def test_windows_are_the_same_wherever_the_stage_is_written(short, small, step):
     window, own = sf.window(5, step), sf.map(lambda clip: clip)
     results = []
     for stages in (window | shrink(), shrink() | window, shrink() | own | window):
-        clips = sorted(sf.live({"a": short, "b": small}, when_full="block") | stages, key=lambda clip: clip.path)
+        clips = sorted(sf.live({"a": short, "b": small}, realtime=False) | stages, key=lambda clip: clip.path)
         assert [frame_numbers(clip.frames) for clip in clips] == sliding(0, 5, step) + sliding(1000, 5, step)
         assert [clip.first for clip in clips] == [clip.indices[0] == 0 for clip in clips]
         assert all(frame_numbers(clip.extras["original"]) == frame_numbers(clip.frames) for clip in clips)
@@ -39,7 +39,7 @@ async def test_a_slow_consumer_misses_whole_windows(short):
 
 
 async def test_a_window_is_thinned_and_never_spans_two_plays(short):
-    async with (sf.live(short, fps=50, loop=True, when_full="block") | sf.decode() | sf.window(8, 8)).open() as clips:
+    async with (sf.live(short, fps=50, loop=True, realtime=False) | sf.decode() | sf.window(8, 8)).open() as clips:
         starts = [frame_numbers(clip.frames)[:2] for clip in await read(clips, 3)]
     assert starts == [[0, 2], [16, 18], [0, 2]]
 

@@ -15,7 +15,6 @@ from streamflow.engine.stats.counters import StageCounters
 from streamflow.items import Clip
 from streamflow.sources.live.branch import Branch
 from streamflow.sources.live.camera import CameraReader
-from streamflow.sources.live.converting import ARRIVAL as ARRIVAL
 from streamflow.sources.live.converting import LaneConverter, decoded_clip
 from streamflow.video.decode.settings import FrameSettings
 from streamflow.video.live.pictures import LiveFrame

@@ -96,7 +96,8 @@ def live(
         options: FFmpeg's options for streams and devices, such as `{"rtsp_transport": "udp"}` in place of TCP, or
             `{"video_size": "1280x720"}`. An unknown key is refused, except on Windows. A server's certificate must be
             one that Python trusts, or that in `{"ca_file": path}`, unless you pass `{"tls_verify": "0"}`. Under
-            PyAV 18, FFmpeg checks the server of an HLS playlist, but not those of its pieces.
+            PyAV 18, FFmpeg checks the server of an HLS playlist, but not those of its pieces. Under PyAV 19, give the
+            final address of an HTTPS playlist that is redirected to another folder.
         history_s: How much of each camera's past is kept, encoded, for `save`. 0 turns `save` off.
         history_bytes: The most memory that this takes for each camera. Twice as much may wait for the disk.
         name: The stage's name in stats and errors.

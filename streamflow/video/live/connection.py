@@ -211,7 +211,7 @@ def _open_file(address: Address) -> Iterator[Tracks]:
         yield Tracks(video, sound, demuxer.packets([video, sound] if sound else video), recorded=True, paced=True)
         if demuxer.damage:
             raise VideoError(address.name, f"the rest of the file is damaged ({demuxer.damage}).")
-        if (entries := video.index_entries) and entries[-1].pos + entries[-1].size > file.size:
+        if (entries := getattr(video, "index_entries", None)) and entries[-1].pos + entries[-1].size > file.size:
             raise VideoError(address.name, "the file was cut short: its index lists more frames than it holds.")
 
 
