@@ -44,6 +44,8 @@ def target(tmp_path):
     ],
 )
 def test_the_files_join_with_no_gap_and_no_overlap(tmp_path, target, name, ending, options):
+    if av.library_versions["libavformat"] < (62, 12) and "open-gop=1" in str(options):
+        pytest.skip("this FFmpeg can't hide the keyframe that two files share")
     video = make_video(tmp_path / name, 130, gop=10, **options)
     files, status = record({"door": video}, target.with_suffix(ending), segment_s=1.6)
     assert files == sorted((tmp_path / "kept/door").iterdir()) and len(files) in (3, 4)

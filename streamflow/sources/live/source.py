@@ -63,7 +63,8 @@ def live(
     first RTCP report on, which may take 10 s, unless that clock is over 1 s ahead or 60 s behind. Set both clocks by
     NTP, since a smaller error shows as lag. Otherwise it is an estimate: the frame that came soonest after its
     timestamp is taken to have come at once, so a delay that every frame has, such as that of HLS, is not seen. For a
-    file it is when the frame was due.
+    file it is when the frame was due. PyAV before 18 doesn't tell the sender's clock, and before 17 a stop leaves the
+    thread of a silent camera running until its time-out.
 
     Args:
         cameras: One camera, several, or `{name: camera}`. A camera is a file, a V4L2 device such as `/dev/video0`
@@ -95,8 +96,8 @@ def live(
             conceal damage differently. In HEVC they share one frame, which helps only a stream with wavefronts (WPP).
         options: FFmpeg's options for streams and devices, such as `{"rtsp_transport": "udp"}` in place of TCP, or
             `{"video_size": "1280x720"}`. An unknown key is refused, except on Windows. A server's certificate must be
-            one that Python trusts, or that in `{"ca_file": path}`, unless you pass `{"tls_verify": "0"}`. Under
-            PyAV 18, FFmpeg checks the server of an HLS playlist, but not those of its pieces. Under PyAV 19, give the
+            one that Python trusts, or that in `{"ca_file": path}`, unless you pass `{"tls_verify": "0"}`. Before
+            PyAV 19, FFmpeg checks the server of an HLS playlist, but not those of its pieces. Under PyAV 19, give the
             final address of an HTTPS playlist that is redirected to another folder.
         history_s: How much of each camera's past is kept, encoded, for `save`. 0 turns `save` off.
         history_bytes: The most memory that this takes for each camera. Twice as much may wait for the disk.
@@ -212,7 +213,7 @@ class Live(Stage):
                 and may have a format, as in `{time:%Y-%m-%d}`. Folders are made, and no file is overwritten.
             camera: The name of one camera. By default it records all, and those that are added later.
             segment_s: A new file begins at the first keyframe after so many seconds. Each frame is in exactly one
-                file, except that `.mkv` repeats that keyframe if the camera sends open groups of pictures.
+                file. Only if the camera sends open groups of pictures do `.mkv`, and PyAV before 17, repeat that one.
             keep_s: Delete recordings that ended more than so many seconds ago. By default none is ever deleted.
             keep_bytes: Delete the oldest recordings while those of its cameras together take more. Both limits cover
                 earlier runs too, and touch only files that `record` wrote for these cameras under their present names.

@@ -138,11 +138,12 @@ class Connector:
             raise VideoError(self.address.name, "it has no video stream that FFmpeg can decode.")
         sound, format = _keep_with_sound(container, video), container.format.name.partition(",")[0]
         # An endless MP4 has the duration of its first fragments, but no size and no table of its frames.
-        has_end = container.duration and (format in _IN_SEGMENTS or container.size or video.frames)
+        has_end = container.duration and (format in _IN_SEGMENTS or (container.size or 0) > 0 or video.frames)
         recorded = self.address.target.startswith("http") and bool(has_end)
         paced = recorded or format in _IN_SEGMENTS
         packets = stack.enter_context(contextlib.closing(self._packets(container, video, sound)))
-        sender = SenderClock(container, float(video.time_base or 0)) if format == "rtsp" else None
+        has_clock = format == "rtsp" and hasattr(container, "start_time_realtime")  # from PyAV 18 on
+        sender = SenderClock(container, float(video.time_base or 0)) if has_clock else None
         over_tcp = format == "rtsp" and self.settings.options.get("rtsp_transport", "tcp") == "tcp"
         return Tracks(video, sound, packets, recorded, paced, paced or format not in _UNTIMED, sender, over_tcp)
 

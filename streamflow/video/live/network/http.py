@@ -59,5 +59,5 @@ class Fetcher:
             try:
                 yield from map(bytes, container.demux())
             except av.FFmpegError as error:
-                if error.errno != errno.EIO or container.size:  # a body of no stated length ends by hanging up
+                if error.errno != errno.EIO or (container.size or 0) > 0:  # with no length, it ends by hanging up
                     raise

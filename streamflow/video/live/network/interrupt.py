@@ -18,7 +18,7 @@ import av.container.core
 
 from streamflow.forks import ForkSafeLock
 
-_MADE_FOR = ("18.", "19.")
+_MADE_FOR = ("17.", "18.", "19.")
 
 
 class _ThreadTime(threading.local):

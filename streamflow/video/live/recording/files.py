@@ -16,8 +16,9 @@ from av.container import OutputContainer
 from streamflow.errors import UsageError, VideoError
 from streamflow.video.live.recording.packets import KeptPacket, copy_of
 
-# In fragments while it is written, and a plain MP4 once it is closed.
-_MP4 = {"movflags": "hybrid_fragmented+frag_keyframe+delay_moov", "frag_duration": "500000"}
+# In fragments while it is written, and a plain MP4 once it is closed. Before 8.1, FFmpeg garbles it in that step.
+_PLAIN_AT_LAST = "+hybrid_fragmented" if av.library_versions["libavformat"] >= (62, 12) else ""
+_MP4 = {"movflags": f"frag_keyframe+delay_moov{_PLAIN_AT_LAST}", "frag_duration": "500000"}
 _CONTAINERS = {".mp4": ("mp4", _MP4), ".mov": ("mov", _MP4), ".mkv": ("matroska", {"cluster_time_limit": "500"})}
 _PROMPTLY = {"flush_packets": "1", "max_interleave_delta": "100000"}
 _TICKS = 90_000  # a second
