@@ -23,6 +23,8 @@ class Dealing:
     fixed: str | None = None  # why it can't deal the rest of an epoch in another way
     # Plain data on what it has learned of its input, and on which a position rests. Given None, on which any does.
     basis: Callable[[int | None], Any] | None = None
+    # Where it is `fixed`: whether a position is known to be the epoch's end, so that nothing is left to deal.
+    ends_at: Callable[[int], bool] | None = None
 
 
 FIXED = Dealing(fixed="this source can't share out the rest of an epoch anew")

@@ -10,7 +10,8 @@ from streamflow.engine.envelope import Cursor
 from streamflow.engine.plan import Plan
 from streamflow.errors import UsageError
 
-_DAMAGED = "this is not a state from Pipeline.state_dict(), or it is damaged"
+DAMAGED = "this is not a state from Pipeline.state_dict(), or it is damaged"
+_PAST_ANY_END = 2**48
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Progress:
         self._past = Past()
         self._dealt: tuple[int, int] | None = None  # the ranks, and the items dealt together, that `cursor` counts by
         self._first_cursor: Cursor = 0  # for which the restored basis stands
+        self._ended = False  # that cursor is the end of its epoch
 
     @property
     def next_epoch(self) -> int:
@@ -63,6 +65,8 @@ class Progress:
             return 0, Past()
         if self.cursor == 0 or self._dealt is None or self._dealt == _dealt(plan):
             return self.cursor, self._past
+        if self._ended:
+            return _PAST_ANY_END, self._past
         (ranks, together), dealing = self._dealt, plan.spec.dealing
         reason = dealing.fixed
         if together > 1 and dealing.together == 1:
@@ -78,12 +82,13 @@ class Progress:
 
     def begin(self, plan: Plan) -> None:
         self.cursor, self._past = self.start_of(plan)
+        self._ended &= not self.begun
         self.epoch, self.begun, self.epoch_was_set = plan.spec.epoch, True, False
         self._dealt, self._first_cursor = _dealt(plan), self.cursor
 
     def finish(self) -> None:
         self.epoch, self.cursor, self.begun = self.epoch + 1, 0, False
-        self._past, self._dealt, self._first_cursor = Past(), None, 0
+        self._past, self._dealt, self._first_cursor, self._ended = Past(), None, 0, False
 
     def at_epoch(self, epoch: int) -> "Progress":
         moved = Progress()
@@ -98,15 +103,16 @@ class Progress:
         """`plan` is that of `self.epoch`."""
         _check_resumable(plan)
         past, (ranks, together) = self._past, self._dealt or _dealt(plan)
-        basis = past.basis
-        if self.cursor != self._first_cursor and (basis_at := plan.spec.dealing.basis):
-            basis = basis_at(
-                None if ranks > 1 or past.deals else _position(self.cursor) + isinstance(self.cursor, list)
-            )
+        basis, ended, dealing = past.basis, self._ended, plan.spec.dealing
+        if self.cursor != self._first_cursor:
+            reached = _position(self.cursor) + isinstance(self.cursor, list)
+            basis = dealing.basis(None if ranks > 1 or past.deals else reached) if dealing.basis else basis
+            ended = isinstance(self.cursor, int) and bool(dealing.ends_at and dealing.ends_at(self.cursor))
         unusual = {
             "together": together > 1 and together,
             "earlier": [list(deal) for deal in past.deals],
             "basis": basis,
+            "ended": ended,
             "begun_in_version": past.version < STATE_VERSION and past.version,
             "numbers_by_rank": past.numbers_by_rank,
         }
@@ -120,15 +126,16 @@ class Progress:
         if isinstance(version, int) and version > STATE_VERSION:
             raise UsageError(f"the state has format version {version}, so a newer streamflow saved it: upgrade")
         if version not in (1, STATE_VERSION) or not _is_whole(state):
-            raise UsageError(_DAMAGED)
+            raise UsageError(DAMAGED)
         _compare(state, plan)
         if not set(_splits(state["position"])) <= set(plan.spec.splits):
-            raise UsageError(_DAMAGED)
+            raise UsageError(DAMAGED)
         if version == 1:
             state = _from_version_1(state, plan)
         progress = cls()
         progress.epoch, progress._dealt = state["epoch"], (state["ranks"], state.get("together", 1))
         progress.cursor = progress._first_cursor = state["position"]
+        progress._ended = state.get("ended") is True
         progress._past = Past(
             tuple(Deal(*deal) for deal in state.get("earlier", ())),
             state.get("basis"),

@@ -75,14 +75,14 @@ def clips(
     Args:
         videos: A file, URL, folder, glob, manifest (`.csv`, `.tsv`, `.txt`, `.list`, `.lst`, `.json`, `.jsonl`,
             `.ndjson`), Parquet file or folder, tar shard, DataFrame, Arrow table or Hugging Face dataset. Or a list of
-            those, of `(path, label)` or `(path, label, start, end)`, or of dicts. Folders and globs are sorted,
-            follow links and leave out hidden files; their label is the first folder below the start. A folder's
-            `metadata.csv` adds columns and chooses the videos, which stay sorted. A table may hold
-            the videos as bytes, in `video`, `bytes`, `video_bytes` or `mp4`. In a shard, `.cls` is the label, the keys
-            of `.json` go into `meta`, and so does each other side file, under its ending. A local folder of numbered
-            images is a video of 30 frames a second. With no `videos` this is a stage, which takes one clip of each
-            video that it is given, or of each dict with `path`, `video`, `bytes` or `cameras`.
-            In `serve()` it can take several, and each answer is then a list.
+            those, of `(path, label)` or `(path, label, start, end)`, or of dicts. Folders and globs are sorted, follow
+            links and leave out hidden files; their label is the first folder below the start. A folder's `metadata.csv`
+            adds columns and chooses the videos, which stay sorted. A table may hold the videos as bytes, in `video`,
+            `bytes`, `video_bytes` or `mp4`. In a shard, `.cls` is the label, the keys of `.json` go into `meta`, and so
+            does each other side file, under its ending. A local folder of numbered images is a video of 30 frames a
+            second. With no `videos` this is a stage, which takes one clip of each video that it is given, or of each
+            dict with `path`, `video`, `bytes` or `cameras`. In `serve()` it can take several, and each answer is then a
+            list.
         frames: The frames in a clip. "uniform" also takes `(least, most)`: a video then gives all its frames, or
             `fps` a second, within those bounds.
         stride: Take every so many frames of the file.

@@ -58,7 +58,9 @@ class Clips(DatasetSource):
             extras=frozenset([VIEW] * (self.views > 1)),
             gaps=epoch.gaps(),
             scheduling=epoch.scheduling(),
-            dealing=Dealing(fixed=fixed, basis=epoch.basis if epoch.in_order else None),
+            dealing=Dealing(
+                fixed=fixed, basis=epoch.basis if epoch.in_order else None, ends_at=epoch.ends_at if fixed else None
+            ),
         )
 
     def identity(self, output: Spec) -> dict[str, Any]:
@@ -142,6 +144,9 @@ class Epoch:
         if self.in_order:
             finish(self._dataset.settle(self.survey, self._spec))
         return self._own_videos()[1] if self._source.by_video else self._shard.size(self._total())
+
+    def ends_at(self, position: int) -> bool:
+        return (not self.in_order or self.survey.is_whole) and position == self.size()
 
     def _total(self) -> int:
         return int(self.counts(self.order if self.in_order and self._weighted else range(len(self._dataset))).sum())

@@ -136,7 +136,7 @@ class Streams(DatasetSource):
             slots=self.slots,
             holes=True,
             scheduling=Scheduling(lookahead=_STEPS_AHEAD * self.slots, parallel_inputs=at_once),
-            dealing=Dealing(fixed=fixed, basis=partial(self._basis, spec)),
+            dealing=Dealing(fixed=fixed, basis=partial(self._basis, spec), ends_at=partial(self._ends_at, spec)),
         )
 
     def identity(self, output: Spec) -> dict[str, Any]:
@@ -156,6 +156,9 @@ class Streams(DatasetSource):
         return max(
             visit.first_step + visit.steps for visit in self._visits(spec, order, map(survey.lengths.item, order))
         )
+
+    def _ends_at(self, spec: Spec, position: int) -> bool:
+        return self.dataset.survey(spec).is_whole and position == self.slots * self._count_steps(spec)
 
     def _basis(self, spec: Spec, position: int | None) -> dict[str, Any]:
         """A position rests on the lengths of the videos that have begun before it."""

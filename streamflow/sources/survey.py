@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamflow.engine.progress import next_epoch_hint
+from streamflow.engine.progress import DAMAGED, next_epoch_hint
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError
 from streamflow.sources.dataset import extents
@@ -44,6 +44,10 @@ class Survey:
     def shapes(self) -> NDArray[np.int16]:
         """The numbers of the buckets of `resize`."""
         return self._rows["shape"]
+
+    @property
+    def is_whole(self) -> bool:
+        return bool((self.lengths != UNKNOWN).all())
 
     def as_reached(self, order: Sequence[int]) -> Generator[tuple[int, Found], None, None]:
         """Yield the length of each video as it is now, and its index and span."""
@@ -94,7 +98,7 @@ def basis_of(facts: Numbers) -> dict[str, Any]:
 def videos_in(basis: Any) -> int:
     sums = basis.get("sums") if isinstance(basis, dict) else None
     if not isinstance(sums, list) or len(sums) != 2 or not all(type(n) is int for n in [basis.get("videos"), *sums]):
-        raise UsageError("this is not a state from Pipeline.state_dict(), or it is damaged")
+        raise UsageError(DAMAGED)
     return int(basis["videos"])
 
 

@@ -92,6 +92,29 @@ def test_what_cannot_be_dealt_anew_is_refused_but_between_epochs(videos, make, r
     make(videos, (0, 3)).load_state_dict(saved.state_dict())
 
 
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (1, 2), (2, 1)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda videos, shard: sf.streams(videos, 2, 4, shuffle=True, shard=shard),
+        lambda videos, shard: sf.clips(videos, 4, shuffle=True, shard=shard, shard_by="video"),
+        lambda videos, shard: sf.clips(videos, 4, sampling="random", shard=shard, shard_by="video"),
+    ],
+)
+def test_a_state_from_after_the_last_batch_goes_on_with_any_ranks(videos, make, before, after):
+    """Trainers count their steps, and so save without having asked for more."""
+
+    def loader(ranks):
+        return make(videos, (0, ranks)) | sf.decode(on_error="skip") | sf.batch(2)
+
+    saved, resumed, unbroken = loader(before), loader(after), loader(after)
+    list(itertools.islice(saved, len(loader(before))))
+    resumed.load_state_dict(state := saved.state_dict())
+    assert state["epoch"] == 0 and resumed.state_dict() == state
+    unbroken.set_epoch(1)
+    assert all_shown(resumed) == all_shown(unbroken) and "ended" not in resumed.state_dict()
+
+
 LAZY = {
     "clips": lambda *videos, **shard: sf.clips(*videos, 4, **shard),
     "streams": lambda *videos, **shard: sf.streams(*videos, 1, 4, **shard),

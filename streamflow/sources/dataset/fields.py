@@ -33,7 +33,7 @@ _NAMES = {
     "end_frame": "endframe frameend stopframe",
 }
 _BOUND_WORD = re.compile(r"(?<![A-Za-z])(?:start|end|stop)(?![a-z])|^(?:Start|End|Stop)(?![a-z])")
-_DECIMAL_COMMA = re.compile(r"-?[0-9]+(?:,[0-9]+)?")
+DECIMAL_COMMA = re.compile(r"-?[0-9]+(?:,[0-9]+)?")
 _CLOCK = re.compile(r"(?:([0-9]+):)?([0-9]+):([0-5]?[0-9](?:[.,][0-9]+)?)")
 
 
@@ -184,7 +184,7 @@ def _spelled_seconds(text: str, name: str) -> float:
     if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text):
         readings = f"{text.replace(',', '.')} or {text.replace(',', '')}"
         raise ValueError(f"{name} {text!r} could be {readings} seconds; write one of those")
-    if _DECIMAL_COMMA.fullmatch(text):
+    if DECIMAL_COMMA.fullmatch(text):
         return float(text.replace(",", "."))
     raise ValueError(f"{name} must be seconds, such as 12.5 or 00:00:12.5, not {text!r}")
 

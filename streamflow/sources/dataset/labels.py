@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import UsageError
+from streamflow.sources.dataset.fields import DECIMAL_COMMA
 from streamflow.sources.dataset.formats.text import read_lines
 from streamflow.sources.dataset.listing import Listing, parsed, warn
 from streamflow.sources.dataset.locate import with_slashes
@@ -21,7 +22,6 @@ Classes = Iterable[Any] | str | os.PathLike[str]
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _DECIMAL = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+(?:[eE][-+]?[0-9]+)?)?")
-_DECIMAL_COMMA = re.compile(r"-?[0-9]+(?:,[0-9]+)?")
 _NO_VALUE = re.compile(r"(?i)n/?a|nan|null|none|-?inf|[-?]|#[A-Z/0]+[!?]?")
 _NUMBERED_CLASS = re.compile(r"([0-9]{1,18})(?: ?[,;:] ?| )(.+)")
 
@@ -195,11 +195,11 @@ def class_numbers(listing: Listing, classes: tuple[str, ...], chosen: NDArray[np
 def _question_names_among_numbers(listing: Listing, texts: Set[str]) -> None:
     """One stray word makes names of a whole column of numbers, and so changes them all. That is never silent."""
     words = {text for text in texts if not _DECIMAL.fullmatch(text) and not (text.isascii() and text.isdecimal())}
-    if not words or (2 * len(words) > len(texts) and not all(map(_DECIMAL_COMMA.fullmatch, words))):
+    if not words or (2 * len(words) > len(texts) and not all(map(DECIMAL_COMMA.fullmatch, words))):
         return
     row = next(row for row, text in enumerate(listing.labels) if not words.isdisjoint(_each(text)))
     cause = f"the label {listing.labels[row]!r} is not a plain number, while others are"
-    if all(_NO_VALUE.fullmatch(word) or _DECIMAL_COMMA.fullmatch(word) for word in words):
+    if all(_NO_VALUE.fullmatch(word) or DECIMAL_COMMA.fullmatch(word) for word in words):
         raise listing.error_in_row(row, f"{cause}. Mend it, or list the labels in classes= if they are names")
     warn(str(listing.error_in_row(row, f"{cause}, so all are taken as names. If they are, list them in classes=")))
 
