@@ -14,7 +14,7 @@ from streamflow.cli import main
 from streamflow.sources.lerobot import rows
 from tests.conftest import need_module
 from tests.footage import draw_frame, frame_numbers, make_video
-from tests.lerobot.datasets import DEPTH, FPS, PICTURE, SHOWS_MORE, TASKS, TOP, WRIST, write_dataset, write_table
+from tests.lerobot.numbered import DEPTH, FPS, PICTURE, SHOWS_MORE, TASKS, TOP, WRIST, write_dataset, write_table
 from tests.stores.hub import serving_hub
 
 LENGTHS, STARTS = (5, 3, 7, 4), (0, 5, 8, 15, 19)

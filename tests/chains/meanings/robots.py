@@ -13,7 +13,7 @@ from tests.chains.inputs import LENGTHS, RATE, folder, path_of
 from tests.chains.meanings.datasets import FIRST_CAMERA, Camera
 from tests.chains.meanings.sources import ORDER, begin, bucketed_batch, own_part, request
 from tests.chains.samples import Sample, Senseless, shuffled
-from tests.lerobot.datasets import PATHS, TASKS, write_dataset
+from tests.lerobot.numbered import PATHS, TASKS, write_dataset
 
 EPISODES = ("five", "two", "absent", "nine")
 ROWS = [LENGTHS.get(name, 3) for name in EPISODES]
