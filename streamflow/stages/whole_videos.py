@@ -19,9 +19,9 @@ from streamflow.engine.runtime.steps import Operator, Step
 from streamflow.engine.spec import Spec
 from streamflow.errors import UsageError
 from streamflow.sources.dataset.catalog import Catalog
-from streamflow.sources.dataset.row_names import full_names, short_names
 from streamflow.sources.epoch import Clips
 from streamflow.sources.requests import ClipReceipt
+from streamflow.sources.row_names import full_names, short_names
 from streamflow.sources.sharding import Shard
 from streamflow.stages.batch.unbatch import SplitBatches, describe_rows
 

@@ -5,7 +5,7 @@ import pytest
 
 import streamflow as sf
 from streamflow.sources.dataset.catalog import find_videos
-from streamflow.sources.dataset.row_names import full_names
+from streamflow.sources.row_names import full_names
 from tests.footage import frame_numbers
 from tests.training.numbered import SPACING, make_dataset, shown
 
