@@ -5,6 +5,7 @@ The class itself is changed, since users make its objects, as in `cast_column("v
 
 import functools
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from datasets import DownloadConfig, Video, config
@@ -30,6 +31,13 @@ def install() -> None:
     _pass_decoders(features, "_cast_to_python_objects", lambda decoder: (decoder.cell, True))
     for formatter in (NumpyFormatter, TorchFormatter):
         _pass_decoders(formatter, "_tensorize", lambda decoder: decoder)
+    # A spawned worker gets the hook with its column. Other pickles, and so the fingerprints of caches, stay the same.
+    ForkingPickler.register(Video, lambda feature: (_hooked_feature, (), vars(feature)))
+
+
+def _hooked_feature() -> Any:
+    install()
+    return Video()
 
 
 def _pass_decoders(owner: Any, name: str, result: Callable[[CellDecoder], Any]) -> None:

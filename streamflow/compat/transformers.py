@@ -15,7 +15,7 @@ _NAME = "streamflow"
 def install() -> None:
     backends: dict[str, Any] = video_utils.VIDEO_DECODERS
     backends[_NAME] = read_video
-    video_processing_utils.BaseVideoProcessor.fetch_videos = _fetch_videos  # type: ignore[method-assign]
+    video_processing_utils.BaseVideoProcessor.fetch_videos = _fetch_videos
 
 
 def read_video(source: Any, sample_indices_fn: Callable[..., Any], **options: Any) -> tuple[Any, Any]:

@@ -18,7 +18,7 @@ def check(files):
 
 
 READS = """
-    len(r), r.get_avg_fps(), r.get_key_indices()
+    len(r), r._num_frame, r.get_avg_fps(), r.get_key_indices()
     r[0].asnumpy(), r[-1].asnumpy(), r[3:30:7].asnumpy(), r[7].shape, r[7].dtype
     r.get_batch([30, 2, 2, -1]).asnumpy(), r.get_batch(np.linspace(0, 39, 5)).asnumpy(), r.get_batch([]).shape
     r.get_batch(torch.tensor([4, 9])).asnumpy(), r.next().asnumpy()

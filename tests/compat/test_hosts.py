@@ -45,3 +45,9 @@ def test_the_video_language_example_learns_on_two_ranks(tmp_path):
     output = run("examples/train_video_language.py", "--folder", tmp_path, ranks=2)
     right = dict(re.findall(r"Rows with (\d) videos?: (\d+)% right", output))
     assert right.keys() == {"0", "1", "2"} and min(map(int, right.values())) >= 80
+
+
+def test_a_video_column_decodes_in_workers_that_never_called_enable(files, tmp_path):
+    need_module("datasets")
+    output = run("tests/compat/in_workers.py", files["plain.mp4"])
+    assert "map: [40, 40]" in output and "spawned: ['CellDecoder', 'CellDecoder']" in output

@@ -1,4 +1,7 @@
-"""decord's interface for reading on the CPU. Put `streamflow.compat.` before `decord` in your imports."""
+"""decord's interface for reading on the CPU.
+
+Put `streamflow.compat.` before `decord` in `from decord import …`, and `from streamflow.compat` before `import decord`.
+"""
 
 from streamflow.compat.decord import bridge
 from streamflow.compat.decord.arrays import cpu, gpu

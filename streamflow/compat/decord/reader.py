@@ -48,6 +48,7 @@ class VideoReader:
         size = width if width > 0 else video.width, height if height > 0 else video.height
         self._filters = [] if size == (video.width, video.height) else ["scale={}:{}".format(*size)]
         self._next = 0
+        self._num_frame = len(video)  # private in decord, but training code reads it
 
     def __len__(self) -> int:
         return len(self._video)

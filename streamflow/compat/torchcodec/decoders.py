@@ -3,7 +3,6 @@
 import io
 import json
 import math
-import numbers
 import os
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -69,7 +68,7 @@ class VideoDecoder:
         check_choice("seek_mode", seek_mode, ("exact",) + ("approximate",) * (custom_frame_mappings is None))
         check_choice("dimension_order", dimension_order, ("NCHW", "NHWC"))
         check_choice("output_dtype", output_dtype, (torch.uint8, torch.float32, "auto"))
-        if not isinstance(num_ffmpeg_threads, numbers.Integral):
+        if not isinstance(num_ffmpeg_threads, int | np.integer):
             raise UsageError(f"num_ffmpeg_threads must be a whole number, not {num_ffmpeg_threads!r}")
         if (device := torch.get_default_device() if device is None else torch.device(device)).type != "cpu":
             raise UsageError(f'streamflow decodes on the CPU, not on {device}. Pass device="cpu", and move the frames')
@@ -90,7 +89,7 @@ class VideoDecoder:
     def __getitem__(self, key: int | slice) -> Tensor:
         if isinstance(key, slice):
             return self.get_frames_in_range(key.start, key.stop, key.step).data
-        if not isinstance(key, numbers.Integral):
+        if not isinstance(key, int | np.integer):
             raise TypeError(f"frames are chosen by an int or a slice, not by a {type(key).__name__}")
         return self.get_frame_at(key).data
 

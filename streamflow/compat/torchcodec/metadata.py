@@ -29,16 +29,16 @@ def on_ticks(video: Video, seconds: Any) -> Any:
     return np.rint(seconds / float(video.time_base)) * video.time_base.numerator / video.time_base.denominator
 
 
-def _common(header: StreamHeader) -> tuple[Any, ...]:
-    return (
-        header.duration,
-        header.start_time,
-        header.bit_rate or 0,
-        header.codec,
-        header.time_base,
-        header.index,
-        header.kind,
-    )
+def _common(header: StreamHeader) -> dict[str, Any]:
+    return {
+        "duration_seconds_from_header": header.duration,
+        "begin_stream_seconds_from_header": header.start_time,
+        "bit_rate": header.bit_rate or 0,
+        "codec": header.codec,
+        "time_base": header.time_base,
+        "stream_index": header.index,
+        "media_type": header.kind,
+    }
 
 
 @dataclass(repr=False)
@@ -69,7 +69,7 @@ class VideoStreamMetadata(StreamMetadata):
         begin = float(video.container_times[0])
         end = float(on_ticks(video, video.container_times[-1] + video.durations[-1]))
         return cls(
-            *_common(header),
+            **_common(header),
             width=video.width,
             height=video.height,
             num_frames_from_header=header.frames,
@@ -104,7 +104,7 @@ class AudioStreamMetadata(StreamMetadata):
     @classmethod
     def of(cls, header: StreamHeader, file_duration: float | None) -> Self:
         return cls(
-            *_common(header),
+            **_common(header),
             sample_rate=None if header.rate is None else int(header.rate),
             num_channels=header.channels,
             sample_format=header.sample_format,
