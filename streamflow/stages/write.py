@@ -47,6 +47,7 @@ def write(
     It goes before `batch` or after `unbatch`, and takes clips, or arrays or tensors `[T, H, W, C]` or `[H, W, C]`, of
     uint8 or uint16 with 1, 3 or 4 channels. The output has 8 bits and 4:2:0 BT.709 colour, and keeps the clips' times
     and pixel aspect. An odd side grows by one pixel. To keep a camera's own video with no encoding, use `record`.
+    Of several cameras or `views` in a clip, only `frames` is written. HDR that `decode` has kept is not tone-mapped.
 
     Padding is not written. Where clips overlap, each time is written once, with its first picture. A clip that only
     covers the same times again, such as a second crop, goes to a file of its own. So do frames of another size, and
@@ -56,7 +57,7 @@ def write(
     needed. A stop or an error completes every file, with all clips that waited here. If the process is killed, every
     file plays, and the last lacks up to half a second and two frames. Nothing is synced, so a power cut can lose more.
     A full disk raises `StreamflowError`. If the open file is deleted, a new one begins. A pipeline that writes files
-    has no `state_dict`, since a resume would write frames twice.
+    has no `state_dict`, since a resume would write frames twice. With PyAV 15 or 16, files stay fragmented MP4.
 
     **Streams.** RTSP goes over TCP, and neither it nor RTMP has TLS. While the server is away, or 5 s behind a camera,
     the pipeline goes on, and `stats()["write"].tallies["unwritten_frames"]` counts what is lost. It connects again at
@@ -73,7 +74,7 @@ def write(
         segment_s: Starts a new file after so many seconds of video.
         fps: Writes the frames at this steady rate, whatever their times. Arrays need it.
         color: The order of the channels. The default is the one that `decode` gave, or else "rgb".
-        audio: Writes the sound of `decode(audio=)` too, as AAC.
+        audio: Writes the sound of `decode(audio=)` too, as AAC, at that rate. Resample it only after `write`.
         options: FFmpeg's options for libx264, such as `{"crf": 28}` or `{"preset": "ultrafast"}`. The defaults are CRF
             23, `veryfast` and `zerolatency`. There are never B-frames.
         name: The stage's name in stats and errors.

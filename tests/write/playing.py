@@ -8,6 +8,9 @@ import numpy as np
 
 from tests.footage import frame_numbers
 
+# Before FFmpeg 8.1, a closed file stays in fragments, and its header has no count of frames.
+COUNTED = av.library_versions["libavformat"] >= (62, 12)
+
 
 def play(path):
     """Return the number and the time of each frame. If there is an `ffmpeg` command, it must find no fault either."""

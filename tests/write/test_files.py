@@ -13,7 +13,7 @@ import streamflow as sf
 from streamflow.video.write.target import parse_target, shown_stream
 from tests.footage import draw_frame, make_video
 from tests.live.watching import read_until
-from tests.write.playing import numbers_in, play
+from tests.write.playing import COUNTED, numbers_in, play
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
@@ -28,7 +28,11 @@ def test_each_video_keeps_its_frames_and_their_uneven_times_and_clips_pass_on(tm
     assert numbers_in(tmp_path / "out") == {"uneven.clip.mp4": list(range(100, 111)), "walk.mp4": list(range(50))}
     assert play(tmp_path / "out/uneven.clip.mp4")[1] == pytest.approx(ticks / 25)
     with av.open(tmp_path / "out/walk.mp4") as file:
-        assert (file.duration, file.streams.video[0].frames, file.streams.video[0].average_rate) == (2e6, 50, 25)
+        assert (file.duration, file.streams.video[0].frames, file.streams.video[0].average_rate) == (
+            2e6,
+            50 * COUNTED,
+            25,
+        )
 
 
 def test_segments_hold_every_frame_once_and_are_named_by_their_start(tmp_path, video):
@@ -89,7 +93,7 @@ def test_leaving_the_loop_or_an_error_completes_the_file_with_all_that_was_passe
     written = numbers_in(tmp_path)
     assert written["left.mp4"][:6] == [*range(6)] and written["failed.mp4"][:5] == [*range(5)]
     with av.open(tmp_path / "left.mp4") as file:
-        assert file.streams.video[0].frames == len(written["left.mp4"])
+        assert file.streams.video[0].frames == len(written["left.mp4"]) * COUNTED
 
 
 NAMES = [

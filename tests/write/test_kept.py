@@ -64,11 +64,37 @@ def test_sound_that_cannot_follow_new_times_is_refused_until_it_is_turned_off(tm
         assert [stream.type for stream in file.streams] == ["video"]
 
 
+@pytest.mark.parametrize(
+    "change", [lambda sound: sound[:, ::2], lambda sound: sound.repeat(2, 1), lambda sound: (sound * 999).astype("i2")]
+)
+def test_sound_at_another_rate_or_scale_than_it_was_decoded_to_is_refused(tmp_path, change):
+    clips = sf.clips(make_talkie(tmp_path / "talkie.mkv", seconds=1), 25) | sf.decode(audio=8000)
+    changed = sf.map(lambda clip: clip.replace(extras=clip.extras | {"audio": change(clip.extras["audio"])}))
+    with pytest.raises(sf.UsageError, match="Change the sound after write"):
+        list(clips | changed | sf.write(tmp_path / "a.mp4"))
+
+
+def test_the_sound_of_padding_does_not_outlast_the_picture(tmp_path):
+    clips = sf.clips(make_talkie(tmp_path / "talkie.mkv", codec="flac", seconds=1), 64) | sf.decode(audio=16000)
+    list(clips | sf.write(tmp_path / "a.mp4"))
+    with av.open(tmp_path / "a.mp4") as file:
+        assert [stream.duration * stream.time_base for stream in file.streams] == pytest.approx([1, 1], abs=0.1)
+
+
 @pytest.mark.parametrize("step", [8, 3])
 def test_each_version_of_a_clip_goes_to_a_file_of_its_own(tmp_path, video, step):
     both = sf.flat_map(lambda clip: [clip, clip.replace(frames=255 - clip.frames)])
     list(sf.clips(video, 8, step=step) | sf.decode() | both | sf.write(tmp_path / "a.mp4"))
     assert numbers_in(tmp_path) == {"a.mp4": [*range(50)], "a_0002.mp4": [4095 - number for number in range(50)]}
+
+
+@pytest.mark.parametrize("step", [8, 3])
+def test_each_of_three_crops_goes_to_one_file_of_its_own(tmp_path, video, step):
+    crops = sf.clips(video, 8, step=step) | sf.decode() | sf.crop(32, 32, mode="three")
+    painted = sf.map(lambda clip: clip.replace(frames=np.full_like(clip.frames, 100 * clip.extras["view"])))
+    list(crops | painted | sf.write(tmp_path / "a.mp4"))
+    shades = [(whole(file).frames.mean((1, 2, 3)) / 100).round().tolist() for file in sorted(tmp_path.iterdir())]
+    assert shades == [[0] * 50, [1] * 50, [2] * 50]
 
 
 def test_random_crops_of_the_same_frames_are_all_written(tmp_path):

@@ -14,9 +14,11 @@ from streamflow.errors import StreamflowError
 from streamflow.video.write.encoder import CLOCK, EncodedFrame
 from streamflow.video.write.muxer import Muxer
 
-# It is written in fragments, each of which stands by itself. Closing makes an ordinary MP4 of it, in place.
+# It is written in fragments, each of which stands by itself. Closing makes an ordinary MP4 of it, in place, but not
+# before FFmpeg 8.1, which garbles the file in that step.
+_PLAIN_AT_LAST = "+hybrid_fragmented" if av.library_versions["libavformat"] >= (62, 12) else ""
 _MP4 = {
-    "movflags": "hybrid_fragmented+default_base_moof+delay_moov",
+    "movflags": f"default_base_moof+delay_moov{_PLAIN_AT_LAST}",
     "use_editlist": "1",  # which hides the samples that AAC needs ahead of the first
     "frag_duration": "500000",
     "flush_packets": "1",

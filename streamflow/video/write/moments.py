@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamflow.errors import UsageError
-from streamflow.items import AUDIO, Clip, is_array
+from streamflow.items import AUDIO, AUDIO_VALID, Clip, is_array
 from streamflow.video.write.encoder import CLOCK, FrameSound
 
 
@@ -30,13 +30,25 @@ def timed_moments(item: Any, sound_rate: int | None, written: int) -> list[Momen
         raise UsageError("these frames have no times. Keep the clip's, with clip.replace(frames=…), or give fps=")
     if sound_rate is None or AUDIO not in item.extras or not moments:
         return moments
-    samples = np.atleast_2d(_on_host(item.extras[AUDIO])).astype(np.float32, copy=False)
-    if samples.ndim != 2 or len(samples) > 8:
-        raise UsageError(f'extras["audio"] is {list(samples.shape)}, and not [channels, samples]. Pass audio=False')
+    samples, heard = _sound_of(item)
     ticks = sorted({moment.tick for moment in moments})
     starts = [round((tick - ticks[0]) * sound_rate / CLOCK) for tick in ticks]
+    if len(moments) < len(item.valid):  # the silence that goes with padding would outlast the picture
+        samples = samples[:, : max(heard, starts[-1] + 1)]
     parts = dict(zip(ticks, np.split(samples, starts[1:], axis=1), strict=True))
     return [moment._replace(sound=FrameSound(parts[moment.tick], sound_rate)) for moment in moments]
+
+
+def _sound_of(clip: Clip) -> tuple[NDArray[np.float32], int]:
+    """Return the samples, and where the real ones end. Only as `decode` gave them are their rate and scale known."""
+    samples = np.atleast_2d(_on_host(clip.extras[AUDIO]))
+    valid = _on_host(clip.extras.get(AUDIO_VALID, np.ones(samples.shape[-1], bool)))
+    if samples.dtype.kind != "f" or samples.shape[1:] != valid.shape or len(samples) > 8:
+        raise UsageError(
+            f'extras["audio"] is {samples.dtype} {list(samples.shape)}, and not the floats [channels, {valid.size}] '
+            "of decode(audio=). Change the sound after write(), or pass audio=False"
+        )
+    return samples.astype(np.float32, copy=False), len(np.trim_zeros(valid, "b"))
 
 
 def _clip_moments(clip: Clip) -> list[Moment]:

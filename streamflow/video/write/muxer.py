@@ -1,5 +1,6 @@
 """Encoded frames, and the sound that goes with each, into a container of any format."""
 
+import io
 from fractions import Fraction
 from typing import Any
 
@@ -11,12 +12,21 @@ from streamflow.video.write.sound import SoundTrack
 _TICK = Fraction(1, CLOCK)
 
 
+def _add_video(container: av.container.OutputContainer, first: EncodedFrame) -> Any:
+    if hasattr(container, "add_mux_stream"):
+        return container.add_mux_stream("h264", height=first.size[0], width=first.size[1])
+    with av.open(io.BytesIO(first.data), "r", format="h264") as alone:  # before 17, PyAV can only copy a stream
+        stream = container.add_stream_from_template(alone.streams.video[0], opaque=True)
+    stream.codec_context.thread_count = 1
+    return stream
+
+
 class Muxer:
     """The first frame says which streams there are, and is at time 0."""
 
     def __init__(self, container: av.container.OutputContainer, first: EncodedFrame) -> None:
         self._container = container
-        self._stream: Any = container.add_mux_stream("h264", height=first.size[0], width=first.size[1])
+        self._stream = _add_video(container, first)
         self._stream.time_base = _TICK
         self._sound = first.sound and SoundTrack(container, first.sound.rate, len(first.sound.samples))
         self._first_tick = self._last_tick = first.tick

@@ -8,10 +8,12 @@ Its input is the URL, and then frames, each pickled. It answers each frame with 
 
 import contextlib
 import faulthandler
+import io
 import pickle
 import signal
 import sys
 import time
+from typing import cast
 
 import av
 
@@ -51,7 +53,7 @@ class _ServerConnection:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then closes the input
-    source = sys.stdin.buffer
+    source = cast(io.BufferedReader, sys.stdin.buffer)
     connection = _ServerConnection(pickle.load(source))
     while source.peek(1):
         frame, cause, began = pickle.load(source), "", time.monotonic()
