@@ -166,6 +166,10 @@ def chosen_places(videos, options):
         return where is None or where(cells)
 
     places = range(len(videos.names))
+    for key, wanted in options["where"].items() if isinstance(options.get("where"), dict) else ():
+        found = [videos.cells(at, options, relative=False)[key] for at in places]
+        if isinstance(wanted, list) and any(value not in found for value in wanted):
+            raise Refusal("a value of where= matches no row")
     return [at for at in places if is_chosen(videos.cells(at, options, relative=False), options.get("where"))]
 
 
