@@ -33,7 +33,7 @@ def bench():
         yield bench
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"on_ray"}))  # which runs among the tests of Ray
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"on_ray"}))  # Ray would listen beyond loopback
 def test_a_benchmark_runs_or_says_what_it_lacks(name, capsys):
     assert main([name, "--quick"]) == 0
     if left_out := re.search(rf"{name} is left out: .*", printed := capsys.readouterr().out):
