@@ -146,11 +146,11 @@ class Reader:
         decoders, seconds = [self._decoder, *(self._new_decoder() for _ in range(threads - 1))], [0.0] * threads
 
         def read(thread: int, part: int, check_stop: CheckStop) -> None:
-            last = part == len(parts) - 1
+            last = parts[part][-1] == asked.wanted[-1]
             own = asked._replace(wanted=parts[part], final=asked.final or not last, check_stop=check_stop)
             seconds[thread] += decoders[thread].read_into(own)
-            if last:  # the next call may go on from there
-                self._decoder = decoders[thread]
+            if last:  # the next call may go on from there, so this thread's further parts take another decoder
+                self._decoder, decoders[thread] = decoders[thread], self._new_decoder()
 
         try:
             share_out(len(parts), threads, read, asked.check_stop, yields=self._threads == "auto")

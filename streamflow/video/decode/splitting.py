@@ -40,7 +40,7 @@ readers = _Readers()
 
 
 def split(index: VideoIndex, wanted: FrameNumbers, threads: Threads) -> tuple[list[FrameNumbers], int]:
-    """Return the parts of a read by one of the busy `readers`, and how many threads should share them."""
+    """Return the parts of a read by one of the busy `readers`, in the order to take them, and for how many threads."""
     least = LEAST_PIXELS / (index.height * index.width)
     if threads == 1 or index.keyframe_for(wanted[-1]) <= wanted[0]:
         return [wanted], 1
@@ -48,13 +48,15 @@ def split(index: VideoIndex, wanted: FrameNumbers, threads: Threads) -> tuple[li
     costs = [run.end - run.start + 1 for run in runs]
     if sum(costs) < 2 * least or (count := _free_cores() if threads == "auto" else threads) == 1:
         return [wanted], 1
-    firsts, least, so_far = [], max(least, sum(costs) / (count * _PARTS_PER_THREAD)), 0
+    firsts, part_costs, least = [], [0], max(least, sum(costs) / (count * _PARTS_PER_THREAD))
     for run, cost in zip(runs, costs, strict=True):
-        if so_far >= least:
+        if part_costs[-1] >= least:
             firsts.append(run.first)
-            so_far = 0
-        so_far += cost
+            part_costs.append(0)
+        part_costs[-1] += cost
     parts = np.split(wanted, wanted.searchsorted(firsts))
+    if threads == "auto":  # the long ones go first, so that the cores end together. Part 0 may go on from the last read
+        parts[1:] = [parts[at] for at in sorted(range(1, len(parts)), key=part_costs.__getitem__, reverse=True)]
     if threads == "auto" and len(readers.busy) == 1 and len(parts) < 2 * count:
         count = len(parts)  # three parts take a quarter less time if they share two cores than if one waits its turn
     return parts, min(count, len(parts))
