@@ -33,16 +33,18 @@ class VideoSegment(NamedTuple):
 
     def span(self, index: VideoIndex, name: str) -> Span:
         """Return the frames that start within it, and one that stays on screen well into it."""
-        times, count, pace = index.times, len(index), index.pace
+        times, pace = index.times, index.pace
+        count = len(times)
         first, end = self.start_frame or 0, count if self.end_frame is None else min(count, self.end_frame)
 
         def edge(number: int) -> float:
             return times.item(number) if number < count else index.duration
 
-        start_s, end_s, held_s = edge(first), edge(end), 0.0
+        start_s = held_s = 0.0
+        end_s = after_s = edge(end)
         if self.end_s is not None:
             end_s = min(index.duration, self.end_s + index.duration * (self.end_s < 0))
-            end = int(times.searchsorted(end_s - time_slack(times)))
+            after_s = edge(end := int(times.searchsorted(end_s - time_slack(times))))
         if self.start_s:
             start_s = self.start_s + index.duration * (self.start_s < 0)
             first = int(times.searchsorted(start_s - time_slack(times)))
@@ -53,9 +55,9 @@ class VideoSegment(NamedTuple):
         if first >= end or (held_s and start_s >= end_s - time_slack(times)):
             bounds = ", ".join(f"{key}={value:g}" for key, value in self._asdict().items() if value)
             raise VideoError(name, f"no frame lies within {bounds}: it has {count} frames in {index.duration:.2f} s.")
-        if pace.steady and edge(end) - end_s <= pace.wait_s:
-            end_s = edge(end)
-        return Span(times, first, end, min(end_s, edge(end)), held_s, pace)
+        if pace.steady and after_s - end_s <= pace.wait_s:
+            end_s = after_s
+        return Span(times, first, end, min(end_s, after_s), held_s, pace)
 
     def origin_s(self, span: Span) -> float:
         """Return the time from which a row's `times` count."""
@@ -234,15 +236,13 @@ class ClipRequest:
         else:
             times[numbers < 0], valid = -1, np.arange(len(numbers)) < real
         meta = self.meta.copy() if type(self.meta) is dict else self.meta
+        extras = {} if self.view is None else {VIEW: self.view}
         return Clip(
-            *(None, times, numbers, valid, self.path, self.video_id, self.label, self.first, self._extras()),
+            *(None, times, numbers, valid, self.path, self.video_id, self.label, self.first, extras),
             meta=meta,
             last=self.ends_video,
             _draws=seed,
         )
-
-    def _extras(self) -> dict[str, Any]:
-        return {} if self.view is None else {VIEW: self.view}
 
     def __repr__(self) -> str:
         return f"clip {self.number} of {self.path}"

@@ -75,7 +75,8 @@ class Queue:
         with self._lock:
             taken = [items.popleft() for _ in range(min(most, len(items)))]
             if self.nbytes:
-                self.nbytes -= sum(envelope.nbytes for envelope in taken)
+                for envelope in taken:
+                    self.nbytes -= envelope.nbytes
             wake = self._writer_waits and len(items) < max(self.capacity, self.limit // 2)
             if wake:
                 self._writer_waits = False

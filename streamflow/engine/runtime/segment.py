@@ -170,8 +170,11 @@ class Segment:
                 self._counters.tracer(operator.stage.name, "loop", start, seconds, chunk[0].start)
 
     def _deadline(self) -> float | None:
-        deadlines = [self.head.deadline, *(step.deadline for step in self.operators if not self._waits_for_later)]
-        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+        first = self.head.deadline
+        for step in () if self._waits_for_later else self.operators:
+            if (deadline := step.deadline) is not None and (first is None or deadline < first):
+                first = deadline
+        return first
 
 
 def cut_into_segments(steps: list[Step], run: RunContext, *, serving: bool = False) -> list[Segment]:

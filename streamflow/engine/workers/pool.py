@@ -74,7 +74,8 @@ class Pool(ABC):
         self._pending: deque[Job] = deque()
         self._running = 0
         self._stopped = False
-        self._lock = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._idle = threading.Condition(self._lock)  # its own `with` is two Python calls
 
     def start(self, wake: Signal, tasks: anyio.abc.TaskGroup) -> None:
         self._wake, self._tasks = wake, tasks
@@ -107,13 +108,13 @@ class Pool(ABC):
         with self._lock:
             self._stopped = True
             self._pending.clear()
-            self._lock.notify_all()
+            self._idle.notify_all()
 
     def finish(self) -> None:
         self.done.clear()
 
     def _may_start(self, job: Job) -> bool:
-        return job.urgent or not self.full
+        return job.urgent or self._held < self._max_bytes
 
     def _note(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -148,7 +149,7 @@ class ThreadPool(Pool):
                 thread.start()
                 self.threads.append(thread)
             if self._running < self.limit:
-                self._lock.notify(len(self.threads) if self._backend.sticky else self.limit - self._running)
+                self._idle.notify(len(self.threads) if self._backend.sticky else self.limit - self._running)
 
     def stop(self) -> None:
         super().stop()
@@ -171,11 +172,11 @@ class ThreadPool(Pool):
                 if self._running < self.limit and (jobs := self._claim(worker)):
                     self._running += 1
                     if self._pending and self._running < self.limit:
-                        self._lock.notify(len(self.threads) if self._backend.sticky else 1)
+                        self._idle.notify(len(self.threads) if self._backend.sticky else 1)
                     return jobs
                 if self.done:
                     self._wake.set()
-                self._lock.wait()
+                self._idle.wait()
         return []
 
     def _claim(self, worker: int) -> list[Job]:

@@ -87,18 +87,21 @@ class DecodeWork(Work):
                 outcomes[0] = self._read_cameras(request, gather, len(cameras), tasks[0], seconds, tallies)
         else:
             # Tasks that travel together only to save a trip may be of other files. They wait for the next call.
-            together = {0: request} | {
-                at: task.value
-                for at, task in enumerate(tasks)
-                if at
-                and isinstance(task.value, ClipRequest)
-                and task.value.video == request.video
-                and (task.value.meta is None or CAMERAS not in task.value.meta)
-            }
-            with self._session.using([each.fetched for each in together.values() if isinstance(each, FetchedRequest)]):
+            together, fetched = {}, []
+            for at, task in enumerate(tasks):
+                each = task.value if at else request
+                if not at or (
+                    isinstance(each, ClipRequest)
+                    and each.video == request.video
+                    and (each.meta is None or CAMERAS not in each.meta)
+                ):
+                    together[at] = each
+                    if isinstance(each, FetchedRequest):
+                        fetched.append(each.fetched)
+            with self._session.using(fetched):
                 for at, outcome in self._read_with_fallback(together, tasks, seconds, tallies).items():
                     outcomes[at] = outcome
-        done = [outcome for outcome in outcomes if outcome is not None]
+        done = list(filter(None, outcomes))
         shares = {name: spent / len(done) for name, spent in seconds.items()}
         for outcome in done:
             outcome.shares = shares
@@ -207,14 +210,15 @@ class DecodeWork(Work):
                 if clips.nbytes * self.parallelism.calls >= self.parallelism.max_bytes:
                     break
             clips.read(final=request.last, fill_cache=fill_cache, check_stop=self._check_stop)
-            outcomes[0].warnings = [(reader.name, VideoWarning(text)) for text in reader.take_warnings()]
+            if texts := reader.take_warnings():
+                outcomes[0].warnings = [(reader.name, VideoWarning(text)) for text in texts]
         except BaseException:
             reader.close()
             raise
-        tallies["frames_decoded"] += reader.decoded - decoded
+        tallies["frames_decoded"] += (decoded_now := reader.decoded - decoded)
         tallies["read_seconds"] += reader.read_seconds - read_s
         tallies["open_cpu_seconds"] += 0.0 if kept else reader.open_cpu_seconds
-        if decoded_now := reader.decoded - decoded:
+        if decoded_now:
             tallies[DECODED_BY + reader.decoding_path] += decoded_now
             tallies["pixels_decoded"] += decoded_now * reader.index.height * reader.index.width
         if settings is self.settings and settings.cache is not None:  # as in `frames`, only a first camera counts

@@ -111,6 +111,7 @@ class ClipReader:
         self._settings = settings
         self._seconds = seconds
         self._clips: list[PendingClip] = []
+        self._outputs: list[Output] = []
         self._entry: CacheEntry | None = None
         self._requests: list[ClipRequest] = []
 
@@ -118,13 +119,14 @@ class ClipReader:
         """Return the request's clip, whose frames are there once `read` has returned."""
         index = self._reader.index
         canvas = Canvas(index.height, index.width, index.pixel_aspect, request.view or 0)
-        if request.sampler and (count := request.sampler.least_frames or request.sampler.frames) > len(index):
+        if request.sampler and (count := request.sampler.least_frames or request.sampler.frames) > len(index.times):
             # even its frame numbers may be too many
             size = next(iter(self._settings.of_views.values()), self._settings).plans(canvas, seed)[1].result[:2]
             check_clip_size(request.path, (count, *size, self._settings.channels))
         numbers, real = request.resolve(index, seed)
         pending = PendingClip(request.clip(index, numbers, real, seed), canvas, self._settings, seed, out)
         self._clips.append(pending)
+        self._outputs += pending.outputs
         self.nbytes += pending.nbytes
         if (format := self._settings.audio) is not None:
             start_s, length_s, end_s = request.sound_span(index, numbers[:real], seed)
@@ -140,8 +142,7 @@ class ClipReader:
     def read(self, *, final: bool, fill_cache: bool, check_stop: Callable[[], None]) -> None:
         """`final` says that no later pass goes on from here. `fill_cache` also stores frames nobody wants yet."""
         if self._entry is None:
-            outputs = [output for pending in self._clips for output in pending.outputs]
-            spent = self._reader.read_into(outputs, final=final, check_stop=check_stop)
+            spent = self._reader.read_into(self._outputs, final=final, check_stop=check_stop)
             _count_conversion(self._clips[0].plan, spent, self._seconds)
         else:
             self._read_through_cache(self._entry, final, fill_cache, check_stop)

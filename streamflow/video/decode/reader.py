@@ -127,7 +127,7 @@ class Reader:
             return 0.0
         self._check_number(wanted.item(-1))
         color = outputs[0].color
-        curve = self.tone_curve if maps_tones(self._hdr, color) else None
+        curve = self.tone_curve if self.index.transfer in HDR_TRANSFERS and maps_tones(self._hdr, color) else None
         reduced = self.index.decoder.pix_fmt in ("gray16le", "gray16be") and color not in DEEP_COLORS
         if reduced and _REDUCED not in self._notes:
             self._notes.append(_REDUCED)
@@ -195,7 +195,7 @@ class Reader:
             yield next(pictures)
 
     def _check_number(self, number: int) -> None:
-        if not 0 <= number < len(self.index):
+        if not 0 <= number < len(self.index.times):
             raise VideoError(self.name, f"there is no frame {number}: the video has {len(self.index)} frames.")
 
     def _begin_call(self, *, ends_pictures: bool = True) -> None:
@@ -206,6 +206,8 @@ class Reader:
     def take_warnings(self) -> list[str]:
         """Return what has turned out to be wrong with the file since the last call."""
         known = self.index.losses or ((_CONCEALED,) if self.met_damage else ())
+        if not known and not self._notes:
+            return []
         new = [loss for loss in (*known, *self._notes) if loss not in self._warned]
         self._warned.update(new)
         return [f"{self.name}: {' '.join(new)}"] if new else []

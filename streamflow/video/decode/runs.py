@@ -1,5 +1,6 @@
 """Where to seek, and how far to decode: the one plan that the native loop, PyAV and remote fetching follow."""
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,8 @@ class Place(NamedTuple):
 
 def wanted_frames(numbers: FrameNumbers) -> FrameNumbers:
     """Return each frame once, in order, without the negative numbers of blank rows."""
-    return np.array(sorted({number for number in numbers.tolist() if number >= 0}), np.int64)
+    found = sorted(set(numbers.tolist()))
+    return np.array(found[bisect_left(found, 0) :], np.int64)
 
 
 def plan_runs(index: VideoIndex, wanted: FrameNumbers, *, final: bool) -> list[PacketRun]:
