@@ -80,7 +80,8 @@ def check_other_ranks(job, chance):
     """Through any changes of ranks and batch size, each clip comes once, with the same pixels."""
     if job.source.name == "streams" or job.source.options.get("shard_by") == "video":
         first = job.start(0, 1, 2)
-        if list(islice(first, 1)):
+        if len(list(islice(job.start(0, 1, 2), 2))) == 2:  # after the last batch, other ranks take the next epoch
+            next(iter(first))
             with pytest.raises(sf.UsageError):
                 next(iter(job.start(0, 2, 2, first.state_dict())))
         return

@@ -116,7 +116,7 @@ def test_padding_and_gray_streams_go_through(videos):
     source = sf.streams(videos[:1], slots=2, frames=10) | sf.decode("gray") | sf.batch(layout="TBHWC")
     results = list(source | sf.dali(lambda frames: fn.resize(frames, size=(32, 32))))
     assert [batch.frames.shape for batch in results] == [(10, 2, 32, 32, 1)] * 4
-    assert shown(results[-1].frames, "TBHWC") == [[*range(30, 36), 0, 0, 0, 0], [0] * 10]
+    assert shown(results[-1].frames, "TBHWC") == [[*range(30, 36), 35, 35, 35, 35], [0] * 10]
     assert results[-1].valid.sum(1).tolist() == [6, 0]
 
 

@@ -62,7 +62,7 @@ def test_getitems_is_asked_for_whole_batches():
 def test_an_iterable_dataset_is_read_once_an_epoch_and_shared_out_among_ranks():
     loader = sf.source(Counting(), workers=3)
     assert list(loader) == list(loader) == list(range(7))
-    assert [list(sf.source(Counting(), shard=(rank, 2))) for rank in range(2)] == [[0, 2, 4, 6], [1, 3, 5, 5]]
+    assert [list(sf.source(Counting(), shard=(rank, 2))) for rank in range(2)] == [[0, 2, 4, 6], [1, 3, 5, 1]]
     with pytest.raises(TypeError, match="no length"):
         len(loader)
 

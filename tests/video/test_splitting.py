@@ -51,6 +51,16 @@ def test_the_next_read_goes_on_from_the_last_part(ten_runs):
         assert reader.decoded == 120
 
 
+def test_long_parts_go_first_and_the_next_read_still_goes_on_from_the_end(ten_runs, monkeypatch):
+    monkeypatch.setattr(splitting, "usable_cores", lambda: 2)
+    numbers = [0, 12, 24, 36, 48, 60, 72, 84, 96, 117]
+    assert splitting.split(load_index(ten_runs), np.array(numbers), "auto")[0][1][-1] == 117
+    with Reader(ten_runs, threads="auto") as reader:
+        assert frame_numbers(read(reader, numbers)) == numbers
+        assert reader.position == 118
+        assert frame_numbers(read(reader, [118, 119])) == [118, 119]
+
+
 def threads_for_a_read(path):
     splitting.readers.busy.add(me := threading.current_thread())
     try:
