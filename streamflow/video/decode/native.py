@@ -25,7 +25,7 @@ class NativeFrames:
         self._storage = storage
         self._index = index
         self._quality = quality
-        self._spares = SpareDecoders("native", index.decoder, quality)
+        self._spares = SpareDecoders("native", (index.decoder, quality))
         self._decoder: core.Decoder | None = None
         self._place: Place | None = None
         packets, setup = index.packets, index.decoder

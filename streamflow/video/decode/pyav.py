@@ -3,8 +3,6 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import suppress
-from operator import itemgetter
 from typing import Any
 
 import av
@@ -22,44 +20,33 @@ from streamflow.video.io.container import Packet
 from streamflow.video.io.storage import Storage
 from streamflow.video.limits import rule_out_low_memory
 
-_SPARES_OF_ANY_SIZE = 4
-_SPARE_PIXELS = 2**20  # of a frame of each, together. A dataset's small videos come with a few different settings
-_LEAST_PIXELS = 2**16  # that a decoder counts for
+_SPARE_DECODERS = 4
 
 _per_thread = threading.local()
 
 
 class SpareDecoders:
-    """The last decoders that this thread's readers closed, for the next file with the same settings.
+    """The last decoders that this thread's readers closed, for the next file from the same encoder.
 
     A new decoder faults in all its frame buffers, which takes as long as decoding two frames.
     """
 
-    def __init__(self, kind: str, setup: DecoderSetup, quality: str) -> None:
-        self._spare: deque[tuple[int, Hashable, Any]] = vars(_per_thread).setdefault(kind, deque())
-        self._pixels = max(_LEAST_PIXELS, setup.width * setup.height)
-        self._settings = quality, *vars(setup).values()
+    def __init__(self, kind: str, settings: Hashable) -> None:
+        self._spare: deque[tuple[Hashable, Any]] = vars(_per_thread).setdefault(kind, deque(maxlen=_SPARE_DECODERS))
+        self._settings = settings
 
     def take(self) -> Any:
-        """Return one with these settings. If there is none, large ones make room for the one that will be made."""
-        for entry in reversed(self._spare.copy()):
-            if entry[1] == self._settings:
-                try:
-                    self._spare.remove(entry)
-                except ValueError:  # another part of a split read was quicker
-                    continue
-                return entry[2]
-        self._trim(0)
-        return None
+        """Return one with these settings, or None. Those with others are let go."""
+        while True:
+            try:
+                settings, decoder = self._spare.pop()
+            except IndexError:
+                return None
+            if settings == self._settings:
+                return decoder
 
     def put(self, decoder: Any) -> None:
-        self._spare.append((self._pixels, self._settings, decoder))
-        self._trim(_SPARES_OF_ANY_SIZE)
-
-    def _trim(self, least: int) -> None:
-        while len(self._spare) > least and sum(map(itemgetter(0), self._spare.copy())) > _SPARE_PIXELS:
-            with suppress(IndexError):
-                self._spare.popleft()
+        self._spare.append((self._settings, decoder))
 
 
 def quality_options(setup: DecoderSetup, quality: str) -> dict[str, str]:
@@ -83,7 +70,7 @@ class PyAVFrames:
         self._quality = quality
         self._source = PacketSource(storage, index.packets)
         self._decoder: av.VideoCodecContext | None = None
-        self._spares = SpareDecoders("pyav", index.decoder, quality)
+        self._spares = SpareDecoders("pyav", (index.decoder, quality))
         self._salvager = Salvager(self._source, index, quality_options(index.decoder, quality))
         self._salvaging = bool(index.losses)
         self._decoded = 0
