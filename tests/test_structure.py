@@ -5,6 +5,8 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import pytest
+
 import streamflow as sf
 
 PACKAGE = Path(sf.__file__).parent
@@ -38,6 +40,7 @@ def imported_modules(file):
                 yield whole if (whole := f"{node.module}.{alias.name}") in MODULES else node.module
 
 
+@pytest.mark.slow
 def test_imports_point_one_way():
     wrong = []
     for file in TREES:
@@ -77,6 +80,7 @@ def test_a_folder_holds_about_a_dozen_files_at_most():
     assert not {folder: size for folder, size in sizes.items() if size > MOST_FILES_IN_A_FOLDER}
 
 
+@pytest.mark.slow
 def test_importing_loads_no_heavy_library():
     program = "import sys, streamflow; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()

@@ -43,6 +43,7 @@ def test_there_is_room_for_another_scaler_and_none_for_the_next_frame(sample, sc
         assert frame_fault(SCALERS[scaler](picture), path, index + 1, reference) == f"frame {index}"
 
 
+@pytest.mark.slow
 def test_a_scaler_that_squeezes_the_picture_by_a_pixel_is_not_taken_for_the_next_frame(shared_videos):
     path, reference = str(shared_videos / "real/cockatoo.mp4"), Reference()
     squeeze = np.array([[1 - 1.2 / 224, 0, -0.2], [0, 1, 0.45]])  # as FFmpeg 5's fast_bilinear does

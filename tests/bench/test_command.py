@@ -33,6 +33,7 @@ def sleeper(workload):
 """
 
 
+@pytest.mark.slow
 def test_importing_the_package_is_light():
     code = "import sys, streamflow.bench; print({'torch', 'cv2', 'tqdm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=BENCH.parent, text=True).strip() == "set()"

@@ -41,6 +41,7 @@ def test_the_limit_decodes_every_frame_that_it_is_credited_with(videos, monkeypa
     assert sum(span.wanted.total() for span in limit.packet_spans(workload)) == len(wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(30)
 def test_the_limit_fails_when_its_processes_end_with_frames_missing(videos, monkeypatch):
     workload = workload_of(videos, "clips", 1)

@@ -72,6 +72,7 @@ def test_misuse_is_named():
         _ = ModelThroughput(Recorder()).stats
 
 
+@pytest.mark.slow
 def test_it_attaches_to_an_ignite_engine_and_detaches_on_exit():
     engine = need_module("ignite.engine").Engine(lambda engine, batch: None)
     model, data = Recorder(), [(torch.tensor([float(number)]), "label") for number in range(5)]

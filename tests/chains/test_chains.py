@@ -37,6 +37,7 @@ def test_drawn_chains_are_right_or_refused():
     assert outcomes["right"] > 100
 
 
+@pytest.mark.slow
 def test_drawn_chains_are_right_in_worker_processes(no_leaks):
     assert search(6, number=1, processes=True)["right"]
 

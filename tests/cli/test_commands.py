@@ -130,6 +130,7 @@ def test_a_mistake_gets_a_message_and_writes_nothing(capsys, words, message):
     assert set(Path().rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_bench_gets_its_own_arguments():
     command = [sys.executable, "-m", "streamflow", "bench", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[2])

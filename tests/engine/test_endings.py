@@ -151,6 +151,7 @@ def test_a_stuck_function_is_named_in_a_warning():
     release.set()
 
 
+@pytest.mark.slow
 def test_a_stuck_function_does_not_block_exit(tmp_path):
     script = """
         import threading
@@ -163,6 +164,7 @@ def test_a_stuck_function_does_not_block_exit(tmp_path):
     assert process.returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["items.close()", ""])
 def test_exit_waits_for_a_model_in_mid_forward(tmp_path, ending):
     script = f"""
@@ -175,6 +177,7 @@ def test_exit_waits_for_a_model_in_mid_forward(tmp_path, ending):
     assert start_script(tmp_path, script).communicate(timeout=60) == ("done\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["ctrl-c", "kill", "exit"])
 def test_workers_end_with_their_parent(tmp_path, ending):
     script = """
@@ -196,6 +199,7 @@ def test_workers_end_with_their_parent(tmp_path, ending):
     wait_until(lambda: all_gone(workers))
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     script = """
         def own(number):
@@ -205,6 +209,7 @@ def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     assert 'if __name__ == "__main__"' in start_script(tmp_path, script).communicate(timeout=60)[1]
 
 
+@pytest.mark.slow
 def test_a_guarded_scripts_own_function_runs_in_processes(tmp_path):
     script = """
         def own(number):

@@ -41,6 +41,7 @@ def test_none_and_empty_sources_are_just_data():
     assert list(sf.source([]) | sf.map(abs) | sf.batch(2)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fuse", [True, False])
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_order_is_kept_under_concurrency(executor, fuse):

@@ -20,6 +20,7 @@ def test_workers_outlive_an_epoch():
     assert os.getpid() not in pids
 
 
+@pytest.mark.slow
 def test_frames_pass_through_shared_memory_and_stay_right_while_held():
     stages = sf.map(functions.picture, 2, "process") | sf.map(functions.invert, 2, "process")
     with sf.source(range(40)) | stages as pipeline:
@@ -28,6 +29,7 @@ def test_frames_pass_through_shared_memory_and_stay_right_while_held():
     assert [np.unique(frame).tolist() for frame in frames] == [[255 - number] for number in range(40)] * 2
 
 
+@pytest.mark.slow
 def test_buffers_are_used_again_once_their_views_die():
     with sf.source(range(200)) | sf.map(functions.picture, executor="process") as pipeline:
         assert len({frame.ctypes.data for frame in pipeline}) < 100
@@ -60,6 +62,7 @@ with sf.source([100_000, 2_000_000] * 200) | sf.map(np.ones, executor="process")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 def test_workers_run_under_a_limit_on_address_space_and_say_when_it_is_reached():
     environment = os.environ | {"MALLOC_ARENA_MAX": "1"}

@@ -2,6 +2,8 @@
 
 import threading
 
+import pytest
+
 import streamflow as sf
 from tests.footage import make_video
 from tests.forks.children import in_child, needs_fork
@@ -9,6 +11,7 @@ from tests.forks.children import in_child, needs_fork
 pytestmark = needs_fork
 
 
+@pytest.mark.slow
 def test_a_fork_while_another_thread_opens_files_with_opencv(tmp_path):
     paths, stop = [make_video(tmp_path / f"{n}.mp4", 4) for n in range(20)], threading.Event()
 

@@ -13,6 +13,7 @@ from tests.forks.children import Child, in_child, needs_fork
 pytestmark = [needs_fork, pytest.mark.usefixtures("no_leaks")]
 
 
+@pytest.mark.slow
 def test_an_executor_of_the_parent_is_refused_once_it_has_been_used():
     with ThreadPoolExecutor(1) as executor:
         pipeline = sf.source([-1, -2]) | sf.map(abs, executor=executor)
@@ -30,6 +31,7 @@ def test_a_child_connects_to_the_cameras_by_itself(tmp_path):
         assert [frame_numbers(clip.frames)[0] for clip in clips] == list(range(1, 20))
 
 
+@pytest.mark.slow
 def test_the_exporter_and_its_port_stay_the_parents():
     (reading, writing), started = os.pipe(), os.pipe()
     fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
@@ -57,6 +59,7 @@ def test_a_child_writes_nothing_into_its_parents_trace(tmp_path):
     assert sum(event["name"] == "map" for event in events) == 3
 
 
+@pytest.mark.slow
 def test_a_dali_pipeline_is_built_again_or_refused(tmp_path):
     dali = need_module("nvidia.dali")
     (tmp_path / "a").write_bytes(b"\7")

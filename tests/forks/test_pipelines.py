@@ -28,6 +28,7 @@ def epoch_and_close(loader, number):
         return epoch(loader, number), loader.stats().items
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["thread", "process", "opencv", "cache", "URL"])
 @pytest.mark.parametrize("moment", ["between epochs", "in an epoch"])
 def test_children_read_a_used_pipeline_with_workers_of_their_own(kind, moment, videos, tmp_path, monkeypatch):
@@ -61,6 +62,7 @@ def test_an_iteration_that_the_parent_began_refuses_at_once(videos):
         assert len(list(batches)) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["between epochs", "in an epoch"])
 def test_a_batch_that_a_child_holds_never_changes(moment, videos):
     reading, writing = os.pipe()
@@ -107,6 +109,7 @@ def test_a_buffer_is_shared_again_when_a_worker_needs_it_after_a_fork():
     assert np.asarray(loan.lease)[:3].tolist() == [8, 9, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:This DataLoader")
 def test_a_data_loader_forks_a_pipeline_that_has_run(videos):
     data = need_module("torch.utils.data")

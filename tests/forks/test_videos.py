@@ -24,6 +24,7 @@ def reads_rightly(video, seed):
     return [frame_numbers(video.read([number]))[0] for number in numbers] == numbers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["path", "threads", "demuxed", "file object", "bytes", "BytesIO", "URL", "no ranges"])
 def test_parent_and_children_read_one_video_at_once(kind, videos, tmp_path, monkeypatch):
     monkeypatch.setattr(file, "BLOCK_BYTES", 256)
@@ -105,6 +106,7 @@ print(os.wait()[1], 1 + sum(1 for _ in batches), len(video.read([30])))
 """
 
 
+@pytest.mark.slow
 def test_a_child_that_exits_the_ordinary_way_takes_nothing_of_its_parent_along(videos):
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", _EXITS_NORMALLY, videos[0], str(LIMIT_S)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=2 * LIMIT_S)

@@ -199,11 +199,13 @@ def test_a_warm_cache_decodes_no_camera(root, tmp_path):
     assert again.stats()["decode"].cache_hit_share == 1
 
 
+@pytest.mark.slow
 def test_worker_processes_give_the_same_rows(root, no_leaks):
     with sf.lerobot(root, delta_timestamps=DELTAS) | sf.decode(executor="process", workers=1) as loader:
         assert rows_of(loader) == [*range(19)]
 
 
+@pytest.mark.slow
 def test_a_dataset_reads_from_the_hub_with_one_request_to_it_for_each_file(root, monkeypatch):
     with serving_hub(root, monkeypatch) as hub:
         loader = sf.lerobot(hub.url, delta_timestamps=DELTAS, shuffle=True) | sf.decode()

@@ -165,6 +165,7 @@ def cameras_of(address):
     return {camera["name"]: camera for camera in json.loads(fetch(f"{address}/cameras")[1])}
 
 
+@pytest.mark.slow
 def test_the_page_shows_moving_pictures_and_takes_an_upload(address, browser, video, tmp_path):
     def cards(parent):
         script = """return [...document.querySelectorAll(arguments[0] + ' article')].map(card => {
@@ -190,6 +191,7 @@ def test_the_page_shows_moving_pictures_and_takes_an_upload(address, browser, vi
     wait_for(lambda: "it is a web page" in browser.find_element("id", "progress").text)
 
 
+@pytest.mark.slow
 def test_cameras_are_added_recorded_and_removed_on_the_page(address, browser, site, recordings):
     def submit(name, camera):
         for field, text in {"name": name, "address": camera}.items():
@@ -240,6 +242,7 @@ def test_cameras_are_added_recorded_and_removed_on_the_page(address, browser, si
     assert list(cameras_of(address)) == ["gate", ODD_NAME, "usb"]
 
 
+@pytest.mark.slow
 def test_every_recording_can_be_reached_with_its_length_and_new_ones_leave_the_focus_alone(example, browser, tmp_path):
     def listed():
         return browser.execute_script("return [...document.querySelectorAll('#recordings li')].map(li => li.innerText)")
@@ -258,6 +261,7 @@ def test_every_recording_can_be_reached_with_its_length_and_new_ones_leave_the_f
         wait_for(lambda: len(listed()) == 6 and listed()[-1].startswith("door: 00"))
 
 
+@pytest.mark.slow
 def test_a_restart_keeps_cameras_and_recordings_and_shows_no_negative_rate(example, browser, site, tmp_path):
     def start():
         return serving(example["app"].create_app(sf.live(loop=True), RedThing(), recordings=tmp_path), port)
@@ -316,6 +320,7 @@ def test_a_caller_can_open_no_local_file(address, video, site, recordings):
     (recordings.parent / "private.mp4").unlink()
 
 
+@pytest.mark.slow
 def test_with_files_allowed_one_that_fails_stops_no_later_camera(example, video, tmp_path):
     (broken := tmp_path / "broken.mp4").write_text("<html>")
     app = example["app"].create_app(sf.live(fps=5, loop=True), RedThing(), recordings=tmp_path, allow_files=True)
@@ -381,6 +386,7 @@ def test_the_tracker_keeps_numbers_apart_and_forgets(example):
     assert tracks(("cat", 4)) == [5]
 
 
+@pytest.mark.slow
 def test_one_command_starts_it_and_ctrl_c_ends_it(example, tmp_path):
     transformers, port = need_module("transformers"), free_port()
     backbone = transformers.ResNetConfig(

@@ -19,6 +19,7 @@ async def running(*pipelines):
     await until(lambda: all(each.stats().stages[0].worker_s for each in pipelines))
 
 
+@pytest.mark.slow
 async def test_each_branch_has_its_own_rate_and_drops_from_one_decode(short):
     cameras = sf.live(fps=20, when_full="block")
     thinned = cameras | sf.decode()
@@ -41,6 +42,7 @@ async def test_each_branch_has_its_own_rate_and_drops_from_one_decode(short):
     assert len({each.stats().sources["a"]["connection"] for each in (thinned, whole, away)}) == 1
 
 
+@pytest.mark.slow
 async def test_branches_come_and_go_and_the_last_one_disconnects(short):
     cameras = sf.live({"a": short}, loop=True, when_full="block")
     early, late = cameras | sf.decode(), cameras.branch(when_full="drop_oldest") | sf.decode()
@@ -107,6 +109,7 @@ def test_bad_options_of_a_branch_or_a_camera_are_refused(short):
     assert not cameras.status() and "live + decode" in (cameras | sf.decode()).explain()
 
 
+@pytest.mark.slow
 def test_a_branch_converts_in_its_own_workers_and_can_be_pickled(short):
     cameras = sf.live({"a": short})
     branch = cameras.branch(fps=20, when_full="drop_oldest") | sf.decode()
@@ -114,6 +117,7 @@ def test_a_branch_converts_in_its_own_workers_and_can_be_pickled(short):
     assert list(map(number_of, pickle.loads(pickle.dumps(branch)))) == list(range(0, 40, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outputs", [lambda item: [1, 2, 3], lambda item: [item]], ids=["three", "one"])
 def test_delivered_counts_frames_whatever_is_made_of_them(short, outputs):
     cameras = sf.live({"a": short}, when_full="block")
@@ -139,6 +143,7 @@ class Witness(Stage, Operator):
         return chunk
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when_full", ["latest", "block"])
 async def test_a_lanes_end_follows_its_last_clip_through_a_batch(short, small, when_full, monkeypatch):
     monkeypatch.setattr(Witness, "seen", seen := [])

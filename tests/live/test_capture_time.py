@@ -24,6 +24,7 @@ def own_batch(batch):
     return sf.Batch(*(getattr(batch, field) for field in fields))
 
 
+@pytest.mark.slow
 def test_the_capture_time_outlives_users_functions_windows_and_batches(short):
     need_module("torch")
     stages = sf.map(own_clip) | sf.window(2) | sf.map(own_clip) | sf.flat_map(lambda clip: [own_clip(clip)])
@@ -50,6 +51,7 @@ def test_files_have_no_capture_time(short):
     assert batch.captured_at is None and next(batch.clips()).captured_at is None
 
 
+@pytest.mark.slow
 async def test_a_consumer_that_blocks_is_reported_as_far_behind_as_it_is(tmp_path):
     path = make_video(tmp_path / "a.mp4", 4, rate=100)
     pipeline = (sf.live({"a": path}, loop=True, when_full="block", buffer=1) | sf.decode()).configure(prefetch=1)

@@ -71,6 +71,7 @@ def web(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 async def test_an_mjpeg_camera_is_read_and_connected_to_again(web, tmp_path):
     make_video(tmp_path / "pictures.avi", 30, codec="mjpeg")
     pipeline = sf.live({"a": f"{web.url}/mjpeg"}, when_full="block") | sf.decode()
@@ -82,6 +83,7 @@ async def test_an_mjpeg_camera_is_read_and_connected_to_again(web, tmp_path):
     assert pipeline.status()["a"].reconnections == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"), [("a.mp4", {"movflags": "faststart"}), ("a.m3u8", {"hls_time": "0.1", "hls_list_size": "0"})]
 )
@@ -92,6 +94,7 @@ def test_a_recording_on_the_web_plays_in_real_time_to_its_end(web, tmp_path, nam
     assert time.monotonic() - start >= 0.39
 
 
+@pytest.mark.slow
 async def test_a_growing_playlist_gives_each_frame_once_and_no_burst_after_a_late_segment(web, tmp_path):
     make_video(tmp_path / "a.m3u8", 60, rate=50, gop=10, container_options={"hls_time": "0.2", "hls_list_size": "0"})
     web.delay_s = 0.06  # three frames
@@ -102,6 +105,7 @@ async def test_a_growing_playlist_gives_each_frame_once_and_no_burst_after_a_lat
     assert np.diff([clip.extras["arrival"] for clip in seen]).min() > 0.75 / 50
 
 
+@pytest.mark.slow
 async def test_attempts_back_off_and_are_logged_once(web, caplog):
     cameras = sf.live({"a": f"{web.url}/gone"})
     async with cameras.open() as clips:
@@ -135,6 +139,7 @@ async def test_stopping_or_removing_in_mid_connect_ends_the_thread(web):
     assert av.container.core.time is time
 
 
+@pytest.mark.slow
 async def test_stopping_a_camera_leaves_the_hosts_own_time_outs_alone(web):
     cameras = sf.live(f"{web.url}/mute")
     start = time.monotonic()
@@ -145,6 +150,7 @@ async def test_stopping_a_camera_leaves_the_hosts_own_time_outs_alone(web):
     assert time.monotonic() - start >= 1
 
 
+@pytest.mark.slow
 def test_a_local_playlist_opens_no_connection(web, tmp_path):
     (playlist := tmp_path / "a.m3u8").write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{web.url}/a.ts\n")
     with pytest.raises(sf.VideoError, match="playlist"):

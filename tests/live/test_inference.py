@@ -24,6 +24,7 @@ class Brightness(torch.nn.Module):
         return frames.float().mean((1, 2, 3, 4))
 
 
+@pytest.mark.slow
 async def test_each_result_comes_back_with_its_own_frame_and_camera(short, small):
     module = Brightness()
     stages = sf.decode() | sf.resize(64, 64) | sf.batch(2, timeout_s=0.5) | sf.model(module) | sf.unbatch()

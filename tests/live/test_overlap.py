@@ -84,6 +84,7 @@ async def test_with_drop_oldest_one_slow_call_leaves_no_other_worker_idle(short)
         assert list(map(number_of, await reading)) == list(range(40))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when_full", ["latest", "drop_oldest", "block"])
 async def test_a_camera_whose_tracker_hangs_keeps_its_frames_and_shows_its_lag(short, when_full):
     gate, cameras = Gate(), sf.live({"hung": short, "well": short}, loop=True, when_full=when_full)
@@ -95,6 +96,7 @@ async def test_a_camera_whose_tracker_hangs_keeps_its_frames_and_shows_its_lag(s
         await read_until(clips, lambda _: len(gate.entered) > 10)
 
 
+@pytest.mark.slow
 def test_worker_processes_start_together_and_not_one_stall_after_another(short):
     before = set(psutil.Process().children())
     with sf.live(short, loop=True) | sf.decode() | sf.map(own_pid, 2, "process") as pipeline:

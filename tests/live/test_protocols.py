@@ -137,6 +137,7 @@ def secure_site(tmp_path):
         yield url, certificate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through", ["ca_file", "folder"])
 async def test_every_piece_of_a_secure_playlist_comes_from_a_server_that_is_trusted(secure_site, through, monkeypatch):
     url, certificate = secure_site
@@ -164,10 +165,12 @@ def relay(tmp_path, video):
         yield ports
 
 
+@pytest.mark.slow
 async def test_rtmp(relay):
     await take(f"rtmp://127.0.0.1:{relay['rtmp']}/a", 20)
 
 
+@pytest.mark.slow
 async def test_srt_with_and_without_a_passphrase(relay):
     if not any(map(ctypes.util.find_library, ("srt", "srt-gnutls", "srt-openssl"))):
         missing("libsrt")
@@ -197,6 +200,7 @@ class RefusesSound(socketserver.BaseRequestHandler):
                 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["silent", "refused"])
 async def test_a_camera_that_offers_sound_and_gives_none_still_gives_pictures_and_is_recorded(video, tmp_path, fault):
     def publish():

@@ -119,6 +119,7 @@ async def test_cameras_that_come_later_are_recorded_until_they_are_removed(short
     assert numbers_in(*recording.files)[:5] == list(range(5)) and recording.files[0].parents[1] == target.parents[1]
 
 
+@pytest.mark.slow
 async def test_a_pipeline_that_joins_begins_at_the_last_keyframe_and_when_stuck_costs_the_recording_nothing(
     tmp_path, target, monkeypatch
 ):
@@ -163,6 +164,7 @@ def test_a_coarse_time_overwrites_nothing(tmp_path):
     assert len(set(files)) == 3 and numbers_in(*files) == list(range(30))
 
 
+@pytest.mark.slow
 def test_frames_that_a_full_disk_refuses_are_counted_and_the_files_still_play(tmp_path, target):
     program = """if True:
         import resource, sys, streamflow as sf
@@ -179,6 +181,7 @@ def test_frames_that_a_full_disk_refuses_are_counted_and_the_files_still_play(tm
     assert "The recording of camera 'a' loses frames" in done.stderr and "too large" in done.stderr
 
 
+@pytest.mark.slow
 async def test_a_disk_that_stalls_loses_counted_frames_and_holds_up_nothing(short, target, monkeypatch):
     disk, add = threading.Event(), PacketFile.add
     monkeypatch.setattr(PacketFile, "add", lambda *args: (disk.wait(PATIENCE_S), add(*args)))
@@ -193,6 +196,7 @@ async def test_a_disk_that_stalls_loses_counted_frames_and_holds_up_nothing(shor
     assert status.recorded_frames + status.lost_frames <= status.received and status.failed_recordings
 
 
+@pytest.mark.slow
 def test_a_program_that_just_ends_completes_its_files(short, tmp_path, target):
     program = """if True:
         import sys, time, streamflow as sf

@@ -14,6 +14,7 @@ from tests.live.watching import number_of, read, read_all, until
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_leaks")]
 
 
+@pytest.mark.slow
 def test_a_replay_waits_for_no_clock_and_drops_nothing(tmp_path):
     hours = make_video(tmp_path / "a.mp4", 600, rate=0.125, size=(32, 32))
     pipeline = sf.live({"a": hours}, realtime=False) | sf.decode()

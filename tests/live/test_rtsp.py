@@ -50,6 +50,7 @@ def count_from_one():
     return lambda clip: (seen.append(None), clip.replace(label=len(seen)))[1]
 
 
+@pytest.mark.slow
 async def test_it_comes_back_after_the_server_is_killed_and_begins_anew(server, videos):
     cameras = sf.live({"door": server.url("door")}, **QUICK)
     pipeline = cameras | sf.decode() | sf.window(6) | sf.stateful(count_from_one)
@@ -68,6 +69,7 @@ async def test_it_comes_back_after_the_server_is_killed_and_begins_anew(server, 
     assert (status.state, status.error, status.reconnections) == ("live", None, 1)
 
 
+@pytest.mark.slow
 async def test_a_silent_camera_times_out_and_holds_up_no_other(server, videos):
     cameras = sf.live({name: server.url(name) for name in "ab"}, read_timeout_s=1.5, **QUICK)
     pipeline = cameras | sf.decode() | sf.batch(2, timeout_s=0.01) | sf.unbatch()
@@ -83,6 +85,7 @@ async def test_a_silent_camera_times_out_and_holds_up_no_other(server, videos):
     assert cameras.status()["b"].reconnections == 1
 
 
+@pytest.mark.slow
 async def test_a_refused_password_is_reported_but_never_shown(server, videos, caplog, capfd):
     def restart(password):
         publisher = {"user": "any", "permissions": [{"action": "publish"}]}
@@ -111,6 +114,7 @@ async def test_a_refused_password_is_reported_but_never_shown(server, videos, ca
     assert "hunter2" not in repr(shown)
 
 
+@pytest.mark.slow
 async def test_a_new_resolution_starts_new_windows_in_the_same_batches(server, videos):
     stages = sf.decode() | sf.resize(64, 64, keep_original=True) | sf.window(4) | sf.batch(2) | sf.unbatch()
     pipeline = sf.live({"a": server.url("a")}, when_full="block", **QUICK) | stages
@@ -140,6 +144,7 @@ async def test_stopping_is_quick_and_leaves_no_thread_when_the_server_freezes(se
         server.kill()
 
 
+@pytest.mark.slow
 async def test_hls_comes_at_its_own_pace_and_not_in_bursts(server, videos):
     port = free_port()
     server.kill()
@@ -152,6 +157,7 @@ async def test_hls_comes_at_its_own_pace_and_not_in_bursts(server, videos):
     assert seen[-1].extras["arrival"] - seen[0].extras["arrival"] > 0.5 * 39 / RATE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["rtsps", "https"])
 async def test_a_certificate_must_be_trusted(server, videos, tmp_path, scheme):
     key, certificate, port = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem"), free_port()
@@ -184,6 +190,7 @@ async def test_branches_share_one_connection(server, videos, tmp_path):
     assert detector.status()["a"].drops and not recorder.status()["a"].drops
 
 
+@pytest.mark.slow
 async def test_a_saved_clip_plays_across_reconnections_a_new_size_and_a_death(server, videos, tmp_path):
     cameras = sf.live({"a": server.url("a")}, **QUICK)
 

@@ -59,6 +59,7 @@ def test_the_code_fits_one_screen():
     assert len(CODE.splitlines()) <= 45
 
 
+@pytest.mark.slow
 async def test_every_output_plays_after_a_camera_and_the_server_were_killed(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(streams, "_MAX_BACKOFF_S", 0.2)

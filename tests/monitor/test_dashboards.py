@@ -60,6 +60,7 @@ def test_the_panels_use_only_metrics_that_exist(name):
     assert used and {metric.removesuffix("_bucket") for metric in used} <= exported_names()
 
 
+@pytest.mark.slow
 def test_the_pipeline_dashboard(video, tmp_path):
     pipeline = (sf.clips(video, 4) | sf.decode() | sf.map(sleep, name="slowed") | sf.batch(2)).named(NAME)
     with sf.serve_metrics(pipeline, port=0) as server:
@@ -79,6 +80,7 @@ def test_the_pipeline_dashboard(video, tmp_path):
     assert (checked.returncode, checked.stderr) == (0, b"")
 
 
+@pytest.mark.slow
 def test_the_live_dashboard_counts_a_camera_once_whichever_branch_is_chosen(video, tmp_path):
     cameras = sf.live({"door": video}, loop=True, when_full="block").named("first")
     branch = (cameras.branch(when_full="block") | sf.decode() | sf.map(same)).named(NAME)

@@ -261,6 +261,7 @@ def test_bad_arguments_are_refused(arguments, options, message):
         sf.serve_metrics(*arguments, **options)
 
 
+@pytest.mark.slow
 def test_the_client_library_loads_on_demand_and_an_open_server_lets_python_exit():
     script = "import sys, streamflow as sf; assert 'prometheus_client' not in sys.modules; sf.serve_metrics(port=0)"
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

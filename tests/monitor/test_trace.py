@@ -24,6 +24,7 @@ async def look_up(item):
     return item
 
 
+@pytest.mark.slow
 def test_every_item_passes_every_stage_in_order_and_no_row_overlaps(video, tmp_path):
     stages = sf.decode() | sf.resize(32, 32) | sf.map(look_up, 4, name="look up") | sf.map(sleep, 2, "process")
     with (sf.clips(video, 4) | stages | sf.batch(5)).named("train") as pipeline:

@@ -57,6 +57,7 @@ def test_every_kind_of_file_reads_as_with_pyav(name, file_of_kind):
         assert taken.startswith("PyAV, since ")
 
 
+@pytest.mark.slow
 def test_the_sample_videos_read_as_with_pyav(shared_videos):
     paths = [*shared_videos.glob("real/*"), *shared_videos.glob("awkward/*")]
     others = {path.name for path in paths if assert_reads_as_pyav(path, (224, 224)) != NATIVE}
@@ -228,6 +229,7 @@ print(native.describe(), int(sf.Video(sys.argv[1]).read([7]).sum()))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "said"),
     [

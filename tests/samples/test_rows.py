@@ -40,6 +40,7 @@ def test_a_dict_gives_its_other_keys_as_meta(files):
         list(sf.source([{"file": files[0]}]) | sf.decode())
 
 
+@pytest.mark.slow
 def test_rng_depends_on_the_seed_the_epoch_and_the_sample_alone(files):
     def draws(executor="thread", epoch=0, **options):
         own = sf.map(draw, executor=executor) | sf.filter(sometimes, executor=executor) | sf.map(draw)

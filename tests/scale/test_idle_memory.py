@@ -43,6 +43,7 @@ def stage_bound(workers, item):
     return 3 * MAX_BYTES + (workers + 2) * item
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("executor", "later", "bound"),
     [

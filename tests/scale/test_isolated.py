@@ -14,6 +14,7 @@ from tests.conftest import missing
 from tests.scale import namespaces
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(700)
 def test_ray_and_object_storage_in_a_network_of_their_own():
     if importlib.util.find_spec("ray") is None:

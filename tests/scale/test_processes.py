@@ -19,6 +19,7 @@ def videos(tmp_path, monkeypatch):
     return [make_video(tmp_path / f"{name}.mp4", 8, start=100 * at) for at, name in enumerate("abc")]
 
 
+@pytest.mark.slow
 def test_a_file_that_kills_a_worker_costs_that_file_alone(videos):
     sf.Video(videos[1]).close()  # with no index it would kill its indexer, and count as one clip like any broken file
     with sf.clips(videos, 4) | sf.decode(executor="process", on_error="skip") | sf.resize(48, 64) | sf.batch(6) as one:
@@ -29,6 +30,7 @@ def test_a_file_that_kills_a_worker_costs_that_file_alone(videos):
     assert "SIGSEGV" in one.stats().skipped[str(videos[1])]
 
 
+@pytest.mark.slow
 def test_without_skipping_the_error_names_that_file_and_the_signal(videos):
     with pytest.raises(sf.WorkerError, match=r"(?s)SIGSEGV.*b\.mp4"):
         list(sf.clips(videos, 4) | sf.decode(executor="process"))
@@ -43,6 +45,7 @@ def test_a_worker_that_cannot_start_costs_no_file(python, cause, videos, monkeyp
     assert not pipeline.stats().skipped
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_workers_are_being_stopped_leaves_none(monkeypatch):
     others = set(psutil.Process().children())
     pipeline = sf.source(range(20)) | sf.map(abs, 2, "process")

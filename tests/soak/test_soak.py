@@ -13,6 +13,7 @@ from tests.soak import cases, census, trial
 from tests.soak.reading import Consumer
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_short_soak_finds_nothing():
     count = len(cases.FAULTS)

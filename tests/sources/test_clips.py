@@ -158,6 +158,7 @@ def test_sampling_by_rule_opens_no_file_ahead_of_need(videos, sampling, monkeypa
     assert loader.stats()["clips"].items < 500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [

@@ -27,6 +27,7 @@ def state_after(loader, items):
     return json.loads(json.dumps(loader.state_dict()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_very_next_item_follows_from_every_place_in_two_epochs(videos, kind):
     loader, items, stops, ends = KINDS[kind](videos), [], [], []

@@ -137,6 +137,7 @@ def test_probe_and_prepare_take_a_store(store, records, tmp_path, tmp_path_facto
     check_rows(clips)
 
 
+@pytest.mark.slow
 def test_worker_processes_read_every_store(records, tmp_path, no_leaks):
     videos = [STORES[store](records, tmp_path) for store in ("shards", "frame folders", "Hugging Face")]
     with sf.clips(videos, 32) | sf.decode(executor="process", workers=1) as loader:
@@ -249,6 +250,7 @@ def test_after_probe_an_epoch_is_planned_without_any_index(tmp_path, monkeypatch
     assert len(sf.clips(manifest, 2, **options)) == len(list(sf.clips(manifest, 2, **options))) > steps
 
 
+@pytest.mark.slow
 def test_a_file_that_kills_its_indexer_counts_as_broken(tmp_path, monkeypatch, capsys, no_leaks):
     videos = make_dataset(tmp_path, [8, 40, 12])
     monkeypatch.setattr(indexer, "_WORK", pickle.dumps(Deadly()))

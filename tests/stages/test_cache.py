@@ -23,6 +23,7 @@ def epoch(pipeline):
     return frames, pipeline.stats().since(before)["decode"].tallies["frames_decoded"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_other_clips_of_later_epochs_hit_with_identical_pixels(videos, tmp_path, executor):
     plain = loader(videos, None)

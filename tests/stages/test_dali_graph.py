@@ -196,6 +196,7 @@ def another_version(monkeypatch):
     slicing._needs_patch.cache_clear()
 
 
+@pytest.mark.slow
 def test_another_version_with_the_same_fault_is_patched_with_a_warning(another_version):
     if slicing._steps_rightly():
         pytest.skip("this DALI slices rightly")

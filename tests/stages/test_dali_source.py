@@ -173,6 +173,7 @@ def test_without_dali_the_error_says_what_to_install(monkeypatch):
         sf.dali(lambda frames: frames)
 
 
+@pytest.mark.slow
 def test_dali_is_imported_late_and_python_exits_cleanly_in_mid_epoch():
     script = """
 import sys, streamflow as sf

@@ -37,6 +37,7 @@ def test_every_way_of_reading_gives_the_pixels_of_a_plain_read(videos, source, w
         assert (clip.frames[~clip.valid] == (clip.frames[clip.valid][-1] if clip.valid.any() else 0)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["BTHWC", "TBCHW"])
 @pytest.mark.parametrize("source", ["in order", "random"])
 def test_batches_are_the_same_under_every_executor_and_with_fusion_off(videos, source, layout):
@@ -101,6 +102,7 @@ def broken(tmp_path):
     return [str(path) for path in paths]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", ["sequential", "random"])
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_a_broken_file_is_an_error_that_names_it_and_the_way_on(videos, broken, executor, sampling):
@@ -164,12 +166,14 @@ def test_a_file_that_changes_in_mid_epoch_is_an_error_and_not_other_frames(video
         list(sf.clips(path, 30) | sf.map(swap) | sf.decode())
 
 
+@pytest.mark.slow
 def test_a_file_that_is_cut_short_warns_once(shared_videos):
     with pytest.warns(sf.VideoWarning, match="cut_short") as caught:
         clips = list(sf.clips(shared_videos / "broken/cut_short.mp4", 4, shuffle=True) | sf.decode(executor="process"))
     assert len(caught) == 1 < len(clips)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_every_awkward_file_reads_as_it_does_alone(shared_videos, executor):
     source = sf.clips(shared_videos / "awkward", 3, stride=7, sampling="random", clips_per_video=2)

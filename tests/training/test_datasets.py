@@ -20,6 +20,7 @@ class Counting(IterableDataset):
         return iter(range(7))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_a_map_style_dataset_gives_the_batches_of_a_dataloader(executor):
     dataset = Subset(TensorDataset(torch.rand(12, 3), torch.arange(12)), range(1, 11))

@@ -51,6 +51,7 @@ def expected(numbers=STARTS):
     return [None if number in BAD else number for number in numbers]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["thread", "inline", "process"])
 def test_a_plain_item_is_left_out_and_counted(executor):
     with sf.source(range(7)) | sf.map(thirds_fail, 2, executor, on_error="skip") as pipeline:
@@ -61,6 +62,7 @@ def test_a_plain_item_is_left_out_and_counted(executor):
             len(pipeline)
 
 
+@pytest.mark.slow
 def test_an_item_that_kills_its_process_is_skipped_and_a_function_that_cannot_travel_is_not():
     with sf.source(range(4)) | sf.map(dies_on_two, executor="process", on_error="skip") as pipeline:
         assert list(pipeline) == [0, 1, 3]
@@ -79,6 +81,7 @@ LINES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", LINES)
 def test_a_datasets_clip_becomes_padding_so_that_len_and_resuming_hold(videos, line):
     def build():

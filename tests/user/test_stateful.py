@@ -43,6 +43,7 @@ def closed(log):
     return log.read_text().splitlines()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_each_video_has_its_own_object_which_is_closed_before_the_epoch_ends(videos, log, executor):
     counting = sf.stateful(functools.partial(Counter, log), workers=2, executor=executor)
@@ -71,6 +72,7 @@ def test_an_object_is_closed_before_the_next_video_begins(videos):
     assert events == [(event, path) for path in videos for event in ("open", "close")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_leaving_the_loop_closes_what_is_open(videos, log, executor):
     cameras = sf.live({"door": videos[2], "yard": videos[2]}, fps=5, loop=True)
@@ -82,6 +84,7 @@ def test_leaving_the_loop_closes_what_is_open(videos, log, executor):
     assert {line.split()[0] for line in closed(log)} == {"door", "yard"}
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @pytest.mark.parametrize("when_full", ["latest", "block"])
 async def test_a_removed_camera_is_closed_while_the_others_go_on(tmp_path, log, when_full):
@@ -130,6 +133,7 @@ def test_a_failure_to_close_is_raised_or_logged_and_never_lost(caplog):
     )
 
 
+@pytest.mark.slow
 def test_a_slow_close_is_waited_for_and_runs_in_the_objects_own_thread():
     threads = []
 
@@ -193,6 +197,7 @@ class Hanging:
         return self.name, self.count
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @pytest.mark.parametrize("when_full", ["latest", "block"])
 @pytest.mark.parametrize("before", [sf.flip(0), sf.batch(3, timeout_s=0.01)], ids=["clips", "batches"])
@@ -238,6 +243,7 @@ def test_a_time_out_that_nothing_could_enforce_is_refused():
         sf.stateful(Unclosable, executor="inline", timeout_s=1)
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_a_stop_writes_the_frames_that_still_wait_at_the_camera(videos, tmp_path):
     gate = threading.Event()

@@ -18,6 +18,7 @@ def check_tensors_travel(executor):
             assert item["tensor"].requires_grad == tensor.requires_grad
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_leaks")
 def test_tensors_of_every_type_pass_through_a_worker_process():
     check_tensors_travel("process")

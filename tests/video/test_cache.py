@@ -133,6 +133,7 @@ def test_a_frame_in_hand_outlives_its_file_and_its_cache(tmp_path):
     assert np.array_equal(held, frame(0, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writes", [3, 4, 5, 7])
 def test_a_kill_in_mid_write_leaves_no_wrong_frame_and_no_lock(tmp_path, writes):
     code = """
@@ -180,6 +181,7 @@ def test_a_suspended_job_that_holds_the_lock_stops_nobody(tmp_path, monkeypatch)
         assert [visit(cache, video) for video in (1, 1, 0)] == [0, 0, 10]
 
 
+@pytest.mark.slow
 def test_the_budget_holds_across_processes_and_threads(tmp_path):
     budget = 300 * FRAME_BYTES
     code = f"""

@@ -67,6 +67,7 @@ THREADED_READS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through", THREADED_READS)
 def test_damaged_hevc_does_not_lock_up_the_decoders_threads(through, file_of_kind, tmp_path):
     if through == "opencv":
@@ -94,6 +95,7 @@ def epoch(source, *stages, workers=1):
     return clips, bool(told) or None in clips
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["h264.mp4", "hevc.mp4"])
 def test_clips_and_warnings_depend_on_neither_workers_nor_the_cache(name, file_of_kind, tmp_path):
     told = 0

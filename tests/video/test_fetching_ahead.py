@@ -52,6 +52,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES)
 def test_each_file_is_opened_once_and_each_clip_takes_at_most_one_request(source, server, path):
     clips = read(SOURCES[source](indexed_urls(server, 3)) | sf.decode(workers=2))
@@ -61,6 +62,7 @@ def test_each_file_is_opened_once_and_each_clip_takes_at_most_one_request(source
     assert server.sent < 3 * len(server.content) * (0.15 if source == "random" else 1.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["thread", "process", "inline", "futures"])
 def test_clips_are_fetched_side_by_side_for_a_single_decoder(executor, server, path):
     urls = indexed_urls(server, 6)
@@ -78,6 +80,7 @@ def test_local_files_and_other_containers_may_lie_among_the_urls(server, path, t
     assert mixed == read(SOURCES["several of a file"]([path, path, other]) | sf.decode())
 
 
+@pytest.mark.slow
 def test_what_is_fetched_for_an_idle_consumer_is_bounded_in_bytes(server, path):
     most = len(server.content) // 2
     urls = indexed_urls(server, 4) * 500
@@ -101,6 +104,7 @@ def test_a_cache_that_has_the_frames_fetches_nothing(server, tmp_path):
     assert server.sent == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["thread", "process"])
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_dead_server_is_tried_four_times_in_all(source, executor, server, monkeypatch):

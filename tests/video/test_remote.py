@@ -47,6 +47,7 @@ def read(url, indices):
         return frame_numbers(video.read(indices))
 
 
+@pytest.mark.slow
 def test_an_mp4_is_read_by_ranges_and_never_whole(server):
     assert read(server.url, [300, 301]) == [300, 301]
     assert server.sent < len(server.content) / 2

@@ -231,6 +231,7 @@ def test_names_hide_passwords_and_identities_follow_content(tmp_path):
     assert identity(path) != before
 
 
+@pytest.mark.slow
 def test_reading_loads_neither_opencv_nor_torch(path):
     code = f"""
 import sys, streamflow

@@ -18,6 +18,7 @@ from tests.write.playing import COUNTED, numbers_in, play
 pytestmark = pytest.mark.usefixtures("no_leaks")
 
 
+@pytest.mark.slow
 def test_each_video_keeps_its_frames_and_their_uneven_times_and_clips_pass_on(tmp_path, video):
     ticks = np.cumsum([0, 1, 1, 5, 1, 2, 40, 1, 1, 3, 3])
     uneven = make_video(tmp_path / "uneven.clip.mkv", len(ticks), ticks=ticks, start=100)
@@ -35,6 +36,7 @@ def test_each_video_keeps_its_frames_and_their_uneven_times_and_clips_pass_on(tm
         )
 
 
+@pytest.mark.slow
 def test_segments_hold_every_frame_once_and_are_named_by_their_start(tmp_path, video):
     list(sf.clips(video, 8, step=3) | sf.decode() | sf.write(tmp_path / "{time}.mp4", segment_s=0.7))
     expected = {"00-00-00.000.mp4": (0, 18), "00-00-00.720.mp4": (18, 35), "00-00-01.400.mp4": (35, 50)}
@@ -53,6 +55,7 @@ def test_no_file_is_replaced_not_even_the_one_that_is_read(tmp_path, caplog):
     assert len(caplog.messages) == 1 and "is written to a_0003.mp4" in caplog.text
 
 
+@pytest.mark.slow
 def test_shuffled_clips_and_the_slots_of_streams_lose_no_frame(tmp_path, video):
     videos = [video, make_video(tmp_path / "other.mp4", 20, start=100)]
     list(sf.clips(videos, 10, shuffle=True) | sf.decode() | sf.write(tmp_path / "mixed/{video}.mp4"))
@@ -157,6 +160,7 @@ for clip in sf.clips(video, 1) | sf.decode() | sf.map(stall) | writing:
 """
 
 
+@pytest.mark.slow
 def test_a_killed_process_leaves_files_that_play(tmp_path, video):
     with subprocess.Popen([sys.executable, "-c", PROGRAM, video, tmp_path, "kill"], stdout=subprocess.PIPE) as writer:
         assert b"45\n" in iter(writer.stdout)
@@ -167,6 +171,7 @@ def test_a_killed_process_leaves_files_that_play(tmp_path, video):
         assert len(back) == 13
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_an_error_that_names_the_file_and_what_was_written_plays(tmp_path, video):
     list(sf.clips(video, 1) | sf.decode() | sf.write(whole := tmp_path / "whole.mp4"))
     command = [sys.executable, "-B", "-c", PROGRAM, video, tmp_path / "out", str(whole.stat().st_size * 2 // 3)]

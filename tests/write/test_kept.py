@@ -22,6 +22,7 @@ def whole(path, **options):
     return clip
 
 
+@pytest.mark.slow
 def test_colours_are_right_after_decoding_to_bgr_and_a_stage_of_the_users(tmp_path, video):
     list(sf.clips(video, 8) | sf.decode("bgr") | sf.map(lambda clip: clip) | sf.write(tmp_path / "a.mp4"))
     assert np.abs(whole(tmp_path / "a.mp4").frames.astype(int) - whole(video).frames).mean() < 4
@@ -111,6 +112,7 @@ def test_a_state_is_refused_since_a_resume_would_write_frames_twice(tmp_path, vi
             attempt()
 
 
+@pytest.mark.slow
 def test_the_rows_of_a_table_have_names_of_their_own(tmp_path):
     pyarrow, parquet = need_module("pyarrow"), need_module("pyarrow.parquet")
     cells = [make_video(tmp_path / "cell.mp4", 2, start=start).read_bytes() for start in (0, 10, 20)]

@@ -52,6 +52,7 @@ def unwritten(pipeline):
     return pipeline.stats()["write"].tallies["unwritten_frames"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["rtsp", "rtmp"])
 async def test_a_viewer_gets_the_frames_at_their_times_also_after_the_server_was_killed(server, video, scheme, caplog):
     caplog.set_level(logging.DEBUG, "streamflow")
@@ -81,6 +82,7 @@ async def test_a_viewer_gets_the_frames_at_their_times_also_after_the_server_was
     assert [record.levelname for record in lost].count("WARNING") == 1 and "secret" not in caplog.text
 
 
+@pytest.mark.slow
 async def test_recordings_are_sent_one_after_another_in_real_time(server, video):
     writing = sf.clips([video] * 50, 25) | sf.decode() | sf.write(server.targets["rtsp"])
     sending = asyncio.ensure_future(drain(writing))
@@ -94,6 +96,7 @@ async def test_recordings_are_sent_one_after_another_in_real_time(server, video)
     assert np.diff([clip.times[0] for clip in seen[1:]]) == pytest.approx(0.04, abs=0.002)
 
 
+@pytest.mark.slow
 def test_a_refused_password_is_logged_without_it_and_every_frame_is_counted(server, video, caplog, capfd):
     target = server.targets["rtsp"].replace("secret", "mistaken")
     writing = sf.clips(video, 5, sampling="spaced") | sf.decode() | sf.write(target)
@@ -102,6 +105,7 @@ def test_a_refused_password_is_logged_without_it_and_every_frame_is_counted(serv
     assert "mistaken" not in caplog.text + writing.explain() + str(writing.stats()) + "".join(capfd.readouterr())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["rtsp", "rtmp"])
 async def test_a_server_that_never_answers_holds_up_neither_the_frames_nor_the_end(video, scheme, caplog):
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -123,6 +127,7 @@ def test_two_cameras_cannot_share_one_url(video):
         list(sf.live({"a": video, "b": video}) | sf.decode() | sf.write(url))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["rtsp", "rtmp"])
 async def test_a_viewer_hears_the_sound(server, tmp_path, scheme):
     talkie = make_talkie(tmp_path / "talkie.mp4")

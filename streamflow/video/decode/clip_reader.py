@@ -172,7 +172,7 @@ class ClipReader:
             if (pixels := entry.get(number, out)) is None:
                 numbers.append(number)
                 continue
-            self.cache_hits += 1 + len(others)
+            self.cache_hits += sum(each.clip.valid.item(at) for each, at in wanted[number])  # padding is no frame
             if pixels is not out:
                 place(pixels, number)
         later_stages = sum(seconds.values()) - before

@@ -411,5 +411,7 @@ def write(samples, line, target, fps, **encoding):
     """It passes its items on. tests/write reads what it wrote."""
     if not line.ordered or any(sample.members for sample in samples):
         raise Refusal("it takes one clip at a time, in order")
+    if any("audio" in step.options for step in line.steps):
+        raise Senseless  # sound can't follow new times, unless a function of the user's has dropped it
     line.has_state = False
     return samples
