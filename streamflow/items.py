@@ -259,7 +259,7 @@ class Batch:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.__post_init__()  # the first release's pickles lack some fields
+        self.__post_init__()  # stored pickles may lack some fields
 
     @property
     def geometry(self) -> list[ClipGeometry]:

@@ -1,4 +1,4 @@
-"""Pipelines whose order has changed since 48a40eb. A state that it saved must still end its epoch in the old order."""
+"""Pipelines whose order has changed since 0.1.0. A state that it saved must still end its epoch in the old order."""
 
 import streamflow as sf
 from tests.footage import make_video

@@ -169,7 +169,7 @@ def test_the_opencv_back_end_refuses_what_is_not_a_local_file(long_gops):
 
 def test_without_opencv_its_back_end_says_what_to_install(long_gops, monkeypatch):
     monkeypatch.setitem(sys.modules, "cv2", None)
-    with pytest.raises(StreamflowError, match=r"pip install 'streamflow-video\[opencv\]'"):
+    with pytest.raises(StreamflowError, match="pip install opencv-python-headless"):
         sf.decode(backend="opencv")
 
 

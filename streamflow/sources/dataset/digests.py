@@ -18,7 +18,7 @@ def of_rows(
 ) -> str:
     """Return that of the files, labels and segments, with `labels` in place of the entries' own.
 
-    With `signed`, a URL with no extension keeps a part of its signature, as in the states of the first release.
+    With `signed`, a URL with no extension keeps a part of its signature, as in some states of version 1.
     """
     here, entries = files.as_prefix(os.getcwd()), list(entries)
     paths = [full_name(entry[0], here, signed) for entry in entries]

@@ -59,7 +59,7 @@ class Metadata:
         try:
             import pyarrow  # noqa: F401
         except ImportError:
-            raise UsageError("a LeRobot dataset needs pyarrow: pip install 'streamflow-video[tables]'") from None
+            raise UsageError("a LeRobot dataset needs pyarrow: pip install pyarrow") from None
         try:
             text = read_bytes(name := f"{self.root}meta/info.json")
         except UsageError as error:

@@ -75,7 +75,7 @@ def decode(
         on_error: "skip" turns a clip that can't be read into padding, and logs its file once.
         max_skips: How many videos may be skipped in an epoch before that is an error too.
         backend: "opencv" decodes with `cv2.VideoCapture`, under the same frame numbers, and needs
-            `pip install 'streamflow-video[opencv]'`. It is slower, reads only local files, and has no 16 bits, `stream`
+            `pip install opencv-python-headless`. It is slower, reads only local files, and has no 16 bits, `stream`
             or `quality`. Its pixels are OpenCV's own, which differ for 10-bit, HDR and interlaced video and for gray.
             It doesn't notice concealed damage, and raises `VideoError` where it can't reach a frame exactly.
         quality: "fast" leaves out the deblocking filter of H.264 and HEVC, so the pixels are not exact. The error grows

@@ -29,7 +29,7 @@ def load_opencv() -> ModuleType:
     try:
         import cv2
     except ImportError as error:
-        advice = "Install it with pip install 'streamflow-video[opencv]'."
+        advice = "Install it with pip install opencv-python-headless."
         if "libGL" in str(error) or "libg" in str(error):
             advice = "It needs libGL: run `apt-get install libgl1 libglib2.0-0`, or use opencv-python-headless."
         raise StreamflowError(f"OpenCV can't be loaded ({error}). {advice}") from error

@@ -41,7 +41,7 @@ class Storage(ABC):
     name: str
     place: str  # where it lies, if it is `lasting`: what is kept of one version gives way to that of the next
     _identity: str
-    former_identity: str | None = None  # what the first release cached its frames under, if that is another
+    former_identity: str | None = None  # what stored frames of it may also be cached under
     size: int
     lasting = True  # whether a later process may meet it again, so that its index belongs on disk
     remote = False

@@ -76,7 +76,7 @@ def read_parquet(name: str, options: Options, folder: str | None = None, keys: d
     try:
         import pyarrow
     except ImportError:
-        raise UsageError(f"{shown_url(name)}: Parquet needs pyarrow: pip install 'streamflow-video[tables]'") from None
+        raise UsageError(f"{shown_url(name)}: Parquet needs pyarrow: pip install pyarrow") from None
     folder = folder_of(name) if folder is None else folder
     listing, filled = Listing(name, folder=folder if options.root is None else options.root), None
     try:
