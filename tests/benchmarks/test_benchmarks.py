@@ -1,5 +1,6 @@
-"""Every benchmark runs, and its figures reach the docs. They depend on the machine, so none is judged."""
+"""The benchmarks run, and their figures reach the docs. They depend on the machine, so none is judged."""
 
+import importlib
 import re
 import shutil
 from functools import partial
@@ -33,7 +34,13 @@ def bench():
         yield bench
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"on_ray"}))  # Ray would listen beyond loopback
+@pytest.mark.parametrize("name", NAMES)
+def test_a_benchmark_loads(name):
+    assert callable(importlib.import_module(f"benchmarks.{name}").run)
+
+
+# One of each way to be timed. `python -m benchmarks all --quick` runs the rest, which takes minutes.
+@pytest.mark.parametrize("name", ["decoding", "overload", "prepare", "recorder"])
 def test_a_benchmark_runs_or_says_what_it_lacks(name, capsys):
     assert main([name, "--quick"]) == 0
     if left_out := re.search(rf"{name} is left out: .*", printed := capsys.readouterr().out):

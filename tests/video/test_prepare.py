@@ -12,6 +12,7 @@ from streamflow.video.prepare.dataset import PrepareSettings, measure_speedup, o
 from streamflow.video.prepare.encode import read_rgb
 from streamflow.video.video import Video
 from tests.footage import frame_numbers, make_video
+from tests.video.kinds import turned
 
 
 def wide_pixels(stream):
@@ -50,7 +51,7 @@ def test_a_copy_has_the_same_frames_at_the_same_times_in_square_pixels(tmp_path,
 
 
 def test_a_rotated_video_is_stored_upright_and_its_psnr_is_the_true_one(tmp_path):
-    source = str(make_video(tmp_path / "a.mp4", 10, configure=lambda stream: stream.set_display_rotation(90)))
+    source = str(turned(make_video(tmp_path / "a.mp4", 10), 90))
     report = prepare_videos([source], tmp_path / "out")
     with Video(source) as original, Video(report.outputs[source]) as copy:
         assert (copy.height, copy.width) == (96, 64)

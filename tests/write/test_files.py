@@ -11,6 +11,7 @@ import pytest
 
 import streamflow as sf
 from streamflow.video.write.target import parse_target, shown_stream
+from tests.conftest import need_module
 from tests.footage import draw_frame, make_video
 from tests.live.watching import read_until
 from tests.write.playing import COUNTED, numbers_in, play
@@ -68,6 +69,7 @@ def test_shuffled_clips_and_the_slots_of_streams_lose_no_frame(tmp_path, video):
 
 @pytest.mark.parametrize("color", ["rgb", "bgr", "gray", "rgb16"])
 def test_colours_come_back_and_an_odd_side_grows_by_a_pixel(tmp_path, color):
+    need_module("torch")
     source = make_video(tmp_path / "in.mp4", 2, draw=lambda _, size: np.full((*size, 3), (200, 60, 20), np.uint8))
     writing = sf.write(tmp_path / "out.mp4", color="bgr" if color == "bgr" else "rgb")
     [clip] = sf.clips(source, 2) | sf.decode(color) | sf.resize(33, 47) | sf.to_device("cpu") | writing
