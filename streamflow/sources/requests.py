@@ -15,7 +15,7 @@ from streamflow.video.io.inputs import describe
 from streamflow.video.request import ClipPlace, ClipRequest
 from streamflow.video.sampling import Sampler
 
-_RUN_FRAMES = 64, 320  # a worker reads at least the first of these in a row, and has room for the second
+_RUN_FRAMES = 64, 256  # a worker reads at least the first of these in a row, and has room for the second
 _FRAMES_PER_REPEATED_FRAME = 32  # a new run decodes from the keyframe before it: that may cost this small a share
 
 # One clip: its video's place in the order, its number in that video, its view, and whether it is the video's last.

@@ -1,5 +1,8 @@
 """What keeps Python's share of a clip small. These count calls and buffers, and time nothing."""
 
+import shutil
+import threading
+
 import numpy as np
 import pytest
 
@@ -32,3 +35,21 @@ def test_a_consumer_that_lets_go_of_its_batches_gets_the_same_memory_again(datas
     loader = SOURCES[source](dataset * 3) | sf.decode(workers=1) | sf.resize(48, 48) | sf.batch(4)
     blocks = [lease_of(np.asarray(batch.frames)).block.memory for batch in loader]
     assert len(set(map(id, blocks))) < len(blocks) / 5
+
+
+def test_one_slow_clip_lets_the_others_fill_the_room_of_the_empty_queue(dataset, tmp_path, monkeypatch):
+    started, enough, run_many = [], threading.Event(), DecodeWork.run_many
+    ahead = 9 + 2 * 4  # the window of two workers, and the two batches that the queue lacks
+
+    def hold_the_first(work, tasks):
+        started.append(tasks[0].value.video_id)
+        if len(started) == ahead:
+            enough.set()
+        if tasks[0].value.video_id == 0:
+            enough.wait(30)
+            assert sorted(started) == list(range(ahead))
+        return run_many(work, tasks)
+
+    monkeypatch.setattr(DecodeWork, "run_many", hold_the_first)
+    clips = sf.clips([shutil.copy(dataset[0][0], tmp_path / f"{n}.mp4") for n in range(32)], 2, sampling="uniform")
+    assert len(list(clips | sf.decode(workers=2) | sf.resize(48, 48) | sf.batch(4))) == 8

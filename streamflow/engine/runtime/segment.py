@@ -25,7 +25,7 @@ class Segment:
     def __init__(self, head: Head, operators: list[Operator], run: RunContext, *, serving: bool) -> None:
         self.head = head
         self.operators = operators
-        self.output = run.make_queue()
+        self.output = head.output = run.make_queue()
         self.wake = self.output.writable = Signal()
         self.stages: list[StageCounters] = head.stages + [step.stage for step in operators if step.stage]
         self.clock = self.stages[0].clock

@@ -25,6 +25,7 @@ class Head(ABC):
     """
 
     input: Queue  # for all but the source
+    output: Queue  # its segment's
     straight_to: Queue | None = None  # the consumer's, where no step follows an on-demand source and so no loop need
     finishes = False  # what a live source has accepted must still reach it when the run stops
     gathered = 1  # how many of its items its segment makes into one
