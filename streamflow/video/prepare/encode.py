@@ -49,7 +49,7 @@ class PrepareSettings:
     short_side: int = 256
     size: tuple[int, int] | None = None
     keyframe_every: int = 16
-    crf: int = 20
+    crf: int = 19
     audio: bool = field(default=True, repr=False)  # keep the sound, as AAC
 
     def __str__(self) -> str:
