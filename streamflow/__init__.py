@@ -2,7 +2,7 @@
 
 from streamflow.engine.pipeline import Pipeline
 from streamflow.errors import OverloadedError, StreamflowError, UsageError, VideoError, VideoWarning, WorkerError
-from streamflow.footage import sample_videos
+from streamflow.footage import sample_lerobot, sample_videos
 from streamflow.items import Batch, Clip
 from streamflow.monitor.exporter import metrics_collector, serve_metrics
 from streamflow.monitor.preview import preview
@@ -69,6 +69,7 @@ __all__ = [
     "preview",
     "read_header",
     "resize",
+    "sample_lerobot",
     "sample_videos",
     "serve_metrics",
     "source",

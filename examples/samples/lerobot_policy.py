@@ -10,7 +10,7 @@ from torch import nn
 
 import streamflow as sf
 
-root = sys.argv[1]  # a folder, or a URL such as hf://datasets/lerobot/pusht
+root = sys.argv[1] if sys.argv[1:] else sf.sample_lerobot()  # a folder, or hf://datasets/OWNER/NAME
 loader = (
     sf.lerobot(root, delta_timestamps={"action": [step / 10 for step in range(8)]}, shuffle=True)
     | sf.decode()

@@ -15,7 +15,8 @@ from tests.chains.inputs import Items  # noqa: E402
 from tests.chains.meanings import pixels, rows, skipping, sources, stages, views  # noqa: E402
 from tests.chains.meanings.datasets import Videos  # noqa: E402
 
-NOT_STAGES = {"metrics_collector", "preview", "read_header", "sample_videos", "serve_metrics", "trace", "whole_videos"}
+NOT_STAGES = {"metrics_collector", "preview", "read_header", "serve_metrics", "trace", "whole_videos"}
+NOT_STAGES |= {"sample_lerobot", "sample_videos"}
 SET_BY_THE_WAY = {"name", "workers", "executor", "shard"}
 NOT_DRAWN = {
     "stateful.timeout_s": "it depends on the clock",

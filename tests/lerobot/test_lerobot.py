@@ -321,14 +321,24 @@ def test_broken_metadata_is_named(copy, name, text, message):
         sf.lerobot(copy)
 
 
+def test_the_sample_reads_and_replaces_nothing(tmp_path):
+    need_module("pyarrow.parquet")
+    root = sf.sample_lerobot(tmp_path / "robot")
+    batches = list(sf.lerobot(root) | sf.decode() | sf.batch(20))
+    assert [batch.extras["action"][0].tolist() for batch in batches] == [[-2, 0], [2, 0]] * 2
+    assert main(["probe", root]) == 0
+    assert sf.sample_lerobot(tmp_path) == str(tmp_path) and [each.name for each in tmp_path.iterdir()] == ["robot"]
+
+
 def test_clips_points_here(root):
     with pytest.raises(sf.UsageError, match=r"LeRobot dataset.*sf\.lerobot"):
         sf.clips(root)
 
 
 @pytest.mark.slow
-def test_the_example_learns(root):
-    script = Path(__file__).parents[2] / "examples/samples/lerobot_policy.py"
-    printed = subprocess.run([sys.executable, script, root], check=True, capture_output=True, text=True)
+@pytest.mark.parametrize("named", [True, False])
+def test_the_example_learns(root, named, tmp_path):
+    command = [sys.executable, Path(__file__).parents[2] / "examples/samples/lerobot_policy.py", *[root] * named]
+    printed = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True)
     losses = [float(line.split()[-1]) for line in printed.stdout.splitlines()]
     assert len(losses) == 3 and losses[-1] < losses[0]
