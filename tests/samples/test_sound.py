@@ -40,6 +40,18 @@ def test_a_beep_falls_within_a_millisecond_of_its_flash(ending, codec, rate, pic
     assert len(errors) >= 3 and max(errors) < 0.001
 
 
+@pytest.mark.parametrize(("own_rate", "rate"), [(48000, 16000), (48000, 22050), (44100, 16000), (16000, 48000)])
+def test_a_resampled_stretch_is_a_slice_of_the_whole(own_rate, rate, tmp_path):
+    path = make_talkie(tmp_path / "a.mp4", codec="alac", rate=own_rate)
+    with sf.Sound(path) as sound:
+        whole = sound.read(rate=rate).samples
+        for start_s in (0.9, 1.4, 2.2):
+            part = sound.read(start_s, start_s + 1, rate=rate).samples
+            assert np.abs(part - whole[:, round(start_s * rate) :][:, :rate]).max() < 1e-5 < part.max()
+    clips = sf.clips(path, RATE) | sf.decode(audio=rate, audio_channels=2)
+    assert np.abs(np.concatenate([clip.extras["audio"] for clip in clips], axis=1) - whole).max() < 1e-5
+
+
 def test_a_file_that_shows_its_video_stream_only_after_its_sound_is_read(tmp_path):
     path = make_talkie(tmp_path / "a.flv", video_codec="flv", codec="libmp3lame", rate=44100, picture_from_s=0.52)
     with sf.Video(path) as video:

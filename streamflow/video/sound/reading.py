@@ -1,5 +1,6 @@
 """Reading a stretch of sound. Each read has a new decoder, so its result depends on the file alone."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from contextlib import suppress
@@ -57,7 +58,10 @@ def read_runs(track: Track, begin: float, end: float, format: SoundFormat) -> tu
     track.file.choose(track.stream)
     refused: list[str] = []
     try:
-        runs = [(at, _resampled(frames, format)) for at, frames in _runs(_decode(track, begin, end, refused))]
+        runs = []
+        for at, frames in _runs(_decode(track, begin, end, refused)):
+            skipped = _samples_to_the_grid(track, at, begin, frames, format)
+            runs.append((at + skipped / frames[0].sample_rate, _resampled(frames, format, skipped)))
     except av.FFmpegError as error:
         rule_out_low_memory(error)
         raise VideoError(track.file.name, f"its sound can't be read ({error.strerror}).") from None
@@ -139,12 +143,26 @@ def _runs(frames: Iterator[tuple[float | None, av.AudioFrame]]) -> Iterator[tupl
         yield statistics.median(starts), run
 
 
-def _resampled(frames: list[av.AudioFrame], format: SoundFormat) -> NDArray[np.float32]:
+def _samples_to_the_grid(
+    track: Track, at: float, begin: float, frames: list[av.AudioFrame], format: SoundFormat
+) -> int:
+    """Return how much of a run's warm-up to leave out, to resample it at the same moments as the whole file."""
+    rate = frames[0].sample_rate
+    if track.tick_s * rate > 1.001:  # its stamps can't tell one sample from the next
+        return 0
+    since_start = round((at - (track.stream.start_time or 0) * track.tick_s) * rate)
+    skipped: int = -since_start % (rate // math.gcd(rate, format.rate))
+    return skipped if skipped < min((begin - at) * rate, sum(frame.samples for frame in frames)) else 0
+
+
+def _resampled(frames: list[av.AudioFrame], format: SoundFormat, skipped: int) -> NDArray[np.float32]:
     """Return [channels, samples]. A mono source stays one channel, which then fills them all."""
     first, fifo = frames[0], av.AudioFifo()
     for frame in frames:
         frame.pts = None
         fifo.write(frame)
+    if skipped:
+        fifo.read(skipped)
     channels = first.layout.nb_channels
     graph = av.filter.Graph()
     if hasattr(graph, "threads"):  # from PyAV 17 on
