@@ -47,7 +47,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     known = {"headline": headline.ROWS, "row": headline.ROWS, "inputs": [*headline.ROWS, *NAMES], "": NAMES}
     if unknown := {command} - {*known, "all", "docs"} or set(names) - set(known.get(command, ())):
         parser.error(f"there is no {min(unknown)!r} here")
-    os.environ["HF_HUB_OFFLINE"] = "1"  # LeRobot would look on the Hub for anything that it misses in a folder
     if options.folder:
         os.environ["STREAMFLOW_CACHE_DIR"] = str(options.folder.absolute())
     figures = cache_folder() / "bench" / ("quick-figures" if options.quick else "figures")

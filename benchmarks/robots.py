@@ -1,8 +1,9 @@
 """A LeRobot dataset with three AV1 cameras of 640×480, shuffled and resized to 224×224, against LeRobot's DataLoader.
 
---peer-python must name a Python that has LeRobot, whose own writer makes the dataset.
+--peer-python must name a Python that has LeRobot 0.7 or later, whose own writer makes the dataset.
 """
 
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -28,25 +29,29 @@ def ours(root: Path, cache: Path | None = None) -> Any:
     return (loader | sf.cache(cache) if cache else loader) | sf.batch(BATCH, layout="BTCHW") | sf.to_device("cpu")
 
 
+def _their_dataset_class() -> Any:
+    os.environ["HF_HUB_OFFLINE"] = "1"  # or it would look on the Hub for anything that it misses in the folder
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    return LeRobotDataset
+
+
 def theirs(root: Path, workers: int) -> Any:
     """It gives uint8 too, which is quicker for it than its default of floats."""
-    from lerobot.datasets.lerobot_dataset import LeRobotDataset
     from torch.utils.data import DataLoader
     from torchvision.transforms.v2 import Resize
 
     options = {"delta_timestamps": DELTAS, "image_transforms": Resize(SIZE), "return_uint8": True}
-    dataset = LeRobotDataset("me/set", root=root, video_backend="torchcodec", **options)
+    dataset = _their_dataset_class()("me/set", root=root, video_backend="torchcodec", **options)
     return DataLoader(dataset, BATCH, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
 
 
 def write(root: Path, episodes: int, rows: int, videos: list[str]) -> None:
-    from lerobot.datasets.lerobot_dataset import LeRobotDataset
-
     features: dict[str, Any] = {
         key: {"dtype": "video", "shape": _SHAPE, "names": ["height", "width", "channels"]} for key in CAMERAS
     }
     features |= {key: {"dtype": "float32", "shape": (14,), "names": None} for key in ("observation.state", "action")}
-    dataset = LeRobotDataset.create("me/set", FPS, root=root, features=features)
+    dataset = _their_dataset_class().create("me/set", FPS, root=root, features=features)
     films, chance = [_frames(videos[at:] + videos[:at]) for at in range(len(CAMERAS))], np.random.default_rng(0)
     for _ in range(episodes):
         for _ in range(rows):
