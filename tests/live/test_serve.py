@@ -8,6 +8,7 @@ import pytest
 
 import streamflow as sf
 from streamflow.engine.admission import Forecast
+from tests.conftest import need_module
 from tests.footage import frame_numbers, make_video
 from tests.live.watching import until
 
@@ -32,6 +33,7 @@ class Doubler:
 
 
 async def test_many_tasks_are_batched_and_each_gets_its_own_answer():
+    need_module("torch")
     stages = sf.batch(10, timeout_s=60) | sf.model(lambda rows: {"sum": rows.sum(1)})
     async with stages.serve() as infer:
         answers = await asyncio.gather(*(infer(np.full(3, n)) for n in range(100)))

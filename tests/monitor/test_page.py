@@ -105,7 +105,7 @@ def test_a_loader_shows_its_stages_its_bottleneck_and_its_advice(page, video):
         page.wait_for(
             ".blamed", r"bottleneck\s+thread ×1\s+frames/s\s+[\d.]+\s+latency\s+[\d.]+ m?s\s+p99\s+[\d.]+ m?s"
         )
-        painted = "element.getContext('2d').getImageData(0, 0, element.width, element.height).data.some(Boolean)"
+        painted = "element.toDataURL() != element.cloneNode().toDataURL()"  # a copy has the size, but is blank
         wait_until(lambda: page.each(".blamed canvas", painted) == [True] * 4)
         assert len(set(page.each(".stage", "element.offsetTop"))) == 1
         assert not page.each("img") and page.driver.title == "streamflow"
