@@ -182,9 +182,12 @@ class Bench:
             batches = min(rows[0].mean("batches"), rows[at].mean("batches"))
             return ratio_of_turns(_cpu_ms(rows[at]) / _cpu_ms(rows[0]), slices[0], slices[at] + [0, 1e-9], batches)
 
-        self._report(
-            title, rows, {at: ratio_to(at) for at in range(1, len(rows)) if rows[at].counts}, unit, target, by_cpu
-        )
+        ratios = {at: ratio_to(at) for at in range(1, len(rows)) if rows[at].counts}
+        header, cells = _figures(rows, ratios, unit, by_cpu)
+        if slow_calls:  # a call's short peak falls between two readings of memory
+            for line in (header, *cells):
+                del line[3]
+        self.table(title, header, cells, _against_target(ratios, target))
         return {row.loader: row for row in rows}
 
     def rate(self, side: Side) -> float:
@@ -215,29 +218,6 @@ class Bench:
         loader = Loader(name, str(CHECKOUT / "benchmarks/kit/side.py"), role="side", python=python)
         return RunSpec(loader, job, _ENDLESS, each, warm_cache=str(cache_folder()))
 
-    def _report(
-        self, title: str, rows: list[Row], ratios: dict[int, Ratio], unit: str, target: float | None, by_cpu: bool
-    ) -> None:
-        header = ["", f"{unit}/s", "CPU ms each", "peak MiB", f"{rows[0].loader} to it{', by CPU time' * by_cpu}"]
-        cells = [
-            [
-                row.loader,
-                _figure(row.rate),
-                _figure(_cpu_ms(row)),
-                f"{row.mean('memory_bytes') / 2**20:,.0f}",
-                ratios.get(at, ""),
-            ]
-            if row.counts
-            else [row.loader, row.status, "", "", ""]
-            for at, row in enumerate(rows)
-        ]
-        notes = []
-        if target and ratios:
-            least = min(ratios.values())
-            word = "met" if least.low >= target else "missed" if least.high < target else "within the interval"
-            notes.append(f"The target of {target:g}× is {word}.")
-        self.table(title, header, cells, notes)
-
 
 @contextlib.contextmanager
 def open_bench(**settings: Any) -> Iterator[Bench]:
@@ -252,6 +232,30 @@ def _outcome(watch: Stopwatch) -> tuple[str, str]:
     if status not in ("ok", "not installed"):
         raise FailedSideError(f"{watch.spec.loader.name} {status}: {problem}\n{watch.process.printed()[-3000:]}")
     return status, problem
+
+
+def _figures(rows: list[Row], ratios: dict[int, Ratio], unit: str, by_cpu: bool) -> tuple[list[str], list[list[Any]]]:
+    header = ["", f"{unit}/s", "CPU ms each", "peak MiB", f"{rows[0].loader} to it{', by CPU time' * by_cpu}"]
+    return header, [
+        [
+            row.loader,
+            _figure(row.rate),
+            _figure(_cpu_ms(row)),
+            f"{row.mean('memory_bytes') / 2**20:,.0f}",
+            ratios.get(at, ""),
+        ]
+        if row.counts
+        else [row.loader, row.status, "", "", ""]
+        for at, row in enumerate(rows)
+    ]
+
+
+def _against_target(ratios: dict[int, Ratio], target: float | None) -> list[str]:
+    if not (target and ratios):
+        return []
+    least = min(ratios.values())
+    word = "met" if least.low >= target else "missed" if least.high < target else "within the interval"
+    return [f"The target of {target:.3g}× is {word}."]
 
 
 def _cpu_ms(row: Row) -> float:
