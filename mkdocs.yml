@@ -3,7 +3,7 @@ site_dir: build/site
 strict: true
 use_directory_urls: false
 hooks: [docs/links.py]
-exclude_docs: "*.py"
+exclude_docs: "*.py*"
 theme:
   name: material
   font: false

@@ -188,7 +188,7 @@ def flat_map_unevenly(samples, line, fn):
 
 @means("flat_map", takes=is_clip, fn=[user.each_frame])
 def flat_map_clips(samples, line, fn):
-    return flat_map([each.but(value=with_twins(each.value, line)) if each.real else each for each in samples], line, fn)
+    return flat_map([each.but(value=with_twins(each.value, line)) for each in samples], line, fn)
 
 
 @means("flat_map", takes=is_batch, fn=[user.real_clips])
