@@ -120,6 +120,12 @@ RARE_CHAINS = {
     ),
     "a rank of one batch of pairs": Chain((ONE_CLIP, SKIP, step(stages.map_clips, fn=user.as_floats), PAIRS), 2),
     "the first camera follows a map": Chain((DEPTH, CLIPS[1], SMALL, step(stages.map_clips, fn=user.upside_down))),
+    "depth is mirrored before its pixels are picked": Chain(
+        (DEPTH, CLIPS[1], step(pixels.flip, probability=1.0), step(pixels.resize, height=16, width=16))
+    ),
+    "one bad row of 16-bit tensors costs no other": Chain(
+        (CLIPS[0], RGB16, PAIRS, step(stages.to_device, device="cpu"), FUSSY)
+    ),
     "frames become gray": Chain(
         (step(sources.source, items=Items("frames", 2)), step(pixels.decode_frames, color="gray"))
     ),

@@ -39,8 +39,9 @@ def _take_column(column: Any, rows: Rows, count: int, key: Any = None) -> Any:
 def _take_array(array: Any, rows: Rows, blank: Any, axis: int = 0) -> Any:
     before = (slice(None),) * axis
     taken = array[(*before, [row or 0 for row in rows])]
-    if blanks := [at for at, row in enumerate(rows) if row is None]:
-        taken[(*before, blanks)] = blank
+    for at, row in enumerate(rows):
+        if row is None:  # one at a time, since torch can't assign to a list of places in uint16
+            taken[(*before, at)] = blank
     return taken
 
 

@@ -44,6 +44,8 @@ class Viewport(NamedTuple):
                 return self._cut(step.region)
             case Scale() if step.size == self.result:
                 return self
+            case Scale() if self.mirrored and step.interpolation == "nearest":
+                return None  # between two pixels it takes the later, and mirroring swaps them
             case Scale() if not self.resizes and (height, width) == self.result:
                 size, interpolation = step
                 return Viewport(
