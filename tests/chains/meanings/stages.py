@@ -134,7 +134,10 @@ def is_reversible(sample):
 @means("map", takes=is_reversible, weight=3, fn=[user.reverse_rows])
 def reorder_rows(samples, line, fn):
     """The rows take along what they show. Their seeds stay in place, since nothing says where a row went."""
+    in_buckets = any({"lengths", "buckets"} & step.options.keys() for step in line.steps[: line.at])
     for sample in samples:
+        if in_buckets and not sample.all_real:
+            raise Senseless("the places that fill up a bucket have no seeds to take over")
         pairs = zip(sample.members[::-1], sample.members, strict=True)
         yield sample.but(value=fn(sample.value), members=tuple(a.but(seed=b.seed, place=b.place) for a, b in pairs))
 
