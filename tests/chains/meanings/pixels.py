@@ -2,7 +2,7 @@
 
 import math
 import random
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path
 
@@ -115,8 +115,8 @@ def decode_frames(samples, line, color="rgb"):
 class Picture:
     """A clip's frames, and where the frames that they came from lie in them."""
 
-    def __init__(self, frames, scale=(1.0, 1.0), offset=(0.0, 0.0), *, by_nearest=False):
-        self.by_nearest = by_nearest
+    def __init__(self, frames, scale=(1.0, 1.0), offset=(0.0, 0.0), *, by_nearest=False, bilinear=False):
+        self.by_nearest, self.bilinear = by_nearest, bilinear
         self.frames, self.scale, self.offset = frames, np.array(scale), np.array(offset)
 
     @property
@@ -140,7 +140,7 @@ class Picture:
     def stretch(self, height, width):
         if self.frames.dtype.kind != "u":
             raise Senseless("only whole numbers can be resized")
-        scaling = picking if self.by_nearest else averaging
+        scaling = picking if self.by_nearest else blending if self.bilinear else averaging
         factor = width / self.size[1], height / self.size[0]
         planes = scaling(self.size[0], height) @ self.frames.transpose(0, 3, 1, 2) @ scaling(self.size[1], width).T
         self.frames = np.rint(planes).transpose(0, 2, 3, 1).astype(self.frames.dtype)
@@ -152,6 +152,14 @@ def averaging(before, after):
     """Return the matrix that scales a row of pixels."""
     distance = np.abs((np.arange(after)[:, None] + 0.5) * before / after - 0.5 - np.arange(before))
     weights = np.clip((max(1, before / after) + 1) / 2 - distance, 0, 1)
+    return weights / weights.sum(1, keepdims=True)
+
+
+@cache
+def blending(before, after):
+    """Return the same for "bilinear", whose triangle widens as the picture shrinks."""
+    distance = np.abs((np.arange(after)[:, None] + 0.5) * before / after - 0.5 - np.arange(before))
+    weights = np.clip(1 - distance / max(1, before / after), 0, 1)
     return weights / weights.sum(1, keepdims=True)
 
 
@@ -187,9 +195,10 @@ def change_pictures(samples, line, change, *, placed=False, keep_original=False)
         if starts_run:
             sample = sample.but(entered=frames, **{} if sample.placed else {"scale": (1.0, 1.0), "offset": (0.0, 0.0)})
         by_nearest = is_gray16(frames) and "interpolation" not in step.options
-        picture = Picture(frames, sample.scale, sample.offset, by_nearest=by_nearest)
+        picture_of = partial(Picture, bilinear=step.options.get("interpolation") == "bilinear")
+        picture = picture_of(frames, sample.scale, sample.offset, by_nearest=by_nearest)
         cameras = {key: np.asarray(value.extras[key]) for key in pathways_of(value)}
-        cameras = {key: Picture(own, by_nearest=by_nearest or is_depth(own, frames)) for key, own in cameras.items()}
+        cameras = {key: picture_of(own, by_nearest=by_nearest or is_depth(own, frames)) for key, own in cameras.items()}
         for each in (picture, *cameras.values()):
             change(each, random.Random(f"{sample.seed}/{step.name}/{draws}"), sample.view)
         point = (sample.point - np.array(sample.offset)) * picture.scale / sample.scale + picture.offset
