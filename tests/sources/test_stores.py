@@ -218,6 +218,8 @@ def test_a_restart_with_nothing_left_to_do_gives_no_batch(records, shard):
     for options in ({"videos": []}, {"videos": records, "where": lambda row: False}):
         loader = sf.clips(**options, shard_by="video", shard=shard) | sf.decode() | sf.batch(2)
         assert len(loader) == 0 and list(loader) == []
+    with pytest.raises(sf.UsageError, match="no row matches 'tets'"):
+        sf.clips([{"path": "a.mp4", "split": "test"}], where={"split": "tets"}, shard_by="video", shard=shard)
 
 
 @pytest.mark.parametrize("sampling", ["random", "sequential"])

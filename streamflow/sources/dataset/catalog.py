@@ -123,7 +123,7 @@ def find_videos(
     for listing in listings if "label" not in dict(options.columns.chosen) else ():
         labels.drop_actions(listing)
     names, formerly = _name_classes(listings, classes, names)
-    if where is not None and not may_be_empty:
+    if where is not None:
         choice.check_values(listings, where)
     chosen = [None if where is None else choice.chosen_rows(listing, where) for listing in listings]
     if where is not None and not any(rows is None or len(rows) for rows in chosen):
