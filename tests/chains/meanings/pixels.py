@@ -328,8 +328,6 @@ def cached(samples, line, folder):
     run = run_before(line)
     if line.steps[line.at - len(run) - 1].name != "decode":
         raise Refusal("only decode and pixel stages may come before it")
-    if line.before("decode")[-1].options.get("color", "").endswith("16"):
-        raise Refusal("it stores 8 bits")
     for step in run:
         varies = step.name == "cache" or is_random(step) or step.options.get("mode") == "three"
         if varies or step.options.get("keep_original"):
