@@ -168,7 +168,7 @@ def chosen_places(videos, options):
     places = range(len(videos.names))
     for key, wanted in options["where"].items() if isinstance(options.get("where"), dict) else ():
         found = [videos.cells(at, options, relative=False)[key] for at in places]
-        if isinstance(wanted, list) and any(value not in found for value in wanted):
+        if any(value not in found for value in (wanted if isinstance(wanted, list) else [wanted])):
             raise Refusal("a value of where= matches no row")
     return [at for at in places if is_chosen(videos.cells(at, options, relative=False), options.get("where"))]
 
