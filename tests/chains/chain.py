@@ -80,6 +80,7 @@ class Line:
     may_fall_short: bool = False  # of its length, by plain items that were skipped
     has_state: bool = True
     exact_pixels: bool = True
+    rows_skipped: bool = False  # out of batches, which became shorter
     one_size: bool = True  # or else padding may have the size of any video
 
     def before(self, *names, **options):

@@ -35,6 +35,7 @@ def without_bad(samples, line):
             valid[[at for at in range(len(rows)) if at not in good]] = False
             yield sample.but(value=sample.value.replace(valid=valid), members=members) if good else sample.as_padding()
         elif good:
+            line.rows_skipped |= len(good) < len(rows)
             yield sample.but(value=take_rows(sample.value, good), members=tuple(sample.members[at] for at in good))
 
 

@@ -330,6 +330,8 @@ def unbatch(samples, line):
     timed = [at for at, step in enumerate(line.steps[: line.at]) if "timeout_s" in step.options]
     if timed and any(step.name == "filter" for step in line.steps[timed[0] : line.at]):
         raise Senseless("what a filter keeps depends on where timed batches end, and so on where a run resumes")
+    if line.rows_skipped and sum(step.options.get("on_error") == "skip" for step in line.steps[: line.at]) > 1:
+        raise Senseless("where an earlier stage leaves holes, the place of a skipped row may come back as padding")
     for sample in samples:
         for member, row in zip(sample.members, split(sample.value, len(sample.members)), strict=True):
             if isinstance(row, sf.Clip) and not member.real:  # to show its form, it must pass for real again
