@@ -136,6 +136,9 @@ def reorder_rows(samples, line, fn):
     """The rows take along what they show. Their seeds stay in place, since nothing says where a row went."""
     in_buckets = any({"lengths", "buckets"} & step.options.keys() for step in line.steps[: line.at])
     for sample in samples:
+        if not sample.real:  # a batch that was skipped whole reaches no function
+            yield sample
+            continue
         if in_buckets and not sample.all_real:
             raise Senseless("the places that fill up a bucket have no seeds to take over")
         pairs = zip(sample.members[::-1], sample.members, strict=True)
