@@ -168,7 +168,7 @@ def clips(
     if bucketed := bucketed_batch(line):
         line.consecutive = False
         own = in_buckets(samples, line, *bucketed, shard_by == "video", drawable)
-        return [sample.but(place=place) for place, sample in enumerate(own)]
+        return [sample if sample.real else sample.but(place=place) for place, sample in enumerate(own)]
     if shard_by == "clip":
         return own_part(samples, line)
     hands, loads = [[] for _ in range(line.world)], [0] * line.world
