@@ -30,7 +30,7 @@ def run(bench: Bench) -> None:
             "streamflow, local files": partial(_ours, paths),
             "TorchCodec, URLs": bench.peer(partial(_torchcodec, urls, lengths)),
         }
-        indexing = {"skip": len(paths) // BATCH, "seconds": 3}
+        indexing = {"skip": len(paths) // BATCH, "seconds": 12}
         bench.race("After the first epoch", sides, unit="clips", each=BATCH, waits=True, **indexing)
 
 

@@ -21,4 +21,4 @@ def inputs(bench: Bench) -> list[str]:
 def run(bench: Bench) -> None:
     videos = inputs(bench)
     sides = {"two views": partial(crops, videos, 2), "one crop": partial(crops, videos, 1)}
-    bench.race("Views, by CPU time", sides, unit="clips", each=BATCH, by="cpu", target=1 / 1.2)
+    bench.race("Views, by CPU time", sides, unit="clips", each=BATCH, by="cpu", target=1 / 1.2, seconds=10)
