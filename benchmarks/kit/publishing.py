@@ -65,24 +65,28 @@ def _headline(results: Results) -> dict[str, list[str]]:
         by_name = {row.loader: row for row in rows}
         speeds.append([title, *(_speed(by_name.get(name)) for name in _NAMES)])
         notes += [f"{_NAMES[row.loader]}: {row.problem or row.note}." for row in rows if _needs_a_note(row)]
-        ours, peer = our_default(rows), best_peer(rows)
+        # KohakuClip has a column of its own, since it crops and so scales fewer pixels.
+        rival = by_name.get("kohakuclip")
+        ours, peer = our_default(rows), best_peer([row for row in rows if row is not rival])
         if not (ours and peer and (limit := limit_for(ours, rows))):
-            standing.append([title, "not measured", *[""] * 6])
+            standing.append([title, "not measured", *[""] * 7])
             continue
         ratio, target = speed_ratio(ours, peer), targets[title]
         met = "met" if ratio.low >= target else "missed" if ratio.high < target else "within the interval"
         met = "machine busy" if crowding(rows, int(results.machine["cores"])) else met
         gil = "" if ours.gil_share is None else f"{ours.gil_share:.1%}"
         memory = [f"{row.mean('memory_bytes') / 2**20:,.0f}" for row in (ours, peer)]
-        figures = _shown(ratio), f"{target:g}×, {met}", f"{ours.rate / limit.rate:.2f}", gil
+        to_rival = _shown(speed_ratio(ours, rival)) if rival and rival.counts else ""
+        figures = _shown(ratio), to_rival, f"{target:g}×, {met}", f"{ours.rate / limit.rate:.2f}", gil
         standing.append([title, _NAMES[peer.loader], *figures, *memory])
         if (other := by_name.get(OTHER_RELEASE)) and other.counts:
             releases.append([title, _shown(speed_ratio(ours, other))])
-    header = ["Work", "Best peer", "streamflow to it", "Target", "Of bare decoding", "GIL share", "Our MiB", "Its MiB"]
+    header = ["Work", "Best of four peers", "streamflow to it", "To KohakuClip", "Target for the four"]
+    header += ["Of bare decoding", "GIL share", "Our MiB", "Its MiB"]
     about = facts(results)
     tables = {
         "headline": Table("", header, standing, []),
-        "summary": Table("", header[:3], [line[:3] for line in standing], []),
+        "summary": Table("", header[:4], [line[:4] for line in standing], []),
         "speeds": Table("", ["Frames a second", *_NAMES.values()], speeds, list(dict.fromkeys(notes))),
         "release": Table("", ["Work", "This release to the one before"], releases, []),
     }

@@ -37,7 +37,7 @@ def test_a_consumer_that_lets_go_of_its_batches_gets_the_same_memory_again(datas
     assert len(set(map(id, blocks))) < len(blocks) / 5
 
 
-def test_one_slow_clip_lets_the_others_fill_the_room_of_the_empty_queue(dataset, tmp_path, monkeypatch):
+def test_one_slow_run_lets_the_others_fill_the_room_of_the_empty_queue(dataset, tmp_path, monkeypatch):
     started, enough, run_many = [], threading.Event(), DecodeWork.run_many
     ahead = 9 + 2 * 4  # the window of two workers, and the two batches that the queue lacks
 
@@ -51,5 +51,5 @@ def test_one_slow_clip_lets_the_others_fill_the_room_of_the_empty_queue(dataset,
         return run_many(work, tasks)
 
     monkeypatch.setattr(DecodeWork, "run_many", hold_the_first)
-    clips = sf.clips([shutil.copy(dataset[0][0], tmp_path / f"{n}.mp4") for n in range(32)], 2, sampling="uniform")
+    clips = sf.clips([shutil.copy(dataset[0][0], tmp_path / f"{n}.mp4") for n in range(32)], 190)
     assert len(list(clips | sf.decode(workers=2) | sf.resize(48, 48) | sf.batch(4))) == 8

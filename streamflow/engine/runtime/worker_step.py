@@ -194,7 +194,8 @@ class WorkerStep(Head):
 
     def _admit(self) -> None:
         window, size, max_bytes = self._window, self.window_size, self._run.max_bytes
-        if self._new_rows is not None:  # batches that the queue lacks may be under way instead, in the same memory
+        if self._new_rows is not None and self._spec.scheduling.in_runs:
+            # A run of clips is long, so the batches that the queue lacks may be under way instead.
             size += self.gathered * max(0, self.output.capacity - len(self.output))
         starting: list[Job] = []
         while (room := size - len(window)) > 0 and (self._cost < max_bytes or len(window) < self.pool.limit):
