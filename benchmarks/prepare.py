@@ -1,4 +1,4 @@
-"""Random clips from the copies that `prepare` makes, against those of its earlier settings."""
+"""Random clips from the copies that `prepare` makes, against plain short runs between keyframes."""
 
 import hashlib
 import inspect
@@ -18,7 +18,7 @@ from benchmarks.kit.sides import BATCH, random_clips
 from streamflow.video.prepare import encode
 from streamflow.video.prepare.dataset import prepare_videos
 
-NEW, OLD = "prepare", "its earlier settings"
+NEW, OLD = "prepare", "a keyframe every 4, CRF 22"
 _OLD_OPTIONS = {"preset": "veryfast", "tune": "fastdecode", "crf": "22"}
 _OLD_OPTIONS["x264-params"] = "keyint=4:scenecut=0:bframes=0:ref=1:psy=0"
 _TO_YUV = int(Interpolation.AREA) | int(Interpolation.ACCURATE_RND) | int(Interpolation.FULL_CHR_H_INP)

@@ -12,7 +12,7 @@ from benchmarks.kit.headline import ROWS
 from streamflow.bench.ratios import Ratio, times
 from streamflow.bench.report.page import as_svg
 from streamflow.bench.report.tables import Table, facts
-from streamflow.bench.report.verdict import OTHER_RELEASE, best_peer, crowding, limit_for, our_default, speed_ratio
+from streamflow.bench.report.verdict import best_peer, crowding, limit_for, our_default, speed_ratio
 from streamflow.bench.results import Results, Row, load_results, write_whole
 
 DOCS = CHECKOUT / "docs"
@@ -59,12 +59,12 @@ def _benchmark(path: Path) -> list[str]:
 
 
 def _headline(results: Results) -> dict[str, list[str]]:
-    standing, speeds, releases, notes = [], [], [], []
+    standing, speeds, notes = [], [], []
     targets = {row.title: row.target for row in ROWS.values()}
     for title, rows in results.contests().items():
         by_name = {row.loader: row for row in rows}
         speeds.append([title, *(_speed(by_name.get(name)) for name in _NAMES)])
-        notes += [f"{_NAMES[row.loader]}: {row.problem or row.note}." for row in rows if _needs_a_note(row)]
+        notes += [_note(row) for row in rows if row.races and (row.note or row.problem)]
         # KohakuClip has a column of its own, since it crops and so scales fewer pixels.
         rival = by_name.get("kohakuclip")
         ours, peer = our_default(rows), best_peer([row for row in rows if row is not rival])
@@ -79,8 +79,6 @@ def _headline(results: Results) -> dict[str, list[str]]:
         to_rival = _shown(speed_ratio(ours, rival)) if rival and rival.counts else ""
         figures = _shown(ratio), to_rival, f"{target:g}×, {met}", f"{ours.rate / limit.rate:.2f}", gil
         standing.append([title, _NAMES[peer.loader], *figures, *memory])
-        if (other := by_name.get(OTHER_RELEASE)) and other.counts:
-            releases.append([title, _shown(speed_ratio(ours, other))])
     header = ["Work", "Best of four peers", "streamflow to it", "To KohakuClip", "Target for the four"]
     header += ["Of bare decoding", "GIL share", "Our MiB", "Its MiB"]
     about = facts(results)
@@ -88,14 +86,14 @@ def _headline(results: Results) -> dict[str, list[str]]:
         "headline": Table("", header, standing, []),
         "summary": Table("", header[:4], [line[:4] for line in standing], []),
         "speeds": Table("", ["Frames a second", *_NAMES.values()], speeds, list(dict.fromkeys(notes))),
-        "release": Table("", ["Work", "This release to the one before"], releases, []),
     }
     lines = {name: table.markdown() for name, table in tables.items() if table.cells}
     return lines | {"machine": [f"- **{name}:** {about[name]}." for name in ("Machine", "Versions", "Decoding")]}
 
 
-def _needs_a_note(row: Row) -> bool:
-    return row.races and bool(row.note or row.problem)
+def _note(row: Row) -> str:
+    where = f' crashed on "{row.contest}"' if row.status == "crashed" else ""
+    return f"{_NAMES[row.loader]}{where}: {row.problem or row.note}."
 
 
 def _speed(row: Row | None) -> str:
