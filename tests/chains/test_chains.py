@@ -126,6 +126,15 @@ RARE_CHAINS = {
     "one bad row of 16-bit tensors costs no other": Chain(
         (CLIPS[0], RGB16, PAIRS, step(stages.to_device, device="cpu"), FUSSY)
     ),
+    "a video whose first frame is skipped has its own state": Chain(
+        (
+            step(sources.some_clips, videos=Videos(("five", "five")), frames=3, sampling="uniform"),
+            CLIPS[1],
+            step(stages.flat_map_clips, fn=user.each_frame),
+            FUSSY,
+            COUNTER,
+        )
+    ),
     "frames become gray": Chain(
         (step(sources.source, items=Items("frames", 2)), step(pixels.decode_frames, color="gray"))
     ),

@@ -32,7 +32,7 @@ _POLL_S = 0.005
 class KeyedStep(SkippingStep):
     """Runs a `KeyedWork`. It closes each object after the last item of its lane, or when the run stops.
 
-    With `by_path`, a clip of another video begins anew even where there are no lanes. With `finishes`, a run that
+    With `by_path`, videos are told apart by their paths where there are no lanes. With `finishes`, a run that
     stops first does all that waits here. `timeout_s` ends a call in a thread or a process, and skips its item.
     """
 
@@ -136,8 +136,8 @@ class KeyedStep(SkippingStep):
 
     def _is_new(self, envelope: Envelope, known: "_Closing") -> bool:
         clip: Clip = envelope.value
-        if not self._by_path:
-            return clip.first
+        if not self._by_path:  # a video's first item may have been skipped or rejected
+            return clip.first or (known.sample.lane is None and known.video_id not in (None, clip.video_id))
         # Every crop of a video's first clip, and all that `flat_map` has made of it, may say that it is the first.
         again = clip.first and envelope.position != known.position and not _is_further_crop(clip)
         return again or (known.sample.lane is None and clip.path != known.path)
@@ -203,6 +203,7 @@ class _Closing(Envelope):
     def __init__(self, first: Envelope) -> None:
         super().__init__(CLOSE, first.position, first.arrival, Sample(lane=first.sample.lane))
         self.path = first.value.path if isinstance(first.value, Clip) else None
+        self.video_id = first.value.video_id if isinstance(first.value, Clip) else None
 
 
 class _ClosingPool(ThreadPool):
