@@ -218,11 +218,11 @@ def stateful(samples, line, factory):
         samples = unbatch(samples, line)
     running = {}
     for sample in samples:
-        visit, function = running.get(sample.slot, (None, None))
-        if not sample.real or function is None or sample.value.first or sample.visit != visit:
+        (visit, function), own = running.get(sample.slot, (None, None)), (sample.visit, sample.value.video_id)
+        if not sample.real or function is None or sample.value.first or own != visit:
             function = factory()
         if sample.real:
-            running[sample.slot] = sample.visit, function
+            running[sample.slot] = own, function
         yield sample.but(value=function(sample.value))
 
 
