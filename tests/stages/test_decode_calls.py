@@ -34,7 +34,8 @@ def test_clips_that_follow_each_other_share_a_call(dataset, source, monkeypatch)
 def test_a_consumer_that_lets_go_of_its_batches_gets_the_same_memory_again(dataset, source):
     loader = SOURCES[source](dataset * 3) | sf.decode(workers=1) | sf.resize(48, 48) | sf.batch(4)
     blocks = [lease_of(np.asarray(batch.frames)).block.memory for batch in loader]
-    assert len(set(map(id, blocks))) < len(blocks) / 5
+    # A window has 34 batches at most, and a worker that loses its core may still hold the window before.
+    assert len(set(map(id, blocks))) < len(blocks) / 3
 
 
 def test_one_slow_run_lets_the_others_fill_the_room_of_the_empty_queue(dataset, tmp_path, monkeypatch):
