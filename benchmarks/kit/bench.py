@@ -187,7 +187,10 @@ class Bench:
         if slow_calls:  # a call's short peak falls between two readings of memory
             for line in (header, *cells):
                 del line[3]
-        self.table(title, header, cells, _against_target(ratios, target))
+        notes = []
+        if target and ratios:
+            notes.append(f"The target of {target:.3g}× is {against_target(min(ratios.values()), target)}.")
+        self.table(title, header, cells, notes)
         return {row.loader: row for row in rows}
 
     def rate(self, side: Side) -> float:
@@ -250,12 +253,8 @@ def _figures(rows: list[Row], ratios: dict[int, Ratio], unit: str, by_cpu: bool)
     ]
 
 
-def _against_target(ratios: dict[int, Ratio], target: float | None) -> list[str]:
-    if not (target and ratios):
-        return []
-    least = min(ratios.values())
-    word = "met" if least.low >= target else "missed" if least.high < target else "within the interval"
-    return [f"The target of {target:.3g}× is {word}."]
+def against_target(ratio: Ratio, target: float) -> str:
+    return "met" if ratio.low >= target else "missed" if ratio.high < target else "within the interval"
 
 
 def _cpu_ms(row: Row) -> float:

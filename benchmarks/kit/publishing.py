@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.kit.bench import CHECKOUT
+from benchmarks.kit.bench import CHECKOUT, against_target
 from benchmarks.kit.headline import ROWS
 from streamflow.bench.ratios import Ratio, times
 from streamflow.bench.report.page import as_svg
@@ -72,8 +72,7 @@ def _headline(results: Results) -> dict[str, list[str]]:
             standing.append([title, "not measured", *[""] * 7])
             continue
         ratio, target = speed_ratio(ours, peer), targets[title]
-        met = "met" if ratio.low >= target else "missed" if ratio.high < target else "within the interval"
-        met = "machine busy" if crowding(rows, int(results.machine["cores"])) else met
+        met = "machine busy" if crowding(rows, int(results.machine["cores"])) else against_target(ratio, target)
         gil = "" if ours.gil_share is None else f"{ours.gil_share:.1%}"
         memory = [f"{row.mean('memory_bytes') / 2**20:,.0f}" for row in (ours, peer)]
         to_rival = _shown(speed_ratio(ours, rival)) if rival and rival.counts else ""
